@@ -1,0 +1,5 @@
+"""`from experiment import Experiment` in a checkout. The code is in vdm/experiment.py."""
+
+from vdm.experiment import Experiment
+
+__all__ = ["Experiment"]

@@ -1,0 +1,54 @@
+"""A config-driven experiment runner for diffusion models.
+
+The names in `__all__` and in `vdm.utils` are the public interface. All else is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from vdm.config.keys import Key
+    from vdm.config.loading import default_config, load_config
+    from vdm.data.source import Source
+    from vdm.errors import DivergedError, UserError
+    from vdm.experiment import Experiment
+    from vdm.model import Model, load
+    from vdm.tasks.task import Average, Context, Label, Loss, Task, Variables
+
+__all__ = [
+    "Average",
+    "Context",
+    "DivergedError",
+    "Experiment",
+    "Key",
+    "Label",
+    "Loss",
+    "Model",
+    "Source",
+    "Task",
+    "UserError",
+    "Variables",
+    "default_config",
+    "load",
+    "load_config",
+]
+
+# Imported on first use, so that `--help` and a mistyped key don't wait for the whole stack.
+_HOMES = {
+    "vdm.config.keys": ("Key",),
+    "vdm.config.loading": ("default_config", "load_config"),
+    "vdm.data.source": ("Source",),
+    "vdm.errors": ("DivergedError", "UserError"),
+    "vdm.experiment": ("Experiment",),
+    "vdm.model": ("Model", "load"),
+    "vdm.tasks.task": ("Average", "Context", "Label", "Loss", "Task", "Variables"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'vdm' has no attribute {name!r}")

@@ -1,0 +1,145 @@
+"""What a config key is, and how a value is checked against it."""
+
+import ast
+import contextlib
+import dataclasses
+import json
+import math
+import numbers
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from vdm import plugins
+from vdm.errors import UserError, suggestion
+
+_TRUTH = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    """One config key. Its type is its default's: bool, int, float, str, tuple of numbers or dict.
+
+    Attributes:
+      default: The value when neither the file nor the command line gives one.
+      meaning: One or two sentences for the manual.
+      at_least, above, at_most, below: The range of a number.
+      choices: The allowed values of a string; empty allows any.
+      changes_weights: False if training gives the same weights whatever the value is.
+      is_path: The value is a local path, and is stored absolute.
+      is_part: The value names a part, which may be the user's `my_file.py:Name`.
+    """
+
+    default: Any
+    meaning: str
+    _: dataclasses.KW_ONLY
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+    choices: tuple[str, ...] = ()
+    changes_weights: bool = True
+    is_path: bool = False
+    is_part: bool = False
+
+
+def parse(key: Key, text: str) -> Any:
+    """The value that `text` from the command line stands for. `checked` judges it."""
+    if isinstance(key.default, str):
+        return text
+    if isinstance(key.default, bool):
+        return _TRUTH.get(text.lower(), text)
+    return parse_literal(text)
+
+
+def parse_literal(text: str) -> Any:
+    """A Python literal, or else the text itself."""
+    if text in ("true", "false"):
+        return text == "true"
+    with contextlib.suppress(ValueError, SyntaxError):
+        return ast.literal_eval(text)
+    return text
+
+
+def checked(name: str, key: Key, value: Any) -> Any:
+    """`value` in the key's own type, or a `UserError`."""
+    kind = type(key.default)
+    if kind is bool and isinstance(value, bool):
+        return value
+    if kind is int and _is_number(value) and value == int(value):
+        return _in_range(name, key, int(value))
+    if kind is float and _is_number(value):
+        return _in_range(name, key, float(value))
+    if kind is str and isinstance(value, str | Path):
+        return _checked_text(name, key, str(value))
+    if kind is tuple:
+        items = value if isinstance(value, tuple | list) else (value,)
+        if all(map(_is_number, items)):
+            return tuple(_in_range(name, key, float(item)) for item in items)
+    if kind is dict and isinstance(value, Mapping):
+        return _storable(name, value)
+    raise UserError(f"{name} must be {_TYPE_NAMES[kind]}, not {value!r}.")
+
+
+def allowed_values(key: Key) -> str:
+    """The key's choices or range in words; '' if it has none."""
+    if key.choices:
+        return "one of " + ", ".join(key.choices)
+    limits = {
+        "at least": key.at_least,
+        "above": key.above,
+        "at most": key.at_most,
+        "below": key.below,
+    }
+    return " and ".join(f"{words} {limit}" for words, limit in limits.items() if limit is not None)
+
+
+_TYPE_NAMES = {
+    bool: "True or False",
+    int: "a whole number",
+    float: "a finite number",
+    str: "a string",
+    tuple: "a tuple of numbers",
+    dict: "a dict",
+}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _in_range(name: str, key: Key, value: float) -> float:
+    if (
+        (key.at_least is not None and value < key.at_least)
+        or (key.above is not None and value <= key.above)
+        or (key.at_most is not None and value > key.at_most)
+        or (key.below is not None and value >= key.below)
+    ):
+        raise UserError(f"{name} must be {allowed_values(key)}, not {value}.")
+    return value
+
+
+def _checked_text(name: str, key: Key, text: str) -> str:
+    if key.choices and text not in key.choices:
+        raise UserError(
+            f"{name} must be {allowed_values(key)}, not {text!r}.{suggestion(text, key.choices)}"
+        )
+    # Stored absolute, so that a checkpoint's config still holds in another working directory.
+    if (key.is_path and text) or (key.is_part and plugins.is_user_code(text)):
+        return str(Path(text).expanduser().absolute())
+    return text
+
+
+def _storable(name: str, args: Mapping[str, Any]) -> dict[str, Any]:
+    """`args` as they will read back from a checkpoint, so that a part is built alike both times."""
+    try:
+        return _with_tuples(json.loads(json.dumps(dict(args), allow_nan=False)))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{name} can hold only what JSON can store: {error}.") from error
+
+
+def _with_tuples(value: Any) -> Any:
+    """Lists become tuples, which Flax modules can hash."""
+    if isinstance(value, dict):
+        return {name: _with_tuples(item) for name, item in value.items()}
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

@@ -1,0 +1,206 @@
+"""From a config file, a checkpoint's config and overrides to one checked `ConfigDict`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+from vdm import plugins
+from vdm.config import keys
+from vdm.config.keys import Key
+from vdm.config.overrides import Overrides
+from vdm.config.schema import COMMON_KEYS
+from vdm.errors import UserError, suggestion
+from vdm.tasks import find_task
+from vdm.tasks.task import Task
+
+# A config itself, the path of its file, or the name of a shipped recipe.
+ConfigLike = ConfigDict | Mapping[str, Any] | str | os.PathLike[str]
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds the recipes inside the package, and a checkout beside it.
+RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def default_config(task: str = "variational") -> ConfigDict:
+    """Every key of `task` at its default: what a config file starts from."""
+    return resolve({"task": task})
+
+
+def load_config(config: str | os.PathLike[str]) -> ConfigDict:
+    """The checked config of a file or of a shipped recipe, with every key present."""
+    return resolve(config)
+
+
+def resolve(
+    config: ConfigLike | None,
+    overrides: Overrides | None = None,
+    *,
+    stored: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
+    task: type[Task] | None = None,
+) -> ConfigDict:
+    """Lays the defaults, a checkpoint's `stored` config, `config` and `overrides` over each other.
+
+    Args:
+      trust_code: Allow the user's code that `stored` alone names to run.
+      task: The task whose keys apply, in place of the one that the config names.
+    """
+    overrides, stored = overrides or {}, stored or {}
+    given = _as_config_dict(config)
+    if task is None:
+        name = overrides.get("task") or given.get("task")
+        if name is None:
+            name = stored.get("task", COMMON_KEYS["task"].default)
+            _require_trust("task", name, trust_code)
+        task = find_task(keys.checked("task", COMMON_KEYS["task"], name))
+    schema = keys_of(task)
+
+    for name, text in overrides.items():
+        _override(given, schema, name, text)
+    chosen = _flatten(given.to_dict(), schema)
+    values = {name: key.default for name, key in schema.items()} | _flatten(stored, schema)
+    for name, value in chosen.items():
+        # One argument can be overridden without repeating the others.
+        is_merged = isinstance(value, dict) and name in _parents(overrides)
+        values[name] = values[name] | value if is_merged else value
+    for name, key in schema.items():
+        values[name] = keys.checked(name, key, values[name])
+        if key.is_part and name not in chosen:
+            _require_trust(name, values[name], trust_code)
+    # Not type-safe: a file may assign 1e4 to a whole number, and is checked here afterwards.
+    return ConfigDict(traverse_util.unflatten_dict(values, sep="."), type_safe=False)
+
+
+def keys_of(task: type[Task]) -> dict[str, Key]:
+    return COMMON_KEYS | dict(task.keys)
+
+
+def differences(
+    old: Mapping[str, Any], new: Mapping[str, Any], schema: Mapping[str, Key]
+) -> dict[str, str]:
+    """The keys that both configs have, that change the weights and that differ, each in words."""
+
+    def values(config: Mapping[str, Any]) -> dict[str, Any]:
+        known = _flatten(config, schema, skip_unknown=True)
+        return {name: keys.checked(name, schema[name], value) for name, value in known.items()}
+
+    before, after = values(old), values(new)
+    return {
+        name: f"{name} was {before[name]!r} and is {after[name]!r}"
+        for name in before
+        if schema[name].changes_weights and before[name] != after.get(name, before[name])
+    }
+
+
+def config_name(config: str | os.PathLike[str]) -> str:
+    return Path(_split_argument(str(config))[0]).stem
+
+
+def _as_config_dict(config: ConfigLike | None) -> ConfigDict:
+    if isinstance(config, str | os.PathLike):
+        return _read_file(str(config))
+    if isinstance(config, ConfigDict):
+        config = config.to_dict()
+    return ConfigDict(config or {}, type_safe=False, allow_dotted_keys=True)
+
+
+def _read_file(name: str) -> ConfigDict:
+    name, arguments = _split_argument(name)
+    path = _find_file(name)
+    module = plugins.import_file(path)
+    if not hasattr(module, "get_config"):
+        raise UserError(f"{path} has no function get_config().")
+    try:
+        config = module.get_config(*arguments)
+    except Exception as error:
+        raise plugins.failure_in(path, error) from error
+    if not isinstance(config, ConfigDict | Mapping):
+        raise UserError(f"get_config() in {path} must return the config, but returned {config!r}.")
+    # A ConfigDict is kept as it is, so that its references follow the overrides.
+    return config if isinstance(config, ConfigDict) else _as_config_dict(config)
+
+
+def _split_argument(name: str) -> tuple[str, tuple[str, ...]]:
+    """ml_collections passes the `text` of `file.py:text` to `get_config`."""
+    file, colon, text = name.partition(".py:")
+    return (file + ".py", (text,)) if colon else (name, ())
+
+
+def _find_file(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.suffix == ".py" and path.is_file():
+        return path
+    recipes = {file.stem: file for file in sorted(RECIPES.glob("*.py"))}
+    # `configs/cifar10.py` and the original's `vdm/configs/cifar10.py` work from any directory.
+    if path.stem in recipes and path.parent.as_posix() in (".", "configs", "vdm/configs"):
+        if path.suffix == "" or (path.suffix == ".py" and path.parent.name):
+            return recipes[path.stem]
+    raise UserError(
+        f"There is no config {name}.{suggestion(path.stem, recipes)} Give the path of a .py file, "
+        f"or one of {', '.join(recipes)}."
+    )
+
+
+def _override(config: ConfigDict, schema: Mapping[str, Key], name: str, text: str | None) -> None:
+    key = schema.get(name)
+    if key is None and not any(_is_free(schema.get(parent)) for parent in _parents([name])):
+        raise _unknown_key(name, schema)
+    if text is None:
+        if key is not None and not isinstance(key.default, bool):
+            raise UserError(f"--config.{name} needs a value: --config.{name}=VALUE.")
+        text = "True"
+    value = keys.checked(name, key, keys.parse(key, text)) if key else keys.parse_literal(text)
+    *groups, leaf = name.split(".")
+    with config.unlocked(), config.ignore_type():
+        for group in groups:
+            if not isinstance(config.get(group), ConfigDict):
+                config[group] = ConfigDict(type_safe=False)
+            config = config[group]
+        config[leaf] = value
+
+
+def _flatten(
+    tree: Mapping[str, Any], schema: Mapping[str, Key], prefix: str = "", skip_unknown: bool = False
+) -> dict[str, Any]:
+    """The values by the schema's names. A free dict of arguments stays one value."""
+    values = {}
+    for part, value in tree.items():
+        name = f"{prefix}{part}"
+        if name in schema:
+            values[name] = value
+        elif isinstance(value, Mapping):
+            values |= _flatten(value, schema, f"{name}.", skip_unknown)
+        elif not skip_unknown:
+            raise _unknown_key(name, schema)
+    return values
+
+
+def _parents(names: Mapping[str, Any] | list[str]) -> set[str]:
+    return {name.rsplit(".", cut)[0] for name in names for cut in range(1, name.count(".") + 1)}
+
+
+def _is_free(key: Key | None) -> bool:
+    return key is not None and isinstance(key.default, dict)
+
+
+def _unknown_key(name: str, schema: Mapping[str, Key]) -> UserError:
+    if members := [key for key in schema if key.startswith(f"{name}.")]:
+        return UserError(f"{name} is a group of config keys. Set one of them, like {members[0]}.")
+    leaf = name.rpartition(".")[2]
+    # The right name in the wrong group is a likelier slip than a similar name in the right one.
+    same_leaf = [key for key in schema if key.rpartition(".")[2] == leaf]
+    hint = f" Did you mean {' or '.join(same_leaf)}?" if same_leaf else suggestion(name, schema)
+    return UserError(f"There is no config key {name}.{hint or ' docs/config.md lists them.'}")
+
+
+def _require_trust(name: str, value: str, trust_code: bool) -> None:
+    if plugins.is_user_code(value) and not trust_code:
+        raise UserError(
+            f"The checkpoint's {name} is {value}, and loading it would run that file. If you "
+            "trust it, add --trust_code (trust_code=True in Python), or give a --config that "
+            "names it."
+        )

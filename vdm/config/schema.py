@@ -1,0 +1,126 @@
+"""The keys that every task shares. The defaults are google-research/vdm's `cifar10` recipe."""
+
+from functools import partial
+
+from vdm.config.keys import Key
+
+_Setting = partial(Key, changes_weights=False)
+
+# Steps and seeds are 32-bit integers on the device.
+_INT32_MAX = 2**31 - 1
+
+COMMON_KEYS: dict[str, Key] = {
+    "exp_name": _Setting("exp_vdm", "Goes into the run's name, unless left at this default."),
+    "task": Key("variational", "What is learned: `variational`, or your own.", is_part=True),
+    "ckpt_restore_dir": Key(
+        "None",
+        "A checkpoint to start from. Whatever matches by name is restored: weights, step, "
+        "optimiser and EMA. The string `None` starts afresh.",
+    ),
+    "weights": _Setting(
+        "ema", "The weights that evaluation and sampling use.", choices=("ema", "raw")
+    ),
+    "data.dataset": Key(
+        "cifar10",
+        "`cifar10`, `cifar10_aug`, `cifar10_aug_with_channel`, `imagenet32`, `imagenet64`, "
+        "`digits`, or your own.",
+        is_part=True,
+    ),
+    "data.args": Key({}, "Arguments for your own data source."),
+    "data.path": _Setting(
+        "", "The data set's official files, to read in place of a download.", is_path=True
+    ),
+    "data.url": _Setting("", "A mirror of CIFAR-10's official archive, to download from."),
+    "data.ignore_cache": _Setting(False, "Download and prepare the data again."),
+    "data.validation_size": Key(
+        0, "Examples cut from the training data, for choosing between settings.", at_least=0
+    ),
+    "data.eval_split": _Setting(
+        "auto",
+        "The split to evaluate. With `auto`, training uses validation if there is one, and "
+        "`--mode=eval` uses test.",
+        choices=("auto", "train", "validation", "test"),
+    ),
+    "training.seed": Key(
+        1, "Seeds the weights, the data order and the noise.", at_least=0, at_most=_INT32_MAX
+    ),
+    "training.num_steps_train": Key(
+        10_000_000, "The step at which the run ends.", at_least=0, at_most=_INT32_MAX
+    ),
+    "training.num_steps_lr_warmup": Key(
+        100, "Steps over which the learning rate rises from 0.", at_least=0, at_most=_INT32_MAX
+    ),
+    "training.batch_size_train": Key(128, "Examples per step, over all devices.", at_least=1),
+    "training.batch_size_eval": _Setting(
+        128, "Examples per evaluation batch, over all devices.", at_least=1
+    ),
+    "training.num_steps_eval": _Setting(
+        100,
+        "Batches per evaluation, at most one pass. 0 is one whole pass, which `--mode=eval` makes "
+        "unless this key is on its command line.",
+        at_least=0,
+    ),
+    "training.eval_seed": _Setting(
+        0, "Seeds the times and the noise of evaluation.", at_least=0, at_most=_INT32_MAX
+    ),
+    "training.eval_repeats": _Setting(
+        16,
+        "Groups of up to 64 examples that are evaluated again, to measure the standard error.",
+        at_least=1,
+    ),
+    "training.substeps": _Setting(
+        1000, "The most steps in one device call. A CPU takes one at a time.", at_least=1
+    ),
+    "training.steps_per_logging": _Setting(1000, "Steps between rows of metrics.", at_least=1),
+    "training.steps_per_eval": _Setting(10_000, "Steps between evaluations.", at_least=1),
+    "training.steps_per_save": _Setting(10_000, "Steps between checkpoints.", at_least=1),
+    "training.steps_per_sample": _Setting(
+        10_000, "Steps between snapshots of samples.", at_least=1
+    ),
+    "training.checkpoints_to_keep": _Setting(5, "How many of the newest are kept.", at_least=1),
+    "training.micro_batches": _Setting(
+        0,
+        "Pieces that each device's batch is cut into, their gradients added. 0 fits them to the "
+        "memory.",
+        at_least=0,
+    ),
+    "training.remat": _Setting(
+        "auto",
+        "Recompute each block's activations in the backward pass, to save memory.",
+        choices=("auto", "always", "never"),
+    ),
+    "training.memory_gb": _Setting(
+        0.0,
+        "The memory of one device that arrays may take. 0 is 85% of an accelerator's, or on a "
+        "CPU 40% of the machine's and at most 4.",
+        at_least=0,
+    ),
+    "training.profile": _Setting(
+        False, "Trace a few early steps into the run's `plugins/profile/`."
+    ),
+    "optimizer.name": Key("adamw", "The optimiser.", choices=("adamw",)),
+    "optimizer.args.b1": Key(0.9, "Decay of the gradient's mean.", at_least=0, below=1),
+    "optimizer.args.b2": Key(0.99, "Decay of the gradient's mean square.", at_least=0, below=1),
+    "optimizer.args.eps": Key(1e-8, "Added to the root of the mean square.", above=0),
+    "optimizer.args.weight_decay": Key(
+        0.01, "Decoupled weight decay. It spares parameters named `bias`.", at_least=0
+    ),
+    "optimizer.learning_rate": Key(2e-4, "The rate after the warm-up.", at_least=0),
+    "optimizer.lr_decay": Key(False, "After the warm-up, fall linearly to 0 at the last step."),
+    "optimizer.gradient_clip_norm": Key(
+        0.0, "The largest global norm of the gradient. 0 is off.", at_least=0
+    ),
+    "optimizer.ema_rate": Key(0.9999, "Decay of the weights' average.", at_least=0, below=1),
+    "optimizer.ema_warmup": Key(
+        True, "Hold that decay under (1 + step)/(10 + step), to forget the initial weights."
+    ),
+    "sample.count": _Setting(
+        64, "Samples to draw. Snapshots draw at most 64, and 0 turns them off.", at_least=0
+    ),
+    "sample.steps": _Setting(
+        0, "Steps of the sampler. 0 is the model's own: T if it has one, else 1,000.", at_least=0
+    ),
+    "sample.seed": _Setting(
+        0, "Sample i depends on this and on i alone.", at_least=0, at_most=_INT32_MAX
+    ),
+}

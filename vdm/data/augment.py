@@ -1,0 +1,28 @@
+"""The augmentations of Kingma et al. (2021). `conditioning` is 1 for an example that got one."""
+
+import itertools
+
+import numpy as np
+
+from vdm.data.source import Columns
+
+_CHANNEL_ORDERS = np.array(list(itertools.permutations(range(3))))
+
+
+def flip_and_turn(batch: Columns, uniforms: np.ndarray) -> Columns:
+    """Mirrors half of the square images, and turns half by 1 to 3 quarters. Takes 3 uniforms."""
+    flipped = uniforms[:, 0] < 0.5
+    quarters = np.where(uniforms[:, 1] < 0.5, 1 + (3 * uniforms[:, 2]).astype(int), 0)
+    images = batch["images"].copy()
+    images[flipped] = images[flipped, :, ::-1]
+    for turn in (1, 2, 3):
+        images[quarters == turn] = np.rot90(images[quarters == turn], turn, axes=(1, 2))
+    return {**batch, "images": images, "conditioning": flipped | (quarters > 0)}
+
+
+def permute_channels(batch: Columns, uniforms: np.ndarray) -> Columns:
+    """Shuffles the three channels of half of the images. Takes 2 uniforms."""
+    permuted = uniforms[:, 0] < 0.5
+    orders = _CHANNEL_ORDERS[np.where(permuted, (6 * uniforms[:, 1]).astype(int), 0)]
+    images = np.take_along_axis(batch["images"], orders[:, None, None], axis=-1)
+    return {**batch, "images": images, "conditioning": permuted | (batch["conditioning"] > 0)}

@@ -1,0 +1,30 @@
+"""Training batches. Each is a function of the seed and its step, so the step is the position."""
+
+import contextlib
+from collections.abc import Iterator
+
+import grain
+import numpy as np
+
+from vdm.data.dataset import Split
+from vdm.data.source import AUGMENT_DRAWS, Columns, Source
+
+
+@contextlib.contextmanager
+def training_batches(
+    source: Source, split: Split, batch_size: int, seed: int, first_step: int, prefetch: int
+) -> Iterator[Iterator[Columns]]:
+    """Endless batches from `first_step` on, up to `prefetch` of them made ahead in a thread.
+
+    Every epoch is a new shuffle of the whole split, and a batch may span two epochs.
+    """
+
+    def load(step: int, indices: np.ndarray) -> Columns:
+        uniforms = np.random.default_rng([seed, step]).random((batch_size, AUGMENT_DRAWS))
+        return split.select(source.augment(split.all_fields(indices), uniforms))
+
+    order = grain.MapDataset.range(len(split)).shuffle(seed).repeat()
+    batches = order.batch(batch_size).map_with_index(load)[first_step:]
+    options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=prefetch)
+    with contextlib.closing(iter(batches.to_iter_dataset(options))) as iterator:
+        yield iterator

@@ -1,0 +1,116 @@
+"""A source's splits, checked against what the task reads, with a validation split cut out."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+
+from vdm.data.source import Columns, Source
+from vdm.errors import UserError
+
+Spec = Mapping[str, jax.ShapeDtypeStruct]
+
+_ROWS_IN_FINGERPRINT = 100_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Some rows of `columns`. `split[indices]` is a batch of the fields in `spec`."""
+
+    columns: Columns
+    rows: np.ndarray
+    spec: Spec
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, indices: np.ndarray | slice) -> Columns:
+        return self.select(self.all_fields(indices))
+
+    def all_fields(self, indices: np.ndarray | slice) -> Columns:
+        rows = self.rows[indices]
+        return {name: column[rows] for name, column in self.columns.items()}
+
+    def select(self, batch: Columns) -> Columns:
+        return {name: np.asarray(batch[name], spec.dtype) for name, spec in self.spec.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    splits: Mapping[str, Split]
+    fingerprint: str
+
+
+def load_dataset(source: Source, spec: Spec, validation_size: int) -> Dataset:
+    loaded = source.load()
+    if not {"train", "test"} <= set(loaded):
+        raise UserError(f"{source.description} must have a train and a test split.")
+    splits = {
+        name: checked_split(f"The {name} split of {source.description}", loaded[name], source, spec)
+        for name in ("train", "test")
+    }
+    if validation_size:
+        splits |= _with_validation(splits["train"], validation_size)
+    return Dataset(splits, _fingerprint([loaded["train"], loaded["test"]]))
+
+
+def checked_split(what: str, columns: Columns, source: Source, spec: Spec) -> Split:
+    """All of `columns`, or a `UserError` that begins with `what`."""
+    lengths = {name: len(column) for name, column in columns.items()}
+    count = max(lengths.values(), default=0)
+    if count == 0:
+        raise UserError(f"{what} is empty.")
+    if min(lengths.values()) != count:
+        raise UserError(f"{what} has fields of different lengths: {lengths}.")
+    columns = {"conditioning": np.zeros(count, np.uint8), **columns}
+    for name, field in spec.items():
+        if name not in columns:
+            raise UserError(f"{what} has no {name!r}, which the task reads.")
+        if columns[name].shape[1:] != field.shape:
+            raise UserError(
+                f"{what} has {name} of shape {columns[name].shape}, but the model takes "
+                f"{('n', *field.shape)}."
+            )
+    if "images" in spec:
+        _check_levels(what, columns["images"], source.levels)
+    return Split(columns, np.arange(count), spec)
+
+
+def _check_levels(what: str, images: np.ndarray, levels: int) -> None:
+    wanted = f"whole numbers from 0 to {levels - 1}"
+    if not np.issubdtype(images.dtype, np.integer):
+        raise UserError(f"{what} has images of type {images.dtype}, but they must be {wanted}.")
+    limits = np.iinfo(images.dtype)
+    if limits.min == 0 and limits.max < levels:
+        return  # without reading what may be gigabytes on disk
+    if images.min() < 0 or images.max() >= levels:
+        raise UserError(
+            f"{what} has values from {images.min()} to {images.max()}, but they must be {wanted}."
+        )
+
+
+def _with_validation(train: Split, size: int) -> dict[str, Split]:
+    if size >= len(train):
+        raise UserError(
+            f"data.validation_size is {size}, which leaves none of the {len(train)} training "
+            "examples to train on."
+        )
+    # The same for every seed. NumPy promises never to change RandomState's stream.
+    shuffled = np.random.RandomState(0).permutation(len(train))
+    return {
+        "train": dataclasses.replace(train, rows=np.sort(shuffled[size:])),
+        "validation": dataclasses.replace(train, rows=np.sort(shuffled[:size])),
+    }
+
+
+def _fingerprint(splits: list[Columns]) -> str:
+    """A hash of the contents. Of a very large split, evenly spaced rows stand for the whole."""
+    digest = hashlib.sha256()
+    for columns in splits:
+        for name, column in sorted(columns.items()):
+            digest.update(f"{name} {column.dtype} {column.shape}".encode())
+            stride = -(-len(column) // _ROWS_IN_FINGERPRINT)
+            digest.update(np.ascontiguousarray(column[::stride]).data)
+    return digest.hexdigest()[:16]

@@ -1,0 +1,113 @@
+"""Downloads, checks and prepares an archive through tensorflow-datasets, without TensorFlow.
+
+The library's own builders need TensorFlow to unpack archives and to encode images. This one reads
+the archive itself and stores raw bytes.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import queue
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import requests
+import tensorflow_datasets as tfds
+
+from vdm.data.source import Columns
+from vdm.errors import UserError
+from vdm.logs import log
+
+_SECONDS_TO_ANSWER = 7
+# Decoding a record costs far more than its bytes do, so each holds many examples.
+_EXAMPLES_PER_RECORD = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Archive:
+    name: str
+    url: str
+    image_shape: tuple[int, int, int]
+    read: Callable[[Path], Mapping[str, Columns]]  # gives uint8 `images` and `labels` by split
+
+
+def prepared(archive: Archive, ignore_cache: bool, way_out: str) -> dict[str, Columns]:
+    """The archive's splits, downloaded on first use into TFDS_DATA_DIR (~/tensorflow_datasets)."""
+    builder = _builder(archive)
+    if ignore_cache or not builder.is_prepared():
+        try:
+            _require_answer(archive.url)
+            log.info("Downloading %s into %s", archive.url, builder.data_dir_root)
+            # Never a download that is lying there: a damaged one would fail for ever.
+            mode = tfds.GenerateMode.FORCE_REDOWNLOAD
+            settings = tfds.download.DownloadConfig(download_mode=mode, try_download_gcs=False)
+            with contextlib.redirect_stdout(sys.stderr):
+                builder.download_and_prepare(download_config=settings)
+        except (OSError, tfds.download.DownloadError, _ChecksumError) as error:
+            raise UserError(f"Can't download {archive.url}: {error} {way_out}") from error
+    return {split: _columns(builder, split, archive) for split in builder.info.splits}
+
+
+_ChecksumError = tfds.core.download.download_manager.NonMatchingChecksumError
+
+
+def _builder(archive: Archive) -> Any:
+    class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
+        # A mirror gets a folder of its own, since only the official address has a checksum.
+        name = f"vdm_{archive.name}_{hashlib.sha256(archive.url.encode()).hexdigest()[:8]}"
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self) -> Any:
+            raw_bytes = tfds.features.Tensor(shape=(), dtype=np.str_)
+            features = tfds.features.FeaturesDict({"images": raw_bytes, "labels": raw_bytes})
+            return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
+
+        def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
+            splits = archive.read(Path(dl_manager.download(archive.url)))
+            return {split: self._generate_examples(columns) for split, columns in splits.items()}
+
+        def _generate_examples(self, columns: Columns) -> Iterator[tuple[int, dict[str, bytes]]]:
+            for start in range(0, len(columns["images"]), _EXAMPLES_PER_RECORD):
+                rows = slice(start, start + _EXAMPLES_PER_RECORD)
+                yield start, {name: column[rows].tobytes() for name, column in columns.items()}
+
+    return Builder(file_format="array_record")
+
+
+def _columns(builder: Any, split: str, archive: Archive) -> Columns:
+    source = builder.as_data_source(split)
+    records = [source[i] for i in range(len(source))]
+    images, labels = (
+        np.frombuffer(b"".join(record[name] for record in records), np.uint8)
+        for name in ("images", "labels")
+    )
+    return {"images": images.reshape(-1, *archive.image_shape), "labels": labels}
+
+
+def _require_answer(url: str) -> None:
+    """Fails within seconds where the library would retry for minutes."""
+    failures: queue.Queue[OSError | None] = queue.Queue()
+
+    def ask() -> None:
+        try:
+            with requests.get(url, stream=True, timeout=2 * _SECONDS_TO_ANSWER) as response:
+                response.raise_for_status()
+        except requests.ConnectionError:
+            failures.put(OSError("no connection."))
+        except OSError as error:
+            failures.put(OSError(f"{error}."))
+        else:
+            failures.put(None)
+
+    # In a thread, because a request's time-out doesn't cover looking up the host's name.
+    threading.Thread(target=ask, daemon=True).start()
+    try:
+        failure = failures.get(timeout=_SECONDS_TO_ANSWER)
+    except queue.Empty:
+        failure = OSError(f"no answer in {_SECONDS_TO_ANSWER} s.")
+    if failure:
+        raise failure

@@ -1,0 +1,36 @@
+"""What a data set has to offer."""
+
+import abc
+from collections.abc import Mapping
+
+import numpy as np
+
+Columns = Mapping[str, np.ndarray]  # the first axis is the example
+
+# Uniform numbers per example that `Source.augment` is given.
+AUGMENT_DRAWS = 8
+
+
+class Source(abc.ABC):
+    """A data set. Its shapes are known from the start, and only `load` reads anything.
+
+    Attributes:
+      image_shape: Height, width and channels.
+      levels: Values are the whole numbers from 0 to `levels` − 1.
+      description: Names the data in results.
+    """
+
+    image_shape: tuple[int, int, int]
+    levels: int = 256
+
+    @property
+    def description(self) -> str:
+        return type(self).__name__
+
+    @abc.abstractmethod
+    def load(self) -> Mapping[str, Columns]:
+        """The splits `train` and `test`, each a dict of arrays such as `images` and `labels`."""
+
+    def augment(self, batch: Columns, uniforms: np.ndarray) -> Columns:
+        """A training batch, changed at random. `uniforms` is [n, 8], and the only randomness."""
+        return batch

@@ -1,0 +1,68 @@
+"""The variational bound of Kingma, Salimans, Poole and Ho (2021), in nats per example.
+
+    −log p(x) ≤ E[−log p(x | z₀)] + KL(q(z₁ | x) ‖ N(0, 1)) + E[w(t)·‖ε − ε̂(z_t, t)‖²]
+
+for t uniform on [0, 1]. In continuous time w = γ′(t)/2. With T steps, t is rounded up to the grid,
+s = t − 1/T, and w = (T/2)·expm1(γ_t − γ_s).
+"""
+
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from vdm.diffusion.levels import Levels
+from vdm.diffusion.schedules import Denoiser, Schedule
+
+
+class Bound(NamedTuple):
+    reconstruction: jax.Array
+    latent: jax.Array
+    diffusion: jax.Array
+    t: jax.Array  # as used: on the grid, if there is one
+    squared_error: jax.Array  # ‖ε − ε̂‖²
+
+
+def variational_bound(
+    denoiser: Denoiser,
+    schedule: Schedule,
+    levels: Levels,
+    examples: jax.Array,
+    t: jax.Array,
+    eps: jax.Array,
+    eps_0: jax.Array,
+    timesteps: int = 0,
+) -> Bound:
+    """One draw of the bound for each example.
+
+    Args:
+      examples: Whole-number levels, [n, …].
+      t: A uniform number for each example.
+      eps, eps_0: Standard normal noise for z_t and for z₀.
+      timesteps: T, or 0 for continuous time.
+    """
+    chex.assert_equal_shape([examples, eps, eps_0])
+    chex.assert_shape(t, examples.shape[:1])
+    x = levels.values(examples)
+    start, end = schedule(jnp.zeros(())), schedule(jnp.ones(()))
+
+    reconstruction = -levels.log_prob(examples, eps_0, start.gamma)
+    # σ₁² − 1 − log σ₁², written in α₁² = 1 − σ₁² so that nothing near 1 is subtracted.
+    latent = 0.5 * (end.alpha**2 * (x**2 - 1) + jax.nn.softplus(-end.gamma))
+
+    if timesteps:
+        index = jnp.maximum(jnp.ceil(t * timesteps), 1)
+        t, s = index / timesteps, (index - 1) / timesteps
+        weight = timesteps / 2 * jnp.expm1(schedule(t).gamma - schedule(s).gamma)
+    else:
+        weight = schedule.gamma_slope(t) / 2
+    alpha, sigma, _ = schedule(t).against(x)
+    squared_error = _per_example((eps - denoiser(alpha * x + sigma * eps, t).eps) ** 2)
+    return Bound(
+        _per_example(reconstruction), _per_example(latent), weight * squared_error, t, squared_error
+    )
+
+
+def _per_example(values: jax.Array) -> jax.Array:
+    return values.sum(axis=tuple(range(1, values.ndim)))

@@ -1,0 +1,26 @@
+"""Random numbers that belong to an example, whichever device or batch it is in."""
+
+import jax
+
+
+def normal(keys: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Standard normal noise of `shape` for each key."""
+    return jax.vmap(lambda key: jax.random.normal(key, shape))(keys)
+
+
+def fold_in(keys: jax.Array, number: int | jax.Array) -> jax.Array:
+    """An independent key from each key, for the use that `number` stands for."""
+    return jax.vmap(jax.random.fold_in, (0, None))(keys, number)
+
+
+def stratified(
+    group_key: jax.Array, place: jax.Array, group_size: int | jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The key and the uniform number of the example at `place` in a group.
+
+    The group's numbers are (u + place/size) mod 1: each is uniform, and together they are evenly
+    spread (Kingma et al. 2021, appendix I.1).
+    """
+    offset_key, example_key = jax.random.split(group_key)
+    uniform = (jax.random.uniform(offset_key) + place / group_size) % 1
+    return jax.random.fold_in(example_key, place), uniform

@@ -1,0 +1,1 @@
+"""Figures for a trained model, and its samples."""

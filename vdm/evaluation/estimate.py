@@ -1,0 +1,68 @@
+"""The mean loss over examples, and its Monte Carlo error.
+
+The examples are cut into groups, and each group's times are evenly spread. That makes the mean far
+steadier than the spread between examples suggests, so the error is measured directly: some groups
+are evaluated again with fresh times and noise. The groups don't depend on the batch size or on the
+devices, and so the result doesn't either.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from vdm.evaluation.scoring import Draws
+from vdm.tasks.task import Average
+
+_GROUP_SIZE = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    means: Mapping[str, np.ndarray]
+    stderr: float  # of the loss
+
+
+def plan_draws(examples: int, repeats: int) -> Draws:
+    """Every example once, and `repeats` more draws of whole groups, spaced evenly among them."""
+    groups = np.array_split(np.arange(examples), math.ceil(examples / _GROUP_SIZE))
+    repeated = (2 * np.arange(repeats) + 1) * len(groups) // (2 * repeats)
+    times = 1 + np.bincount(repeated, minlength=len(groups))
+    blocks = [
+        np.broadcast_arrays(rows, group, repeat, np.arange(len(rows)), len(rows))
+        for group, rows in enumerate(groups)
+        for repeat in range(times[group])
+    ]
+    return Draws(*np.concatenate(blocks, axis=1))
+
+
+def estimate(scores: Mapping[str, Average], draws: Draws, loss_name: str) -> Estimate:
+    """Each example's draws are averaged first, so that every example counts equally."""
+    times = np.zeros(draws.group.max() + 1, int)
+    np.maximum.at(times, draws.group, draws.repeat + 1)
+    share = 1 / times[draws.group]
+    means = {
+        name: mean(Average(*(np.tensordot(share, x, axes=1) for x in average)))
+        for name, average in scores.items()
+    }
+
+    # The mean is a ratio; to first order its error is that of Σ (total − mean·count) / Σ count.
+    total, count = scores[loss_name]
+    sums = np.zeros((len(times), times.max()))
+    np.add.at(sums, (draws.group, draws.repeat), total - means[loss_name] * count)
+    drawn = np.arange(times.max()) < times[:, None]
+    deviations = (sums - sums.sum(axis=1, keepdims=True) / times[:, None])[drawn]
+    variance_of_a_group = np.sum(deviations**2) / np.sum(times - 1)
+    stderr = math.sqrt(variance_of_a_group * np.sum(1 / times)) / (share @ count)
+    return Estimate(means, float(stderr))
+
+
+def mean(average: Average) -> np.ndarray:
+    """NaN where nothing was counted."""
+    blank = np.full(np.shape(average.total), np.nan)
+    return np.divide(average.total, average.count, out=blank, where=average.count != 0)
+
+
+def scalars(means: Mapping[str, np.ndarray]) -> dict[str, float]:
+    return {name: float(value) for name, value in means.items() if np.ndim(value) == 0}

@@ -1,0 +1,73 @@
+"""Evaluates weights on a split, as the config asks."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from vdm import images
+from vdm.data.dataset import Dataset
+from vdm.errors import UserError
+from vdm.evaluation import estimate
+from vdm.evaluation.scoring import Scorer
+from vdm.tasks.task import Task, Variables
+from vdm.training import devices, memory
+
+_INPUTS_SHOWN = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    scalars: Mapping[str, float]  # eval_<loss>, its standard error, and the task's metrics
+    pictures: Mapping[str, np.ndarray]
+    subject: Mapping[str, Any]  # what the figures are of
+
+
+def choose_split(config: ConfigDict, in_training: bool) -> str:
+    name, has_validation = config.data.eval_split, config.data.validation_size > 0
+    if name == "auto":
+        return "validation" if in_training and has_validation else "test"
+    if name == "validation" and not has_validation:
+        raise UserError(
+            "data.eval_split is validation, but data.validation_size is 0. Set it before "
+            "training, so that the model never sees those examples."
+        )
+    return name
+
+
+class Evaluator:
+    def __init__(
+        self, config: ConfigDict, task: Task, shapes: Variables, dataset: Dataset, split: str
+    ) -> None:
+        training = config.training
+        self._task, self._split, self._seed = task, dataset.splits[split], training.eval_seed
+        examples = len(self._split)
+        if training.num_steps_eval:
+            examples = min(examples, training.num_steps_eval * training.batch_size_eval)
+        self._draws = estimate.plan_draws(examples, training.eval_repeats)
+        budget = memory.budget_bytes(training.memory_gb)
+        wanted = min(training.batch_size_eval, len(self._draws.row))
+        self._scorer = Scorer(task, memory.evaluation_batch_size(task, shapes, wanted, budget))
+        self._subject = {
+            "dataset": task.source.description,
+            "split": split,
+            "examples": examples,
+            "weights": config.weights,
+            **task.describe_evaluation(),
+        }
+
+    def __call__(self, variables: Variables) -> Evaluation:
+        """`variables` are on the devices."""
+        name = self._task.loss_name
+        scores = self._scorer(variables, self._split, self._draws, self._seed)
+        result = estimate.estimate(scores, self._draws, name)
+        scalars = estimate.scalars(result.means)
+        scalars = {name: scalars[name], f"{name}_stderr": result.stderr} | scalars
+
+        pictures = dict(self._task.figures(devices.first(variables), result.means))
+        if "images" in self._split.spec:
+            inputs = self._task.render(self._split[:_INPUTS_SHOWN]["images"])
+            pictures["inputs"] = images.enlarged(images.square_grid(inputs))
+        return Evaluation({f"eval_{k}": v for k, v in scalars.items()}, pictures, self._subject)

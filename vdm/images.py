@@ -1,0 +1,54 @@
+"""Pictures for people: levels as bytes, grids and plots."""
+
+import io
+import math
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+
+def to_picture(images: np.ndarray, levels: int) -> np.ndarray:
+    """[n, height, width, channels] in 0…levels − 1 as uint8 with 1 or 3 channels.
+
+    Any other number of channels is laid side by side, in grey.
+    """
+    pictures = np.rint(np.asarray(images) * (255 / (levels - 1))).clip(0, 255).astype(np.uint8)
+    if pictures.shape[-1] in (1, 3):
+        return pictures
+    return np.concatenate(np.moveaxis(pictures, -1, 0), axis=2)[..., None]
+
+
+def square_grid(images: Any) -> Any:
+    """The first k² of [n, height, width, channels] images, in k rows of k."""
+    count, height, width, channels = images.shape
+    side = math.isqrt(count)
+    cells = images[: side**2].reshape(side, side, height, width, channels)
+    return cells.swapaxes(1, 2).reshape(side * height, side * width, channels)
+
+
+def enlarged(picture: np.ndarray, at_least: int = 256) -> np.ndarray:
+    """Each pixel as a square, since a browser blurs a small picture as it scales it."""
+    factor = math.ceil(at_least / max(picture.shape[:2]))
+    return picture.repeat(factor, axis=0).repeat(factor, axis=1)
+
+
+def png_bytes(picture: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    Image.fromarray(picture[..., 0] if picture.shape[-1] == 1 else picture).save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def line_plot(x: np.ndarray, y: np.ndarray, x_label: str, y_label: str, style: str) -> np.ndarray:
+    """A plot of y against x, as a picture. `style` is matplotlib's format string."""
+    # Imported here: it is slow to import, and checking a config doesn't need it.
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(4.8, 3.6), dpi=100, layout="constrained")
+    axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
+    axes.plot(x, y, style)
+    axes.grid(alpha=0.3)
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.array(canvas.buffer_rgba())[..., :3]

@@ -1,0 +1,65 @@
+"""The project's logger, and where its lines go."""
+
+import contextlib
+import logging
+import logging.handlers
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from absl import logging as absl_logging
+from tqdm import tqdm
+
+# A child of absl's logger: it follows absl's verbosity in a user's program, while the command line
+# can show our INFO lines without orbax's hundreds.
+log = absl_logging.get_absl_logger().getChild("vdm")
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        return f"{self.formatTime(record, self.datefmt)} {level}{record.getMessage()}"
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
+def log_to_console(level: str) -> None:
+    """Sends our lines of at least `level` to stderr, and only warnings from libraries."""
+    handler = _AboveProgressBar(level.upper())
+    handler.setFormatter(_Formatter(datefmt="%H:%M:%S"))
+    log.handlers = [handler]
+    log.propagate = False
+    log.setLevel(min(handler.level, logging.INFO))
+    is_quiet = handler.level > logging.DEBUG
+    absl_logging.set_verbosity("warning" if is_quiet else "info")
+
+
+def console_level() -> int:
+    levels = [handler.level for handler in log.handlers if isinstance(handler, _AboveProgressBar)]
+    return min(levels, default=logging.INFO)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Callable[[Path], None]]:
+    """Keeps our lines, whatever the console shows, and yields a function that names their file.
+
+    A run's directory is made only once all checks have passed, which is after its first lines.
+    """
+    memory = logging.handlers.MemoryHandler(capacity=1)
+    with contextlib.ExitStack() as stack:
+
+        def append_to(path: Path) -> None:
+            file = logging.FileHandler(path, encoding="utf-8")
+            file.setFormatter(_Formatter(datefmt="%Y-%m-%d %H:%M:%S"))
+            stack.callback(file.close)
+            memory.setTarget(file)
+            memory.flush()
+
+        stack.callback(log.setLevel, log.level)
+        stack.callback(log.removeHandler, memory)
+        log.setLevel(min(log.getEffectiveLevel(), logging.INFO))
+        log.addHandler(memory)
+        yield append_to

@@ -1,0 +1,142 @@
+"""A trained model, for use from Python on NumPy arrays with channels last."""
+
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+from numpy.typing import ArrayLike
+
+from vdm.config import keys
+from vdm.config.loading import ConfigLike, keys_of
+from vdm.data.dataset import checked_split
+from vdm.errors import UserError
+from vdm.evaluation.sampling import Sampler, sample_steps
+from vdm.evaluation.scoring import Draws, Scorer
+from vdm.restoring import Checkpoint, find_checkpoint
+from vdm.tasks import build_task
+from vdm.tasks.variational import VariationalTask
+from vdm.training import devices, memory
+
+
+def load(
+    checkpoint: str | os.PathLike[str],
+    config: ConfigLike | None = None,
+    *,
+    weights: str | None = None,
+    trust_code: bool = False,
+) -> "Model":
+    """Opens a run, `RUN@STEP`, or a checkpoint of google-research/vdm.
+
+    Args:
+      config: Keys to lay over the checkpoint's own config: a `ConfigDict`, a nested dict, a config
+        file or a recipe's name. google-research/vdm's checkpoints have none, and need one.
+      weights: 'ema' or 'raw'. By default the config's `weights`, which is 'ema' unless set.
+      trust_code: Let the checkpoint run the user's files that it names.
+    """
+    found = find_checkpoint(checkpoint)
+    overrides: dict[str, str | None] = {"weights": weights} if weights else {}
+    return Model(found.config_with(config, overrides, trust_code), found)
+
+
+class Model:
+    """Made by `vdm.load`. `config` is the resolved config, and `step` the checkpoint's step."""
+
+    def __init__(self, config: ConfigDict, checkpoint: Checkpoint) -> None:
+        self.config = config
+        self._task = build_task(config)
+        self._schema = keys_of(type(self._task))
+        shapes = jax.eval_shape(lambda: self._task.init(jax.random.key(0)))
+        self._variables, self.step = checkpoint.variables(shapes, config.weights)
+        checkpoint.warn_of_other_model(config, self._schema)
+        self._budget = memory.budget_bytes(config.training.memory_gb)
+        self._sampler = functools.cache(functools.partial(Sampler, config, self._task, shapes))
+        self._scorer = functools.cache(functools.partial(Scorer, self._task))
+
+    def sample(
+        self, count: int, *, steps: int | None = None, seed: int | None = None
+    ) -> np.ndarray:
+        """[count, height, width, channels] levels. `steps` and `seed` default to the config's."""
+        return np.concatenate(list(self._sample_batches(count, steps, seed)))
+
+    def bits_per_dim(self, images: ArrayLike, *, draws: int = 8, seed: int = 0) -> np.ndarray:
+        """The bound for each of [n, height, width, channels] images of whole-number levels.
+
+        Each is the mean of `draws` evenly spread times: unbiased, but noisy. Raise `draws` to
+        compare single images.
+        """
+        task = self._variational("bits_per_dim")
+        draws = keys.checked("draws", keys.Key(1, "", at_least=1), draws)
+        columns = {"images": np.asarray(images)}
+        split = checked_split("The input", columns, task.source, task.example_spec())
+        row, place = np.divmod(np.arange(len(split) * draws), draws)
+        plan = Draws(row, row, np.zeros_like(row), place, np.full_like(row, draws))
+        wanted = min(len(row), self.config.training.batch_size_eval)
+        scorer = self._scorer(
+            memory.evaluation_batch_size(task, self._variables, wanted, self._budget)
+        )
+        scores = scorer(self._on_devices, split, plan, self._checked("training.eval_seed", seed))
+        return scores[task.loss_name].total.reshape(-1, draws).mean(axis=1)
+
+    def predict_noise(
+        self, z: ArrayLike, gamma: ArrayLike, conditioning: ArrayLike | None = None
+    ) -> np.ndarray:
+        """ε̂ for z of shape [n, height, width, channels], without dropout.
+
+        `gamma` and `conditioning` (1 for an augmented image, and 0 by default) are each one number,
+        or one for each example.
+        """
+        channels = self._variational("predict_noise").source.image_shape[-1]
+        z = np.asarray(z, np.float32)
+        if z.ndim != 4 or z.shape[-1] != channels:
+            raise UserError(f"z is {z.shape}, but must be [n, height, width, {channels}].")
+        gamma = _per_example("gamma", gamma, len(z))
+        conditioning = _per_example(
+            "conditioning", 0 if conditioning is None else conditioning, len(z)
+        )
+        return np.array(self._predict_noise(self._params, z, gamma, conditioning))
+
+    def gamma(self, t: ArrayLike) -> np.ndarray:
+        """γ = log(σ²/α²) at times in [0, 1]."""
+        schedule = self._variational("gamma").schedule(self._variables.params)
+        return np.array(schedule(jax.numpy.asarray(t, np.float32)).gamma)
+
+    def _sample_batches(
+        self, count: int, steps: int | None = None, seed: int | None = None
+    ) -> Iterator[np.ndarray]:
+        count = self._checked("sample.count", count)
+        if count == 0:
+            raise UserError("sample.count is 0, so there is nothing to draw. Set it to 1 or more.")
+        steps = self._checked("sample.steps", steps or 0) or sample_steps(self.config, self._task)
+        seed = self._checked("sample.seed", self.config.sample.seed if seed is None else seed)
+        return self._sampler(count, steps)(self._on_devices, seed)
+
+    def _checked(self, name: str, value: Any) -> Any:
+        return keys.checked(name, self._schema[name], value)
+
+    def _variational(self, method: str) -> VariationalTask:
+        if not isinstance(self._task, VariationalTask):
+            raise UserError(f"{method} is for variational models; the task is {self.config.task}.")
+        return self._task
+
+    @functools.cached_property
+    def _on_devices(self) -> Any:
+        return devices.replicate(self._variables)
+
+    @functools.cached_property
+    def _params(self) -> Any:
+        return jax.device_put(self._variables.params)
+
+    @functools.cached_property
+    def _predict_noise(self) -> Any:
+        return jax.jit(self._variational("predict_noise").predict_noise)
+
+
+def _per_example(name: str, values: ArrayLike, count: int) -> np.ndarray:
+    array = np.asarray(values, np.float32).ravel()
+    if len(array) not in (1, count):
+        raise UserError(f"{name} has {len(array)} values for {count} examples.")
+    return np.broadcast_to(array, (count,))

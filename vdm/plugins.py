@@ -1,0 +1,94 @@
+"""Picks a part by name: one of ours, or the user's own as `my_file.py:Name`."""
+
+import functools
+import hashlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from vdm.errors import UserError, suggestion
+
+
+def is_user_code(name: str) -> bool:
+    return name.rpartition(":")[0].endswith(".py")
+
+
+def split(name: str) -> tuple[Path, str]:
+    """The file and the attribute of `my_file.py:Name`."""
+    file, _, attribute = name.rpartition(":")
+    return Path(file), attribute
+
+
+def find(key: str, name: str, ours: Mapping[str, Any]) -> Any:
+    """The part that the config key `key` names."""
+    if not is_user_code(name):
+        if name not in ours:
+            raise UserError(
+                f"{key} is {name!r}, but must be one of {', '.join(ours)}, or your own as "
+                f"my_file.py:Name.{suggestion(name, ours)}"
+            )
+        return ours[name]
+    file, attribute = split(name)
+    if not file.is_file():
+        raise UserError(f"{key} names the file {file}, which doesn't exist.")
+    module = import_file(file)
+    if not hasattr(module, attribute):
+        raise UserError(f"{key}: {file} has no {attribute}.{suggestion(attribute, vars(module))}")
+    return getattr(module, attribute)
+
+
+def bind(
+    part: Callable[..., Any], args_key: str, args: Mapping[str, Any], **settings: Any
+) -> Callable[..., Any]:
+    """`part` with the user's `args`, and with those of our `settings` that it has a name for."""
+    parameters = inspect.signature(part).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    for name in args:
+        if name not in parameters and not takes_any:
+            raise UserError(
+                f"{args_key}.{name} is not an argument of {part.__name__}."
+                f"{suggestion(name, parameters)}"
+            )
+    wanted = {name: value for name, value in settings.items() if name in parameters}
+    return functools.partial(part, **{**wanted, **args})
+
+
+def build(part: Callable[..., Any], args_key: str, args: Mapping[str, Any], **settings: Any) -> Any:
+    """An instance of the class `part`, from the arguments that `bind` chooses."""
+    bound = bind(part, args_key, args, **settings)
+    try:
+        inspect.signature(bound).bind()
+    except TypeError as error:
+        raise UserError(f"{part.__name__} is {error}. Set it in {args_key}.") from error
+    return bound()
+
+
+def import_file(path: Path) -> ModuleType:
+    """Runs a user's Python file, once for each content that it has."""
+    path = path.resolve()
+    source = path.read_bytes()
+    name = "vdm_user_" + hashlib.sha256(bytes(path) + source).hexdigest()[:16]
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        # Dataclasses, and so Flax modules, look their module up while it is still running.
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except Exception as error:
+            del sys.modules[name]
+            raise failure_in(path, error) from error
+    return sys.modules[name]
+
+
+def failure_in(path: Path, error: Exception) -> UserError:
+    """An exception from the user's file, as one message with the line."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if Path(frame.filename) == path.resolve()]
+    where = f"{path}, line {lines[-1]}" if lines else str(path)
+    return UserError(f"{where}: {type(error).__name__}: {error}")

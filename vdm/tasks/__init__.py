@@ -1,0 +1,28 @@
+"""What is learned. A task is one file; `Experiment` does the rest."""
+
+from ml_collections import ConfigDict
+
+from vdm import plugins
+from vdm.data.sources import build_source
+from vdm.errors import UserError
+from vdm.tasks.task import Task
+from vdm.tasks.variational import VariationalTask
+
+TASKS = {"variational": VariationalTask}
+
+
+def find_task(name: str) -> type[Task]:
+    if name.startswith("<"):
+        raise UserError(
+            f"The task {name} was handed to Experiment in Python. Hand it over again, or name it "
+            "with --config.task=my_file.py:Name."
+        )
+    task = plugins.find("task", name, TASKS)
+    if not (isinstance(task, type) and issubclass(task, Task)):
+        raise UserError(f"task is {name}, which is not a subclass of vdm.Task.")
+    return task
+
+
+def build_task(config: ConfigDict, task: type[Task] | None = None) -> Task:
+    """The config's task, or one of the class `task`. Reads no data."""
+    return (task or find_task(config.task))(config, build_source(config.data))

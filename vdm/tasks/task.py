@@ -1,0 +1,177 @@
+"""The seam between what is learned and the machinery that trains it."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from ml_collections import ConfigDict
+
+from vdm.config.keys import Key
+from vdm.data.source import Source
+from vdm.images import to_picture
+
+Tree = Any  # nested dicts of arrays
+Batch = Mapping[str, jax.Array]  # the first axis is the example
+
+
+class Variables(struct.PyTreeNode):
+    """A model's arrays: those that gradients train, frozen ones, and statistics."""
+
+    params: Tree
+    frozen: Tree = struct.field(default_factory=dict)
+    stats: Tree = struct.field(default_factory=dict)
+
+
+class Context(struct.PyTreeNode):
+    """What a loss is given beside its batch.
+
+    Attributes:
+      keys: One random key per example. A loss that draws from these alone gives the same result
+        however the batch is divided among devices and micro-batches.
+      uniforms: One number in [0, 1) per example, evenly spread over the global batch.
+      training: False in evaluation.
+      remat: Memory is short: recompute activations in the backward pass if you can.
+    """
+
+    keys: jax.Array
+    uniforms: jax.Array
+    training: bool = struct.field(pytree_node=False, default=False)
+    remat: bool = struct.field(pytree_node=False, default=False)
+
+
+class Average(NamedTuple):
+    """A sum and its count for each example. The mean is Σ total / Σ count over all examples.
+
+    `total` is [n, …], and `count` broadcasts to it. Keeping examples apart lets `Experiment` mask
+    padding and measure standard errors without the task's help.
+    """
+
+    total: Any
+    count: Any = 1.0
+
+
+class Loss(struct.PyTreeNode):
+    """What a loss returns.
+
+    Attributes:
+      total: Each example's loss, [n].
+      weight: What each example counts for: 1, its voxels, its masked tokens. The objective is
+        Σ total / Σ weight over the global batch.
+      metrics: Means to log. Those that aren't scalars go to `Task.figures`.
+      stats: Sums over this batch, which are added over the global batch for `Task.update_stats`.
+    """
+
+    total: jax.Array
+    weight: Any = 1.0
+    metrics: Mapping[str, Average] = struct.field(default_factory=dict)
+    stats: Tree = struct.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Label:
+    """How the optimiser and the EMA treat one parameter."""
+
+    decayed: bool = True
+    trained: bool = True
+    averaged: bool = True  # False: the EMA holds a copy
+
+
+class Task(abc.ABC):
+    """What is learned: how to initialise, what the loss is, how to sample and show a sample.
+
+    `example_spec`, `init` and `loss` are required. Methods that take JAX arrays run under `jit`.
+    """
+
+    keys: ClassVar[Mapping[str, Key]] = {}  # the task's own config keys, by dotted name
+    loss_name: ClassVar[str] = "loss"  # logged as train_<name> and eval_<name>
+
+    def __init__(self, config: ConfigDict, source: Source) -> None:
+        """Checks the config and builds the parts. `source` has shapes, but has read no data."""
+        self.config = config
+        self.source = source
+
+    @abc.abstractmethod
+    def example_spec(self) -> Mapping[str, jax.ShapeDtypeStruct]:
+        """The fields of one example that the loss reads."""
+
+    @abc.abstractmethod
+    def init(self, key: jax.Array) -> Variables: ...
+
+    @abc.abstractmethod
+    def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss: ...
+
+    def prepare(self, variables: Variables, train: Any) -> Variables:
+        """Runs once before step 0, never on resuming: the place to fit statistics.
+
+        `train` has a length, and `train[indices]` is a batch of NumPy arrays.
+        """
+        return variables
+
+    def gradient(
+        self, variables: Variables, batch: Batch, context: Context, scale: jax.Array
+    ) -> tuple[Tree, Loss]:
+        """The gradient of `scale`·Σ total, and the loss. An override stays linear in `scale`."""
+
+        def scaled_total(params: Tree) -> tuple[jax.Array, Loss]:
+            loss = self.loss(variables.replace(params=params), batch, context)
+            return scale * jnp.sum(loss.total), loss
+
+        return jax.grad(scaled_total, has_aux=True)(variables.params)
+
+    def update_stats(self, stats: Tree, sums: Tree) -> Tree:
+        """The statistics after a step, from `Loss.stats` added over the global batch."""
+        return stats
+
+    def label(self, path: tuple[str, ...]) -> Label:
+        """How to treat the parameter at `path`."""
+        return Label(decayed=path[-1] != "bias")
+
+    def describe_evaluation(self) -> Mapping[str, Any]:
+        """What a reader needs to know beside an evaluation's figures, such as T."""
+        return {}
+
+    def default_sample_steps(self) -> int:
+        """The sampler's steps when the config names none."""
+        return 1
+
+    def sample(self, variables: Variables, keys: jax.Array, steps: int) -> jax.Array:
+        """One sample per key. A task that can't sample leaves this out."""
+        raise NotImplementedError(f"{type(self).__name__} doesn't sample.")
+
+    def render(self, samples: np.ndarray) -> np.ndarray:
+        """Samples, or a batch's `images`, as uint8 pictures of shape [n, height, width, 1 or 3]."""
+        return to_picture(samples, self.source.levels)
+
+    def figures(
+        self, variables: Variables, metrics: Mapping[str, np.ndarray]
+    ) -> Mapping[str, np.ndarray]:
+        """uint8 pictures for TensorBoard, from an evaluation's mean metrics."""
+        return {}
+
+
+def can_sample(task: Task) -> bool:
+    return type(task).sample is not Task.sample
+
+
+def averages(task: Task, loss: Loss) -> dict[str, Average]:
+    """The loss and its metrics by name, each total and count as float arrays of one shape."""
+    named = {task.loss_name: Average(loss.total, loss.weight), **loss.metrics}
+    result = {}
+    for name, (total, count) in named.items():
+        total = jnp.asarray(total, jnp.float32)
+        result[name] = Average(
+            total, jnp.broadcast_to(jnp.asarray(count, total.dtype), total.shape)
+        )
+    return result
+
+
+def batch_spec(task: Task, size: int) -> dict[str, jax.ShapeDtypeStruct]:
+    return {
+        name: jax.ShapeDtypeStruct((size, *spec.shape), spec.dtype)
+        for name, spec in task.example_spec().items()
+    }

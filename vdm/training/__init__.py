@@ -1,0 +1,1 @@
+"""What every task shares: devices, the step, the optimiser, checkpoints and logs."""

@@ -1,0 +1,152 @@
+"""Fits the work to the memory: micro-batches and rematerialisation, chosen before compiling."""
+
+import dataclasses
+import functools
+import resource
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import psutil
+
+from vdm.errors import UserError
+from vdm.logs import log
+from vdm.tasks.task import Context, Task, Variables, batch_spec
+from vdm.training import cost, devices
+from vdm.training.step import StepRule
+
+GB = 1e9
+# A CPU gains no speed from larger micro-batches, and compiling needs gigabytes of its own.
+_CPU_SHARE, _CPU_MOST = 0.4, 4 * GB
+_ACCELERATOR_SHARE = 0.85
+# Below this many examples at a time, recomputing costs less than such small products do.
+_SMALLEST_EFFICIENT = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    micro_batches: int
+    remat: bool
+    memory_bytes: float  # an estimate, for one device
+    flops_per_step: int  # over all devices, without what remat computes again
+
+
+def budget_bytes(memory_gb: float) -> float:
+    """What one device's arrays may take. It follows the machine's size and not its load, so that
+    the same command gives the same layout, and with it the same bits."""
+    if memory_gb:
+        return memory_gb * GB
+    if devices.is_cpu():
+        return min(_CPU_SHARE * _host_bytes(), _CPU_MOST) / devices.count()
+    return _ACCELERATOR_SHARE * jax.local_devices()[0].memory_stats()["bytes_limit"]
+
+
+def plan_training(rule: StepRule, budget: float, micro_batches: int, remat: str) -> Plan:
+    """The fewest micro-batches that fit, with remat only where they would be tiny without it.
+
+    `micro_batches` other than 0 and `remat` other than 'auto' are taken as they are.
+    """
+    share = devices.share(rule.batch_size, "training.batch_size_train")
+    if micro_batches and share % micro_batches:
+        raise UserError(
+            f"training.micro_batches is {micro_batches}, which doesn't divide each device's "
+            f"{share} examples."
+        )
+    state, batch = rule.shapes, batch_spec(rule.task, share)
+    # Beside the state: a gradient, and the sum that it is added to.
+    fixed = cost.tree_bytes(state) + 2 * cost.tree_bytes(state.params)
+
+    @functools.cache
+    def trace(remat: bool) -> tuple[Any, Any]:
+        sums = functools.partial(rule.sums, first_place=0, remat=remat)
+        return jax.make_jaxpr(sums, return_shape=True)(state, batch)
+
+    plain, sums = trace(False)
+    update = jax.make_jaxpr(rule.update)(state, sums)
+    flops = devices.count() * cost.flops(plain) + cost.flops(update)
+
+    def fit(remat: bool) -> Plan:
+        activations = cost.peak_bytes(trace(remat)[0])
+        choices = [micro_batches] if micro_batches else _divisors(share)
+        count = next((n for n in choices if fixed + activations / n <= budget), choices[-1])
+        return Plan(count, remat, fixed + activations / count, flops)
+
+    plan = fit(remat == "always")
+    is_tiny = not micro_batches and share // plan.micro_batches < min(share, _SMALLEST_EFFICIENT)
+    if remat == "auto" and (is_tiny or plan.memory_bytes > budget):
+        return fit(True)
+    return plan
+
+
+def explain(plan: Plan, budget: float, batch_size: int) -> None:
+    """Says what was done to fit the memory, if anything."""
+    measures = []
+    if plan.micro_batches > 1:
+        size = batch_size // devices.count() // plan.micro_batches
+        measures.append(f"accumulating gradients over {plan.micro_batches} micro-batches of {size}")
+    if plan.remat:
+        measures.append("rematerialising each block")
+    needed = f"about {plan.memory_bytes / GB:.2g} GB a device"
+    if measures:
+        log.info(f"Memory: {' and '.join(measures)}, in {needed}. The gradient is the same.")
+    if plan.memory_bytes > budget:
+        log.warning(
+            f"A step needs {needed}, more than the {budget / GB:.2g} GB of training.memory_gb. If "
+            "memory runs out, make the model smaller."
+        )
+
+
+def _forward_batch_size(
+    function: Callable[[Variables, int], Any], variables: Variables, wanted: int, budget: float
+) -> int:
+    """The global batch, of at most about `wanted`, at which `function(variables, size)` fits."""
+    share = -(-wanted // devices.count())
+    needed = cost.peak_bytes(jax.make_jaxpr(lambda v: function(v, share))(variables))
+    # The training state may be resident too: weights, their EMA and Adam's two moments.
+    room = max(budget - 4 * cost.tree_bytes(variables), needed / share)
+    pieces = -(-needed // room) if needed else 1
+    return devices.count() * int(-(-share // pieces))
+
+
+def evaluation_batch_size(task: Task, variables: Variables, wanted: int, budget: float) -> int:
+    def loss(variables: Variables, size: int) -> Any:
+        batch = {name: jnp.zeros(x.shape, x.dtype) for name, x in batch_spec(task, size).items()}
+        return task.loss(variables, batch, Context(_some_keys(size), jnp.zeros(size)))
+
+    return _forward_batch_size(loss, variables, wanted, budget)
+
+
+def sampling_batch_size(task: Task, variables: Variables, wanted: int, budget: float) -> int:
+    def sample(variables: Variables, size: int) -> Any:
+        return task.sample(variables, _some_keys(size), 2)
+
+    return _forward_batch_size(sample, variables, wanted, budget)
+
+
+def _some_keys(size: int) -> jax.Array:
+    return jax.random.split(jax.random.key(0), size)
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def _host_bytes() -> int:
+    """The machine's memory, or less where a container, Slurm or `ulimit -v` sets a limit."""
+    limits = [psutil.virtual_memory().total, resource.getrlimit(resource.RLIMIT_AS)[0]]
+    limits += [int(text) for file in _cgroup_limit_files() if (text := file.read_text()) != "max\n"]
+    return min(limit for limit in limits if limit > 0)
+
+
+def _cgroup_limit_files() -> list[Path]:
+    membership = Path("/proc/self/cgroup")
+    files = []
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controller, group = line.split(":", 2)
+        if controller in ("", "memory"):  # version 2, version 1
+            name = "memory.limit_in_bytes" if controller else "memory.max"
+            for level in (Path(group), *Path(group).parents):
+                files.append(Path("/sys/fs/cgroup", controller, level.relative_to("/"), name))
+    return [file for file in files if file.exists()]

@@ -1,0 +1,157 @@
+"""The step, compiled for the devices.
+
+An accelerator loops over steps and micro-batches by itself. On the CPU the host runs both loops,
+because XLA's CPU backend runs a convolution's backward pass about 30 times slower inside a loop.
+"""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from vdm.data.source import Columns
+from vdm.tasks.task import Average, Batch, batch_spec
+from vdm.training import cost, devices
+from vdm.training.memory import Plan
+from vdm.training.state import TrainState
+from vdm.training.step import StepRule, Sums
+
+_MOST_BATCH_BYTES_PER_CALL = 64e6
+
+
+class Carry(NamedTuple):
+    """What stays on the devices, and is donated from each call to the next."""
+
+    state: TrainState
+    metrics: dict[str, Average]  # summed since they were last read
+
+
+class Program(abc.ABC):
+    """Takes up to `capacity` steps in a call."""
+
+    capacity = 1
+
+    def __init__(self, rule: StepRule, plan: Plan) -> None:
+        self._rule, self._plan = rule, plan
+        self._share = rule.batch_size // devices.count()
+        self._micro_size = self._share // plan.micro_batches
+        # Traced once, for the shapes here and for the program itself.
+        self._sums = jax.jit(lambda state, batch, place: rule.sums(state, batch, place, plan.remat))
+        place = jax.ShapeDtypeStruct((), jnp.int32)
+        micro_batch = batch_spec(rule.task, self._micro_size)
+        self._sum_shapes = self._sums.eval_shape(rule.shapes, micro_batch, place)
+        self._metric_shapes = jax.eval_shape(rule.update, rule.shapes, self._sum_shapes)[1]
+
+    def no_metrics(self) -> dict[str, Average]:
+        return devices.replicate(_zeros(self._metric_shapes))
+
+    @abc.abstractmethod
+    def compile(self, carry: Carry) -> None: ...
+
+    @abc.abstractmethod
+    def __call__(self, carry: Carry, batches: Sequence[Columns]) -> tuple[Carry, jax.Array]:
+        """Starts one step per batch. Gives the carry, and an array that is ready when they end."""
+
+    def _micro_sums(self, state: TrainState, batch: Batch, number: Any) -> Sums:
+        return self._sums(state, batch, devices.index() * self._share + number * self._micro_size)
+
+    def _update(self, carry: Carry, sums: Sums) -> Carry:
+        state, metrics = self._rule.update(carry.state, devices.add_over_devices(sums))
+        return Carry(state, optax.tree.add(carry.metrics, metrics))
+
+    def _by_micro_batch(self, batch: Columns) -> Columns:
+        """[global batch, …] as [device, micro-batch, example, …]."""
+        layout = (devices.count(), self._plan.micro_batches, self._micro_size)
+        return {name: x.reshape(*layout, *x.shape[1:]) for name, x in batch.items()}
+
+    def _blank_batch(self) -> Columns:
+        return _zeros(batch_spec(self._rule.task, self._rule.batch_size))
+
+
+class WholeSteps(Program):
+    """One call takes whole steps. Their number is traced, so that any number shares one program."""
+
+    def __init__(self, rule: StepRule, plan: Plan, capacity: int) -> None:
+        super().__init__(rule, plan)
+        self.capacity = capacity
+
+    def compile(self, carry: Carry) -> None:
+        arguments = self._arguments([self._blank_batch()])
+        self._call = devices.parallel(self._steps, donate=(0,)).lower(carry, *arguments).compile()
+
+    def __call__(self, carry: Carry, batches: Sequence[Columns]) -> tuple[Carry, jax.Array]:
+        return self._call(carry, *self._arguments(batches))
+
+    def _arguments(self, batches: Sequence[Columns]) -> Any:
+        padded = [*batches, *[batches[-1]] * (self.capacity - len(batches))]
+        stacked = jax.tree.map(lambda *x: np.stack(x, axis=1), *map(self._by_micro_batch, padded))
+        return devices.put((stacked, np.full(devices.count(), len(batches), np.int32)))
+
+    def _steps(self, carry: Carry, batches: Batch, count: jax.Array) -> tuple[Carry, jax.Array]:
+        def step(i: Any, carry: Carry) -> Carry:
+            return self._update(carry, self._device_sums(carry.state, _entry(batches, i)))
+
+        carry = step(0, carry) if self.capacity == 1 else jax.lax.fori_loop(0, count, step, carry)
+        return carry, carry.state.step
+
+    def _device_sums(self, state: TrainState, batch: Batch) -> Sums:
+        if self._plan.micro_batches == 1:
+            return self._micro_sums(state, _entry(batch, 0), 0)
+
+        def add(i: jax.Array, sums: Sums) -> Sums:
+            return optax.tree.add(sums, self._micro_sums(state, _entry(batch, i), i))
+
+        zeros = optax.tree.zeros_like(self._sum_shapes)
+        return jax.lax.fori_loop(0, self._plan.micro_batches, add, zeros)
+
+
+class MicroBatchCalls(Program):
+    """One call per micro-batch, and one for the update."""
+
+    def compile(self, carry: Carry) -> None:
+        def add(sums: Sums, state: TrainState, batch: Batch, number: jax.Array) -> Sums:
+            return optax.tree.add(sums, self._micro_sums(state, batch, number))
+
+        def finish(carry: Carry, sums: Sums) -> tuple[Carry, jax.Array]:
+            carry = self._update(carry, sums)
+            return carry, carry.state.step
+
+        sums, piece = self._no_sums(), self._piece(self._blank_batch(), 0)
+        self._add = devices.parallel(add, donate=(0,)).lower(sums, carry.state, *piece).compile()
+        self._finish = devices.parallel(finish, donate=(0,)).lower(carry, sums).compile()
+
+    def __call__(self, carry: Carry, batches: Sequence[Columns]) -> tuple[Carry, jax.Array]:
+        (batch,) = batches
+        sums = self._no_sums()
+        for number in range(self._plan.micro_batches):
+            sums = self._add(sums, carry.state, *self._piece(batch, number))
+            # Calls that queue up would each hold their own activations.
+            jax.block_until_ready(sums)
+        return self._finish(carry, sums)
+
+    def _no_sums(self) -> Sums:
+        return devices.replicate(_zeros(self._sum_shapes))
+
+    def _piece(self, batch: Columns, number: int) -> Any:
+        piece = {name: x[:, number] for name, x in self._by_micro_batch(batch).items()}
+        return devices.put((piece, np.full(devices.count(), number, np.int32)))
+
+
+def choose_program(rule: StepRule, plan: Plan, substeps: int) -> Program:
+    if not devices.is_cpu():
+        batch_bytes = cost.tree_bytes(batch_spec(rule.task, rule.batch_size))
+        fitting = max(1, int(_MOST_BATCH_BYTES_PER_CALL // batch_bytes))
+        return WholeSteps(rule, plan, min(substeps, fitting))
+    return WholeSteps(rule, plan, 1) if plan.micro_batches == 1 else MicroBatchCalls(rule, plan)
+
+
+def _entry(batches: Batch, i: Any) -> Batch:
+    return {name: x[i] for name, x in batches.items()}
+
+
+def _zeros(shapes: Any) -> Any:
+    return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)

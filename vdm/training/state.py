@@ -1,0 +1,23 @@
+"""Everything that training changes."""
+
+from typing import Any
+
+from flax import struct
+
+from vdm.tasks.task import Tree, Variables
+
+
+class TrainState(struct.PyTreeNode):
+    """The field names are the checkpoint's: a change here is a new format."""
+
+    step: Any
+    params: Tree
+    frozen: Tree
+    stats: Tree
+    emas: dict[str, Tree]
+    opt_state: Any
+
+    def variables(self, weights: str = "raw") -> Variables:
+        """The model, with the raw parameters or with the EMA of that name."""
+        params = self.params if weights == "raw" else self.emas[weights]
+        return Variables(params, self.frozen, self.stats)

@@ -1,0 +1,49 @@
+"""Names a run's directory: `<config name>/<YYYYmmdd-HHMMSS>-<key=value>-…`."""
+
+import hashlib
+import re
+import time
+from pathlib import Path
+
+from vdm.config.overrides import Overrides
+from vdm.config.schema import COMMON_KEYS
+
+# File systems allow 255 bytes, but nobody reads that far in TensorBoard's list of runs.
+_LONGEST_NAME = 120
+_LONGEST_VALUE = 32
+_FIRST_GROUPS = ("model.", "optimizer.")
+_HASH_LENGTH = 8
+
+
+def run_name(config_name: str, overrides: Overrides, exp_name: str) -> Path:
+    """A relative path of two safe parts. A hash stands for whatever had to be cut or replaced."""
+    leaves = [key.rpartition(".")[2] for key in overrides]
+    parts = [] if exp_name == COMMON_KEYS["exp_name"].default else [("", exp_name)]
+    for key in sorted(overrides.keys() - {"exp_name"}, key=_rank):
+        leaf = key.rpartition(".")[2]
+        value = overrides[key]
+        parts.append(
+            (f"{leaf if leaves.count(leaf) == 1 else key}=", "True" if value is None else value)
+        )
+
+    name = stamp = time.strftime("%Y%m%d-%H%M%S")
+    for label, value in parts:
+        # The end of a long path says more than its start.
+        shown = value[-_LONGEST_VALUE:] if label else value[: 2 * _LONGEST_VALUE]
+        longer = f"{name}-{_safe(label + shown)}"
+        if len(longer) > _LONGEST_NAME - _HASH_LENGTH - 1:
+            break
+        name = longer
+    if name != "-".join([stamp, *map("".join, parts)]) or name.endswith("."):
+        name += "-" + hashlib.sha256(ascii(parts).encode()).hexdigest()[:_HASH_LENGTH]
+    return Path(_safe(config_name)[:_LONGEST_NAME].strip(".") or "config", name)
+
+
+def _rank(key: str) -> tuple[int, str]:
+    groups = [key.startswith(group) for group in _FIRST_GROUPS]
+    return (groups.index(True) if any(groups) else len(groups)), key
+
+
+def _safe(text: str) -> str:
+    """Only characters that no shell, file system or TensorBoard pattern needs quoted."""
+    return re.sub(r"[^A-Za-z0-9_.=+-]+|\.{2,}", "_", text)
