@@ -5,14 +5,16 @@
   vdm --mode=eval --checkpoint=RUN
   vdm --mode=sample --checkpoint=RUN --config.sample.count=16
 
---config.a.b=value overrides any key; docs/config.md lists them. Logs go to stderr, and the result
-to stdout as one line of JSON. Exit codes: 0 finished, 2 a mistake, 3 diverged, 75 saved and stopped.
+--config.a.b=value overrides any key; docs/config.md lists them. Logs go to stderr,
+and the result to stdout as one line of JSON.
+Exit codes: 0 finished, 2 a mistake, 3 diverged, 75 saved and stopped by a signal.
 """
 
 # Slow imports wait inside functions, so that --help and a mistake in the config come back quickly.
 
 import contextlib
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -64,10 +66,7 @@ def main(arguments: Sequence[str]) -> int:
 def _define_flags() -> flags.FlagValues:
     options = flags.FlagValues()
     strings = {
-        "config": (
-            None,
-            f"A config file, or a shipped recipe's name. By default the checkpoint's config, or {_DEFAULT_RECIPE}.",
-        ),
+        "config": (None, f"A file or a recipe. By default the checkpoint's, or {_DEFAULT_RECIPE}."),
         "workdir": ("runs", "Where runs go."),
         "checkpoint": (None, "A run, RUN@STEP, or a checkpoint of google-research/vdm."),
         "output": (None, "Where eval and sample write. By default inside the checkpoint's run."),
@@ -144,7 +143,7 @@ def _keep_compiled_code() -> None:
     """Turns on JAX's persistent cache, unless JAX_COMPILATION_CACHE_DIR has done so."""
     import jax
 
-    if not jax.config.jax_compilation_cache_dir:
+    if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
         jax.config.update("jax_compilation_cache_dir", str(files.cache_dir() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 

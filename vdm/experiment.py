@@ -103,10 +103,13 @@ class Experiment:
 
             train, step = self._dataset.splits["train"], int(state.step)
             batch_size, prefetch = training.batch_size_train, program.capacity + 2
+            steps = range(step, training.num_steps_train)
             batches = stack.enter_context(
-                training_batches(self.task.source, train, batch_size, training.seed, step, prefetch)
+                training_batches(
+                    self.task.source, train, batch_size, training.seed, steps, prefetch
+                )
             )
-            writer = stack.enter_context(writers.run_writer(run_dir, step, _NOT_ON_CONSOLE))
+            writer = stack.enter_context(writers.run_writer(run_dir, steps, _NOT_ON_CONSOLE))
             writer.write_hparams(config.to_dict())
             metadata = {"config": config.to_dict(), **facts}
             saver = stack.enter_context(
@@ -152,7 +155,7 @@ class Experiment:
         choose_split(self.config, in_training=True)
         plan = self._plan()
         return {
-            "parameters": parameter_overview.count_parameters(self._rule.shapes.params),
+            "parameters": self._parameter_count(),
             "flops_per_step": plan.flops_per_step,
             "train_flops": plan.flops_per_step * self.config.training.num_steps_train,
             "memory_gb": plan.memory_bytes / memory.GB,
@@ -168,13 +171,16 @@ class Experiment:
         log.info(f"Data: {source.description} ({sizes})")
         return dataset
 
+    def _parameter_count(self) -> int:
+        return int(parameter_overview.count_parameters(self._rule.shapes.params))
+
     def _plan(self) -> memory.Plan:
         training = self.config.training
         devices.share(training.batch_size_train, "training.batch_size_train")
         devices.share(training.batch_size_eval, "training.batch_size_eval")
         budget = memory.budget_bytes(training.memory_gb)
         plan = memory.plan_training(self._rule, budget, training.micro_batches, training.remat)
-        parameters = parameter_overview.count_parameters(self._rule.shapes.params)
+        parameters = self._parameter_count()
         log.info(f"Model: {parameters:,} parameters, {plan.flops_per_step / 1e9:,.1f} GFLOP a step")
         memory.explain(plan, budget, training.batch_size_train)
         return plan

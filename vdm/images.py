@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+_LEAST_CELL_PIXELS = 48
+
 
 def to_picture(images: np.ndarray, levels: int) -> np.ndarray:
     """[n, height, width, channels] in 0…levels − 1 as uint8 with 1 or 3 channels.
@@ -27,10 +29,11 @@ def square_grid(images: Any) -> Any:
     return cells.swapaxes(1, 2).reshape(side * height, side * width, channels)
 
 
-def enlarged(picture: np.ndarray, at_least: int = 256) -> np.ndarray:
-    """Each pixel as a square, since a browser blurs a small picture as it scales it."""
-    factor = math.ceil(at_least / max(picture.shape[:2]))
-    return picture.repeat(factor, axis=0).repeat(factor, axis=1)
+def contact_sheet(pictures: np.ndarray) -> np.ndarray:
+    """A square grid with gaps, enlarged here because a browser would blur it as it scales it."""
+    factor = math.ceil(_LEAST_CELL_PIXELS / max(pictures.shape[1:3]))
+    cells = pictures.repeat(factor, axis=1).repeat(factor, axis=2)
+    return square_grid(np.pad(cells, ((0, 0), (2, 2), (2, 2), (0, 0)), constant_values=128))
 
 
 def png_bytes(picture: np.ndarray) -> bytes:

@@ -26,6 +26,11 @@ class _AboveProgressBar(logging.Handler):
         tqdm.write(self.format(record), file=sys.stderr)
 
 
+class _ToParent(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        absl_logging.get_absl_logger().callHandlers(record)
+
+
 def log_to_console(level: str) -> None:
     """Sends our lines of at least `level` to stderr, and only warnings from libraries."""
     handler = _AboveProgressBar(level.upper())
@@ -59,7 +64,11 @@ def recording() -> Iterator[Callable[[Path], None]]:
             memory.flush()
 
         stack.callback(log.setLevel, log.level)
-        stack.callback(log.removeHandler, memory)
-        log.setLevel(min(log.getEffectiveLevel(), logging.INFO))
-        log.addHandler(memory)
+        stack.callback(setattr, log, "handlers", log.handlers)
+        stack.callback(setattr, log, "propagate", log.propagate)
+        # The level drops for the file's sake; a user's own handlers keep the one that they had.
+        shown = log.getEffectiveLevel()
+        log.handlers = [*log.handlers, memory, *([_ToParent(shown)] if log.propagate else [])]
+        log.propagate = False
+        log.setLevel(min(shown, logging.INFO))
         yield append_to

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from flax import traverse_util
 from ml_collections import ConfigDict
@@ -18,7 +18,7 @@ from vdm.tasks import find_task
 from vdm.tasks.task import Task
 
 # A config itself, the path of its file, or the name of a shipped recipe.
-ConfigLike = ConfigDict | Mapping[str, Any] | str | os.PathLike[str]
+ConfigLike: TypeAlias = ConfigDict | Mapping[str, Any] | str | os.PathLike[str]
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the recipes inside the package, and a checkout beside it.
@@ -136,9 +136,9 @@ def _find_file(name: str) -> Path:
         return path
     recipes = {file.stem: file for file in sorted(RECIPES.glob("*.py"))}
     # `configs/cifar10.py` and the original's `vdm/configs/cifar10.py` work from any directory.
-    if path.stem in recipes and path.parent.as_posix() in (".", "configs", "vdm/configs"):
-        if path.suffix == "" or (path.suffix == ".py" and path.parent.name):
-            return recipes[path.stem]
+    spellings = (path.stem, f"configs/{path.stem}.py", f"vdm/configs/{path.stem}.py")
+    if path.stem in recipes and path.as_posix() in spellings:
+        return recipes[path.stem]
     raise UserError(
         f"There is no config {name}.{suggestion(path.stem, recipes)} Give the path of a .py file, "
         f"or one of {', '.join(recipes)}."

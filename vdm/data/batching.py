@@ -12,19 +12,20 @@ from vdm.data.source import AUGMENT_DRAWS, Columns, Source
 
 @contextlib.contextmanager
 def training_batches(
-    source: Source, split: Split, batch_size: int, seed: int, first_step: int, prefetch: int
+    source: Source, split: Split, batch_size: int, seed: int, steps: range, prefetch: int
 ) -> Iterator[Iterator[Columns]]:
-    """Endless batches from `first_step` on, up to `prefetch` of them made ahead in a thread.
+    """The batches of `steps`, up to `prefetch` of them made ahead in a thread.
 
     Every epoch is a new shuffle of the whole split, and a batch may span two epochs.
     """
+    order = grain.MapDataset.range(len(split)).shuffle(seed).repeat()
 
-    def load(step: int, indices: np.ndarray) -> Columns:
+    def load(step: int) -> Columns:
+        indices = np.array([order[step * batch_size + place] for place in range(batch_size)])
         uniforms = np.random.default_rng([seed, step]).random((batch_size, AUGMENT_DRAWS))
         return split.select(source.augment(split.all_fields(indices), uniforms))
 
-    order = grain.MapDataset.range(len(split)).shuffle(seed).repeat()
-    batches = order.batch(batch_size).map_with_index(load)[first_step:]
+    batches = grain.MapDataset.range(steps.start, steps.stop).map(load)
     options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=prefetch)
     with contextlib.closing(iter(batches.to_iter_dataset(options))) as iterator:
         yield iterator

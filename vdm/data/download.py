@@ -4,11 +4,11 @@ The library's own builders need TensorFlow to unpack archives and to encode imag
 the archive itself and stores raw bytes.
 """
 
-import contextlib
 import dataclasses
 import hashlib
 import queue
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -25,6 +25,7 @@ from vdm.logs import log
 _SECONDS_TO_ANSWER = 7
 # Decoding a record costs far more than its bytes do, so each holds many examples.
 _EXAMPLES_PER_RECORD = 1000
+_ChecksumError = tfds.core.download.download_manager.NonMatchingChecksumError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,17 +43,20 @@ def prepared(archive: Archive, ignore_cache: bool, way_out: str) -> dict[str, Co
         try:
             _require_answer(archive.url)
             log.info("Downloading %s into %s", archive.url, builder.data_dir_root)
-            # Never a download that is lying there: a damaged one would fail for ever.
-            mode = tfds.GenerateMode.FORCE_REDOWNLOAD
-            settings = tfds.download.DownloadConfig(download_mode=mode, try_download_gcs=False)
-            with contextlib.redirect_stdout(sys.stderr):
-                builder.download_and_prepare(download_config=settings)
+            _download_and_prepare(builder)
         except (OSError, tfds.download.DownloadError, _ChecksumError) as error:
             raise UserError(f"Can't download {archive.url}: {error} {way_out}") from error
     return {split: _columns(builder, split, archive) for split in builder.info.splits}
 
 
-_ChecksumError = tfds.core.download.download_manager.NonMatchingChecksumError
+def _download_and_prepare(builder: Any) -> None:
+    tfds.display_progress_bar(sys.stderr.isatty())
+    mode = tfds.GenerateMode.FORCE_REDOWNLOAD
+    settings = tfds.download.DownloadConfig(download_mode=mode, try_download_gcs=False)
+    Path(builder.data_dir_root).mkdir(parents=True, exist_ok=True)
+    # The archive isn't kept: the library would refuse a whole one after it has seen a damaged one.
+    with tempfile.TemporaryDirectory(dir=builder.data_dir_root) as downloads:
+        builder.download_and_prepare(download_dir=downloads, download_config=settings)
 
 
 def _builder(archive: Archive) -> Any:

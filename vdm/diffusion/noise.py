@@ -1,6 +1,7 @@
 """Random numbers that belong to an example, whichever device or batch it is in."""
 
 import jax
+from jax.typing import ArrayLike
 
 
 def normal(keys: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -14,7 +15,7 @@ def fold_in(keys: jax.Array, number: int | jax.Array) -> jax.Array:
 
 
 def stratified(
-    group_key: jax.Array, place: jax.Array, group_size: int | jax.Array
+    group_key: jax.Array, place: ArrayLike, group_size: ArrayLike
 ) -> tuple[jax.Array, jax.Array]:
     """The key and the uniform number of the example at `place` in a group.
 

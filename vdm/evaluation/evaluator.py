@@ -69,5 +69,5 @@ class Evaluator:
         pictures = dict(self._task.figures(devices.first(variables), result.means))
         if "images" in self._split.spec:
             inputs = self._task.render(self._split[:_INPUTS_SHOWN]["images"])
-            pictures["inputs"] = images.enlarged(images.square_grid(inputs))
+            pictures["inputs"] = images.contact_sheet(inputs)
         return Evaluation({f"eval_{k}": v for k, v in scalars.items()}, pictures, self._subject)

@@ -260,7 +260,7 @@ def _check(model: ConfigDict, source: Source) -> None:
             )
 
 
-def _build_gamma(model: ConfigDict) -> nn.Module:
+def _build_gamma(model: ConfigDict) -> Any:
     return _build_module(
         model,
         "gamma_type",
@@ -271,7 +271,7 @@ def _build_gamma(model: ConfigDict) -> nn.Module:
     )
 
 
-def _build_network(model: ConfigDict, remat: bool) -> nn.Module:
+def _build_network(model: ConfigDict, remat: bool) -> Any:
     return _build_module(
         model,
         "network",
@@ -290,7 +290,7 @@ def _build_network(model: ConfigDict, remat: bool) -> nn.Module:
 
 def _build_module(
     model: ConfigDict, key: str, args_key: str, ours: Mapping[str, Any], **settings: Any
-) -> nn.Module:
+) -> Any:
     part = plugins.find(f"model.{key}", model[key], ours)
     if not (isinstance(part, type) and issubclass(part, nn.Module)):
         raise UserError(f"model.{key} is {model[key]}, which is not a flax.linen.Module class.")

@@ -26,7 +26,7 @@ def flops(jaxpr: Any) -> int:
 def peak_bytes(jaxpr: Any) -> int:
     """The most that intermediate arrays hold at once, if each is freed after its last use.
 
-    XLA fuses many of them away, so it usually needs less.
+    XLA fuses some of them away and adds scratch space, so this is an estimate.
     """
     last_use = {id(var): i for i, equation in enumerate(jaxpr.eqns) for var in equation.invars}
     last_use |= {id(var): len(jaxpr.eqns) for var in jaxpr.outvars}

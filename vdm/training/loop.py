@@ -119,7 +119,7 @@ class Loop:
         self.trainer.wait()
         step, variables = self.trainer.step, self.trainer.state.variables(self.config.weights)
         samples = np.concatenate(list(self.sampler(variables, self.config.sample.seed)))
-        grid = images.enlarged(images.square_grid(self.task.render(samples)))
+        grid = images.contact_sheet(self.task.render(samples))
         self.writer.write_images(step, {"samples": grid})
         path = self.run_dir / "samples" / f"{step:08d}.png"
         path.parent.mkdir(exist_ok=True)

@@ -142,11 +142,15 @@ class MicroBatchCalls(Program):
 
 
 def choose_program(rule: StepRule, plan: Plan, substeps: int) -> Program:
-    if not devices.is_cpu():
+    if _loops_on_device():
         batch_bytes = cost.tree_bytes(batch_spec(rule.task, rule.batch_size))
         fitting = max(1, int(_MOST_BATCH_BYTES_PER_CALL // batch_bytes))
         return WholeSteps(rule, plan, min(substeps, fitting))
     return WholeSteps(rule, plan, 1) if plan.micro_batches == 1 else MicroBatchCalls(rule, plan)
+
+
+def _loops_on_device() -> bool:
+    return not devices.is_cpu()
 
 
 def _entry(batches: Batch, i: Any) -> Batch:

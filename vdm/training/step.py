@@ -89,5 +89,5 @@ class StepRule:
     @functools.cached_property
     def _labels(self) -> Tree:
         return traverse_util.path_aware_map(
-            lambda path, _: self.task.label(path), self._variable_shapes.params
+            lambda path, _: self.task.label(tuple(map(str, path))), self._variable_shapes.params
         )

@@ -27,8 +27,8 @@ class TensorBoardWriter:
         self._logdir = os.fspath(logdir)
         self._events = EventFileWriter(self._logdir, flush_secs=5)
 
-    def discard_from(self, step: int) -> None:
-        """Makes TensorBoard hide what an earlier attempt wrote at `step` and later."""
+    def start_attempt(self, step: int) -> None:
+        """TensorBoard hides what an attempt started before this one wrote at `step` and later."""
         start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
         self._events.add_event(event_pb2.Event(wall_time=time.time(), step=step, session_log=start))
 

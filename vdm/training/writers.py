@@ -55,13 +55,13 @@ class _JsonLinesWriter(_ScalarsOnly):
 
 
 @contextlib.contextmanager
-def run_writer(run_dir: Path, start_step: int, hidden: Collection[str]) -> Iterator[MetricWriter]:
-    """All three writers. What an earlier attempt wrote after `start_step` is dropped."""
+def run_writer(run_dir: Path, steps: range, hidden: Collection[str]) -> Iterator[MetricWriter]:
+    """All three writers. What an earlier attempt wrote, and `steps` will write again, is dropped."""
     metrics_file = run_dir / "metrics.jsonl"
     events = TensorBoardWriter(run_dir)
+    events.start_attempt(steps.start + 1)
     if metrics_file.exists():
-        _drop_rows_after(metrics_file, start_step)
-        events.discard_from(start_step + 1)
+        _drop_repeated_rows(metrics_file, steps)
     # One by one, since clu's MultiWriter stops closing at the first writer that fails.
     with (
         contextlib.closing(AsyncWriter(events)) as to_events,
@@ -70,10 +70,14 @@ def run_writer(run_dir: Path, start_step: int, hidden: Collection[str]) -> Itera
         yield MultiWriter([CustomLoggingWriter(hidden=hidden), to_events, to_file])
 
 
-def _drop_rows_after(path: Path, step: int) -> None:
+def _drop_repeated_rows(path: Path, steps: range) -> None:
+    def stays(row: dict[str, Any]) -> bool:
+        is_last_evaluation = row["step"] == steps.stop and any(k.startswith("eval_") for k in row)
+        return row["step"] <= steps.start and not is_last_evaluation
+
     lines = path.read_text(encoding="utf-8").splitlines(keepends=True)
     # A line without its end was cut off by a kill.
-    kept = [line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= step]
+    kept = [line for line in lines if line.endswith("\n") and stays(json.loads(line))]
     with files.atomic(path) as temporary:
         temporary.write_text("".join(kept), encoding="utf-8")
 

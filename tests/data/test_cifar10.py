@@ -1,0 +1,135 @@
+import contextlib
+import functools
+import http.server
+import shutil
+import socket
+import tarfile
+import threading
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import vdm
+from tests.support import command, shared
+from vdm.data.sources import cifar10
+
+
+@pytest.fixture
+def folder(tmp_path):
+    copy = tmp_path / "files" / "cifar-10-batches-bin"
+    copy.mkdir(parents=True)
+    for file in shared("data/cifar10-mini").iterdir():
+        shutil.copyfile(file, copy / file.name)
+    return copy
+
+
+@pytest.fixture
+def archive(folder):
+    path = folder.with_name("cifar-10-binary.tar.gz")
+    with tarfile.open(path, "w:gz", compresslevel=1) as tar:
+        tar.add(folder, folder.name)
+    return path
+
+
+@contextlib.contextmanager
+def serving(folder):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def train(tmp_path, *flags):
+    tiny = {
+        "model.sm_n_embd": 8,
+        "model.sm_n_layer": 0,
+        "training.num_steps_train": 1,
+        "training.batch_size_train": 4,
+        "training.batch_size_eval": 4,
+        "training.num_steps_eval": 1,
+        "training.eval_repeats": 1,
+        "sample.count": 0,
+    }
+    return command(
+        "--config=configs/cifar10_aug.py",
+        f"--workdir={tmp_path}/runs",
+        *(f"--config.{key}={value}" for key, value in tiny.items()),
+        *flags,
+        TFDS_DATA_DIR=tmp_path / "tfds",
+        VDM_TEST_ALLOWED_HOST="127.0.0.1",
+        no_proxy="127.0.0.1",
+    )
+
+
+def test_the_folder_its_parent_and_the_archive_give_the_known_images(folder, archive, caplog):
+    planes = (folder / "test_batch.bin").read_bytes()[1:3073]
+    red, green, blue = (Image.frombytes("L", (32, 32), planes[1024 * i :]) for i in range(3))
+    for path in (folder, folder.parent, archive):
+        splits = cifar10.Cifar10(str(path)).load()
+        assert splits["train"]["images"].shape == (2000, 32, 32, 3)
+        np.testing.assert_array_equal(
+            splits["test"]["images"][0], Image.merge("RGB", (red, green, blue))
+        )
+        assert splits["test"]["labels"][:4].tolist() == [3, 8, 8, 0]  # cat, ship, ship, airplane
+    assert "aren't comparable" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda file: file.write_bytes(b""), "data_batch_2.bin is cut off"),
+        (lambda file: file.write_bytes(file.read_bytes()[:30730]), "data_batch_2.bin is cut off"),
+        (lambda file: file.write_bytes(b"\xff" * 3073), "label above 9"),
+        (lambda file: file.rename(file.with_suffix("")), "lacks data_batch_2.bin.*pickled"),
+    ],
+)
+def test_damaged_files_are_named(folder, damage, words):
+    damage(folder / "data_batch_2.bin")
+    with pytest.raises(vdm.UserError, match=words):
+        cifar10.read(folder)
+
+
+@pytest.mark.parametrize("size", [0, 100, 3_000_000])
+def test_a_cut_off_archive_is_named(archive, size):
+    archive.write_bytes(archive.read_bytes()[:size])
+    with pytest.raises(vdm.UserError, match=r"Can't read .*cifar-10-binary\.tar\.gz"):
+        cifar10.read(archive)
+
+
+def test_a_download_gives_the_same_run_as_local_files_and_is_kept(archive, tmp_path):
+    local = train(tmp_path, f"--config.data.path={archive}").result
+    whole = archive.read_bytes()
+    with serving(archive.parent) as address:
+        url = f"--config.data.url={address}/{archive.name}"
+        archive.write_bytes(whole[:1_000_000])
+        assert train(tmp_path, url).code == 2
+        archive.write_bytes(whole)
+        assert train(tmp_path, url).result["eval_bpd"] == local["eval_bpd"]
+    assert list((tmp_path / "tfds").glob("vdm_cifar10_*/1.0.0/*array_record*"))
+    assert train(tmp_path, url).result["eval_bpd"] == local["eval_bpd"]
+
+    refreshed = train(tmp_path, url, "--config.data.ignore_cache")
+    assert refreshed.code == 2 and "no connection" in refreshed.stderr
+
+
+def test_a_server_that_never_answers_gives_the_way_out(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        finished = train(
+            tmp_path, f"--config.data.url=http://127.0.0.1:{silent.getsockname()[1]}/a"
+        )
+    assert finished.code == 2 and not (tmp_path / "runs").exists()
+    assert "no answer in 7 s" in finished.stderr and "--config.data.path=" in finished.stderr
+
+
+def test_a_missing_file_on_the_server_gives_the_way_out(tmp_path):
+    with serving(tmp_path) as address:
+        finished = train(tmp_path, f"--config.data.url={address}/nothing.tar.gz")
+    assert finished.code == 2 and "404" in finished.stderr and "data.path" in finished.stderr
+
+
+def test_the_official_address_has_a_checksum_in_the_library():
+    from tensorflow_datasets.core.download import checksums
+
+    assert checksums.get_all_url_infos()[cifar10.URL].size == 170_052_171

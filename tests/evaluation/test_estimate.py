@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+
+import vdm
+from tests.support import parts, regression, toy
+from vdm.evaluation.estimate import estimate, plan_draws
+from vdm.evaluation.sampling import snapshot_size
+from vdm.tasks.task import Average
+
+
+@pytest.mark.parametrize(("examples", "repeats"), [(1, 3), (65, 1), (300, 16), (5000, 16)])
+def test_every_example_counts_equally_however_often_it_is_drawn(examples, repeats):
+    values = np.random.default_rng(0).normal(size=examples)
+    draws = plan_draws(examples, repeats)
+    result = estimate({"loss": Average(values[draws.row], np.ones(len(draws.row)))}, draws, "loss")
+    assert result.means["loss"] == pytest.approx(values.mean())
+    assert result.stderr == pytest.approx(0, abs=1e-12)
+
+
+def test_padding_and_unequal_weights_leave_the_exact_mean(tmp_path):
+    result = vdm.Experiment(regression({"training.num_steps_train": 0})).train_and_evaluate(
+        tmp_path
+    )
+    values = parts.Independent().load()["test"]["images"]
+    assert result["eval_loss"] == pytest.approx(np.mean((values[values > 5] - 3.5) ** 2), rel=1e-6)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    vdm.Experiment(toy({"data.args": {"test": 500}})).train_and_evaluate(folder)
+    return folder
+
+
+def test_the_result_does_not_depend_on_the_batch_size_or_the_training_seed(run, tmp_path):
+    def evaluate(changes):
+        config = toy({"data.args": {"test": 500}, "training.num_steps_eval": 0} | changes)
+        result = vdm.Experiment(config).evaluate(tmp_path, run)
+        return result["eval_bpd"], result["eval_bpd_stderr"]
+
+    other = evaluate({"training.batch_size_eval": 300, "training.seed": 5})
+    assert evaluate({"training.batch_size_eval": 7}) == pytest.approx(other, rel=1e-4)
+
+
+@pytest.mark.parametrize("repeats", [4, 20])
+def test_the_standard_error_matches_the_spread_over_seeds(run, repeats):
+    changes = {
+        "data.args": {"test": 500},
+        "training.batch_size_eval": 512,
+        "training.eval_repeats": repeats,
+    }
+    evaluator = vdm.Experiment(toy(changes))._evaluator("test")
+    variables, draws = vdm.load(run, trust_code=True)._on_devices, evaluator._draws
+    results = [
+        estimate(evaluator._scorer(variables, evaluator._split, draws, seed), draws, "bpd")
+        for seed in range(1000)
+    ]
+    spread = np.std([result.means["bpd"] for result in results])
+    reported = np.sqrt(np.mean([result.stderr**2 for result in results]))
+    assert reported == pytest.approx(spread, rel=0.08)
+
+
+def test_a_snapshot_is_whole_in_a_long_run_and_cut_in_a_short_one():
+    long, short = vdm.Experiment("cifar10"), vdm.Experiment("cifar10_small")
+    assert snapshot_size(long.config, long.task) == (64, 1000)
+    assert snapshot_size(short.config, short.task) == (16, 50)

@@ -1,0 +1,48 @@
+import jax
+import numpy as np
+import pytest
+
+import vdm
+from vdm.nets.unet import UNet
+
+
+def random_network(shape, **options):
+    """With random weights throughout, since the real start is the identity."""
+    net = UNet(**{"width": 8, "depth": 1, "gamma_min": -13.3, "gamma_max": 5.0, **options})
+    rng = np.random.default_rng(0)
+    z, scalar = rng.normal(size=(2, *shape)).astype(np.float32), np.zeros(2, np.float32)
+    shapes = jax.eval_shape(lambda: net.init(jax.random.key(0), z, scalar, scalar, False))
+    variables = jax.tree.map(lambda x: 0.3 * rng.normal(size=x.shape), shapes)
+    apply = jax.jit(net.apply, static_argnums=4)
+
+    def predict(z=z, gamma=0.0, conditioning=0.0, training=False):
+        rngs = {"dropout": jax.random.key(0)}
+        return apply(variables, z, scalar + gamma, scalar + conditioning, training, rngs=rngs)
+
+    return predict, z
+
+
+@pytest.mark.parametrize(
+    ("shape", "width"), [((5, 7, 2), 8), ((1, 3, 5), 16), ((4, 4, 3), 48), ((3, 3, 1), 64)]
+)
+def test_any_shape_works_and_the_output_follows_gamma_and_the_conditioning(shape, width):
+    predict, z = random_network(shape, width=width, fourier_frequencies=(64, 128))
+    assert predict().shape == z.shape
+    assert np.abs(predict(gamma=-3.0) - predict()).max() > 0.01
+    assert np.abs(predict(conditioning=1.0) - predict()).max() > 0.01
+
+
+def test_width_32_is_blind_to_gamma_and_gets_a_warning(caplog):
+    predict, _ = random_network((4, 4, 3), width=32)
+    assert np.abs(predict(gamma=-3.0) - predict()).max() < 0.01
+    vdm.Experiment({"model": {"sm_n_embd": 32}})
+    assert "can't see the noise level" in caplog.text
+
+
+def test_examples_do_not_see_each_other_and_dropout_acts_only_in_training():
+    predict, z = random_network((4, 4, 1), attention_everywhere=True, dropout=0.5)
+    other = np.stack([z[0], -z[1]])
+    np.testing.assert_array_equal(predict(other)[0], predict()[0])
+    plain, _ = random_network((4, 4, 1), attention_everywhere=True)
+    np.testing.assert_array_equal(predict(), plain())
+    assert np.abs(predict(training=True) - predict()).max() > 0.01

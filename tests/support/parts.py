@@ -1,0 +1,107 @@
+"""A user's own parts. Tests name them as `parts.py:Name`."""
+
+import dataclasses
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import vdm
+
+
+def bumps(levels):
+    """A lopsided distribution over the levels, with two modes."""
+    x = (np.arange(levels) + 0.5) / levels
+    density = np.exp(-(((x - 0.25) / 0.08) ** 2)) + 0.5 * np.exp(-(((x - 0.7) / 0.15) ** 2))
+    return density / density.sum()
+
+
+@dataclasses.dataclass
+class Independent(vdm.Source):
+    """Every value is drawn alone from `bumps`, so the entropy is known."""
+
+    levels: int = 16
+    image_shape: tuple = (4, 4, 1)
+    train: int = 40
+    test: int = 37
+
+    def load(self):
+        rng = np.random.default_rng(0)
+        return {
+            name: {"images": rng.choice(self.levels, (n, *self.image_shape), p=bumps(self.levels))}
+            for name, n in (("train", self.train), ("test", self.test))
+        }
+
+
+class Exact(nn.Module):
+    """E[ε | z] for `Independent`, by Bayes' rule."""
+
+    levels: int = 16
+
+    def __call__(self, z, gamma, conditioning, training):
+        gamma = gamma[:, None, None, None, None]
+        alpha, sigma = jnp.sqrt(nn.sigmoid(-gamma)), jnp.sqrt(nn.sigmoid(gamma))
+        x = (2 * jnp.arange(self.levels) + 1) / self.levels - 1
+        eps = (z[..., None] - alpha * x) / sigma
+        return jnp.sum(nn.softmax(np.log(bumps(self.levels)) - eps**2 / 2) * eps, axis=-1)
+
+
+class Tiny(nn.Module):
+    """Compiles in no time, and has dropout."""
+
+    width: int
+    dropout: float
+
+    @nn.compact
+    def __call__(self, z, gamma, conditioning, training):
+        h = nn.Dense(self.width)(z) + nn.Dense(self.width)(gamma[:, None] / 10)[:, None, None]
+        h = nn.Dropout(self.dropout, deterministic=not training)(nn.tanh(h))
+        return nn.Dense(z.shape[-1])(h)
+
+
+class Falling(nn.Module):
+    """The log signal-to-noise ratio: γ with the wrong sign."""
+
+    def __call__(self, t):
+        return 10 - 15 * t
+
+
+def stay(denoiser, schedule, times, z, keys, value):
+    return jnp.full_like(z, value) * schedule(times[-1]).alpha
+
+
+class Regression(vdm.Task):
+    """Predicts every bright value from a constant. It uses the whole seam, and doesn't sample."""
+
+    keys = {"model.threshold": vdm.Key(5, "Values above this count.", at_least=0)}
+
+    def example_spec(self):
+        return {"images": jax.ShapeDtypeStruct(self.source.image_shape, np.float32)}
+
+    def init(self, key):
+        params = {"bias": jnp.ones(()), "gain": jnp.ones(()), "held": jnp.full((), 2.0)}
+        stats = {"fitted_mean": jnp.zeros(()), "seen": jnp.zeros(())}
+        return vdm.Variables(params, frozen={"offset": jnp.full((), 0.5)}, stats=stats)
+
+    def prepare(self, variables, train):
+        mean = variables.stats["fitted_mean"] + train[:]["images"].mean()
+        return variables.replace(stats={**variables.stats, "fitted_mean": mean})
+
+    def loss(self, variables, batch, context):
+        params, values = variables.params, batch["images"].reshape(len(context.keys), -1)
+        guess = params["bias"] + params["gain"] * params["held"] + variables.frozen["offset"]
+        bright = values > self.config.model.threshold
+        return vdm.Loss(
+            total=jnp.sum(bright * (values - guess) ** 2, axis=1),
+            weight=bright.sum(axis=1),
+            metrics={"uniform": vdm.Average(context.uniforms)},
+            stats={"seen": jnp.float32(len(values))},
+        )
+
+    def update_stats(self, stats, sums):
+        return {**stats, "seen": stats["seen"] + sums["seen"]}
+
+    def label(self, path):
+        name = path[-1]
+        return vdm.Label(decayed=name != "bias", trained=name != "held", averaged=name != "gain")

@@ -1,0 +1,62 @@
+import os
+import pty
+import subprocess
+import sys
+import termios
+import types
+
+import pytest
+
+from tests.support import ROOT, as_flags, toy
+from vdm.training import devices, writers
+from vdm.training.pace import Pace
+
+
+@pytest.mark.parametrize(("file", "words"), [("nvidia0", ".[cuda]"), ("accel0", ".[tpu]")])
+def test_an_unused_accelerator_gets_a_warning(file, words, tmp_path, caplog):
+    if not devices.is_cpu():
+        pytest.skip("the accelerator is in use")
+    devices.announce(tmp_path)
+    (tmp_path / file).touch()
+    devices.announce(tmp_path)
+    assert [record.levelname for record in caplog.records] == ["INFO", "WARNING"]
+    assert "1 × cpu" in caplog.messages[1] and words in caplog.messages[1]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "last_step", "words"),
+    [(30.0, 121, "about 60 minutes"), (300.0, 10**7, "95 years, evaluation aside. This recipe")],
+)
+def test_the_forecast_comes_once(seconds, last_step, words, caplog):
+    trainer = types.SimpleNamespace(
+        first_step=0, finished_step=1, seconds=seconds, seconds_per_step=seconds
+    )
+    pace = Pace(trainer, last_step, batch_size=1, examples=1)
+    pace.forecast_once()
+    pace.forecast_once()
+    (message,) = caplog.messages
+    assert words in message and ("cifar10_small" in message) == ("years" in words)
+
+
+def test_a_terminal_gets_a_progress_bar(tmp_path):
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 100))
+    arguments = [sys.executable, "main.py", *as_flags(toy()), f"--workdir={tmp_path}"]
+    with subprocess.Popen(
+        arguments, cwd=ROOT, stdout=subprocess.DEVNULL, stderr=terminal
+    ) as process:
+        shown = b""
+        while b"eval_bpd" not in shown:
+            shown += os.read(screen, 4096)
+    os.close(screen)
+    os.close(terminal)
+    assert process.returncode == 0 and b"Training:   0%|" in shown
+
+
+def test_a_writer_that_fails_is_not_swallowed(tmp_path):
+    with (
+        pytest.raises(Exception, match=r"metrics\.jsonl"),
+        writers.run_writer(tmp_path, range(1), ()) as writer,
+    ):
+        (tmp_path / "metrics.jsonl").mkdir()
+        writer.write_scalars(1, {"loss": 1.0})
