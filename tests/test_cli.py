@@ -160,6 +160,7 @@ MISTAKES = [
     ("--workdir=main.py/runs", "Can't write to"),
     ("--workdir=s3://bucket/runs", "local folder"),
     ("--wordir=runs", "Did you mean --workdir?"),
+    ("--jax_debug_nans", "Set JAX_DEBUG_NANS"),
     ("--mode=eval", "needs --checkpoint"),
     ("--mode=evaluate", "train|eval|sample"),
     ("configs/digits.py", "belongs to no flag"),
@@ -247,4 +248,4 @@ def test_a_signal_saves_and_exits_with_75(number, tmp_path):
 def test_the_originals_way_of_starting_works():
     arguments = ["-m", "vdm.main", "--help"]
     shown = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
-    assert shown.returncode == 0 and "--workdir" in shown.stdout and "--config:" in shown.stdout
+    assert shown.returncode == 0 and "--workdir" in shown.stdout and "--config " in shown.stdout

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 
 import vdm
 from experiment import Experiment
-from tests.support import metrics, parts, regression, saved, toy
+from tests.support import PARTS, metrics, parts, regression, saved, toy
 
 
 def train(config, workdir, **options):
@@ -130,6 +130,21 @@ def test_a_task_can_be_handed_over_in_python(tmp_path):
     assert again["eval_loss"] == result["eval_loss"] and "eval_loss_stderr" in result
     with pytest.raises(vdm.UserError, match="handed to Experiment in Python"):
         vdm.load(tmp_path)
+
+
+def test_parts_that_break_the_contract_are_told_how(tmp_path):
+    class Summing(parts.Regression):
+        def loss(self, *arguments):
+            return vdm.Loss(super().loss(*arguments).total.sum())
+
+    with pytest.raises(vdm.UserError, match="one entry for each example"):
+        Experiment(regression(), Summing).train_and_evaluate(tmp_path / "run")
+    with pytest.raises(vdm.UserError, match="network returned shape"):
+        train(
+            toy({"model.network": f"{PARTS}:Grey", "data.args": {"image_shape": (2, 2, 3)}}),
+            tmp_path / "run",
+        )
+    assert not (tmp_path / "run").exists()
 
 
 def test_profile_writes_a_trace(tmp_path):

@@ -1,14 +1,4 @@
-"""Trains, evaluates and samples diffusion models.
-
-  vdm                                          train the digits recipe
-  vdm --config=cifar10 --config.optimizer.learning_rate=1e-4
-  vdm --mode=eval --checkpoint=RUN
-  vdm --mode=sample --checkpoint=RUN --config.sample.count=16
-
---config.a.b=value overrides any key; docs/config.md lists them. Logs go to stderr,
-and the result to stdout as one line of JSON.
-Exit codes: 0 finished, 2 a mistake, 3 diverged, 75 saved and stopped by a signal.
-"""
+"""Flags in, one line of JSON and an exit code out."""
 
 # Slow imports wait inside functions, so that --help and a mistake in the config come back quickly.
 
@@ -19,11 +9,11 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from absl import flags
+from absl.flags import FlagValues
 
-from vdm import files, logs
-from vdm.config.overrides import Overrides, split_overrides
-from vdm.errors import DivergedError, Stopped, UserError, suggestion
+from vdm import files, flags, logs
+from vdm.config.overrides import Overrides
+from vdm.errors import DivergedError, Stopped, UserError
 
 if TYPE_CHECKING:
     from vdm.modes.request import Request
@@ -39,12 +29,9 @@ def run() -> NoReturn:
 def main(arguments: Sequence[str]) -> int:
     """Runs one command line, and returns its exit code."""
     try:
-        overrides, arguments = split_overrides(arguments)
-        options = _parse_flags(arguments)
+        options, overrides = flags.parse(arguments)
         if options.help:
-            print(
-                __doc__, options.get_help(include_special_flags=False).split("\n", 2)[2], sep="\n"
-            )
+            print(flags.help_text())
             return 0
         logs.log_to_console(options.log_level)
         # Whatever a library or the user's code prints must not get into the result.
@@ -63,54 +50,7 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _define_flags() -> flags.FlagValues:
-    options = flags.FlagValues()
-    strings = {
-        "config": (None, f"A file or a recipe. By default the checkpoint's, or {_DEFAULT_RECIPE}."),
-        "workdir": ("runs", "Where runs go."),
-        "checkpoint": (None, "A run, RUN@STEP, or a checkpoint of google-research/vdm."),
-        "output": (None, "Where eval and sample write. By default inside the checkpoint's run."),
-    }
-    for name, (default, meaning) in strings.items():
-        flags.DEFINE_string(name, default, meaning, flag_values=options)
-    choices = {
-        "mode": (["train", "eval", "sample"], "What to do."),
-        "log_level": (["info", "debug", "warning", "error"], "The least that the console shows."),
-        "model": (["vdm"], "As in google-research/vdm."),
-    }
-    for name, (values, meaning) in choices.items():
-        flags.DEFINE_enum(name, values[0], values, meaning, options, case_sensitive=False)
-    switches = {
-        "dry_run": "Check the config, and print its size and cost. Needs no data.",
-        "trust_code": "Let a checkpoint run the user's files that it names.",
-    }
-    for name, meaning in switches.items():
-        flags.DEFINE_bool(name, False, meaning, options)
-    flags.DEFINE_bool("help", False, "Show this text.", options, short_name="h")
-    return options
-
-
-def _parse_flags(arguments: Sequence[str]) -> flags.FlagValues:
-    options = _define_flags()
-    try:
-        _, *strays = options(["vdm", *arguments])
-    except flags.UnrecognizedFlagError as error:
-        name = error.flagname
-        hint = f" Did you mean --config.{name}?" if "." in name else ""
-        hint = hint or suggestion(f"--{name}", [f"--{known}" for known in options])
-        raise UserError(f"There is no flag --{name}.{hint or ' --help lists them.'}") from error
-    except flags.Error as error:
-        raise UserError(str(error)) from error
-    if strays:
-        raise UserError(f"{strays[0]} belongs to no flag. Write flags as --name=value.")
-    if options.mode != "train" and not (options.checkpoint or options.dry_run or options.help):
-        raise UserError(f"--mode={options.mode} needs --checkpoint=RUN.")
-    if options.mode == "train" and options.output:
-        raise UserError("--output is for eval and sample. Training writes into --workdir.")
-    return options
-
-
-def _run_mode(options: flags.FlagValues, overrides: Overrides) -> dict[str, Any]:
+def _run_mode(options: FlagValues, overrides: Overrides) -> dict[str, Any]:
     request = _request(options, overrides)
     from vdm.training import devices
 
@@ -120,7 +60,7 @@ def _run_mode(options: flags.FlagValues, overrides: Overrides) -> dict[str, Any]
     return mode.run(request)
 
 
-def _request(options: flags.FlagValues, overrides: Overrides) -> "Request":
+def _request(options: FlagValues, overrides: Overrides) -> "Request":
     from vdm.config import loading
     from vdm.modes.request import Request
 

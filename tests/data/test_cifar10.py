@@ -129,7 +129,13 @@ def test_a_missing_file_on_the_server_gives_the_way_out(tmp_path):
     assert finished.code == 2 and "404" in finished.stderr and "data.path" in finished.stderr
 
 
-def test_the_official_address_has_a_checksum_in_the_library():
+def test_a_download_with_the_wrong_checksum_is_refused(archive, monkeypatch):
     from tensorflow_datasets.core.download import checksums
 
-    assert checksums.get_all_url_infos()[cifar10.URL].size == 170_052_171
+    official = checksums.get_all_url_infos()[cifar10.URL]
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving(archive.parent) as address:
+        url = f"{address}/{archive.name}"
+        monkeypatch.setattr(checksums, "get_all_url_infos", lambda: {url: official})
+        with pytest.raises(vdm.UserError, match=r"checksum.*data\.path"):
+            cifar10.Cifar10(url=url).load()

@@ -60,6 +60,13 @@ class Tiny(nn.Module):
         return nn.Dense(z.shape[-1])(h)
 
 
+class Grey(nn.Module):
+    """Returns one channel, whatever it is given."""
+
+    def __call__(self, z, gamma, conditioning, training):
+        return z[..., :1]
+
+
 class Falling(nn.Module):
     """The log signal-to-noise ratio: γ with the wrong sign."""
 

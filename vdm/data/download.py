@@ -44,7 +44,9 @@ def prepared(archive: Archive, ignore_cache: bool, way_out: str) -> dict[str, Co
             _require_answer(archive.url)
             log.info("Downloading %s into %s", archive.url, builder.data_dir_root)
             _download_and_prepare(builder)
-        except (OSError, tfds.download.DownloadError, _ChecksumError) as error:
+        except _ChecksumError as error:
+            raise UserError(f"{archive.url} came with the wrong checksum. {way_out}") from error
+        except (OSError, tfds.download.DownloadError) as error:
             raise UserError(f"Can't download {archive.url}: {error} {way_out}") from error
     return {split: _columns(builder, split, archive) for split in builder.info.splits}
 

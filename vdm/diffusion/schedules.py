@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
+from vdm.errors import UserError
+
 
 class NoiseLevel(NamedTuple):
     alpha: jax.Array
@@ -63,6 +65,8 @@ def noise_denoiser(
     def denoise(z: jax.Array, t: jax.Array) -> Prediction:
         level = schedule(jnp.broadcast_to(t, z.shape[:1]))
         eps = predict_noise(z, level.gamma)
+        if eps.shape != z.shape:  # it might broadcast, and give a wrong bound in silence
+            raise UserError(f"The network returned shape {eps.shape} for z of shape {z.shape}.")
         alpha, sigma, _ = level.against(z)
         return Prediction((z - sigma * eps) / alpha, eps)
 

@@ -61,4 +61,4 @@ class Scorer:
             return noise.stratified(key, draw.place, draw.group_size)
 
         context = Context(*jax.vmap(randomness)(draws))
-        return averages(self._task, self._task.loss(variables, batch, context))
+        return averages(self._task, self._task.loss(variables, batch, context), context)

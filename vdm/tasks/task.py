@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 
 from vdm.config.keys import Key
 from vdm.data.source import Source
+from vdm.errors import UserError
 from vdm.images import to_picture
 
 Tree = Any  # nested dicts of arrays
@@ -158,12 +159,17 @@ def can_sample(task: Task) -> bool:
     return type(task).sample is not Task.sample
 
 
-def averages(task: Task, loss: Loss) -> dict[str, Average]:
+def averages(task: Task, loss: Loss, context: Context) -> dict[str, Average]:
     """The loss and its metrics by name, each total and count as float arrays of one shape."""
     named = {task.loss_name: Average(loss.total, loss.weight), **loss.metrics}
     result = {}
     for name, (total, count) in named.items():
         total = jnp.asarray(total, jnp.float32)
+        if total.shape[:1] != context.uniforms.shape:
+            raise UserError(
+                f"{type(task).__name__}.loss gave {name} the shape {total.shape}. It needs one "
+                "entry for each example: don't sum or average over the batch."
+            )
         result[name] = Average(
             total, jnp.broadcast_to(jnp.asarray(count, total.dtype), total.shape)
         )

@@ -38,8 +38,11 @@ class Saver:
         if not self._manager.save(step, args=items, force=True):
             raise RuntimeError(f"orbax declined to save step {step} in {self._manager.directory}.")
 
-    def newest_step(self) -> int | None:
+    def wait(self) -> None:
         self._manager.wait_until_finished()
+
+    def newest_step(self) -> int | None:
+        self.wait()
         return self._manager.latest_step()
 
 

@@ -57,6 +57,7 @@ class Loop:
                             action()
             self._log()
             self._save()
+            self.saver.wait()  # after this block, SIGTERM kills at once
             if stop.is_set():
                 raise self._stopped()
         self._evaluate()

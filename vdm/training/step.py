@@ -61,7 +61,7 @@ class StepRule:
         )
         context = Context(keys, uniforms, training=True, remat=remat)
         grads, loss = self.task.gradient(state.variables(), batch, context, jnp.ones(()))
-        metrics = jax.tree.map(lambda x: x.sum(axis=0), averages(self.task, loss))
+        metrics = jax.tree.map(lambda x: x.sum(axis=0), averages(self.task, loss, context))
         return Sums(grads, metrics, loss.stats)
 
     def update(self, state: TrainState, sums: Sums) -> tuple[TrainState, dict[str, Average]]:

@@ -56,7 +56,7 @@ class _JsonLinesWriter(_ScalarsOnly):
 
 @contextlib.contextmanager
 def run_writer(run_dir: Path, steps: range, hidden: Collection[str]) -> Iterator[MetricWriter]:
-    """All three writers. What an earlier attempt wrote, and `steps` will write again, is dropped."""
+    """All three writers. They drop what an earlier attempt wrote and `steps` will write again."""
     metrics_file = run_dir / "metrics.jsonl"
     events = TensorBoardWriter(run_dir)
     events.start_attempt(steps.start + 1)

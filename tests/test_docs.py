@@ -1,0 +1,38 @@
+import re
+
+import numpy as np
+import pytest
+
+from tests.support import ROOT, metrics
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_manuals_data_source_and_task_train_together(main, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+    code = tmp_path / "mine.py"
+    code.write_text("\n".join(blocks))
+    tiles = np.full((9, 12, 20, 1), 3)
+    np.savez(tmp_path / "tiles.npz", train=tiles, test=tiles)
+    keys = {
+        "task": f"{code}:MeanImage",
+        "data.dataset": f"{code}:Tiles",
+        "data.path": tmp_path / "tiles.npz",
+        "model.start": 1,
+        "training.num_steps_train": 300,
+        "training.steps_per_logging": 1,
+        "optimizer.learning_rate": 0.05,
+    }
+    (tmp_path / "empty.py").write_text("get_config = dict")
+    flags = [f"--config.{key}={value}" for key, value in keys.items()]
+    result = main(f"--config={tmp_path}/empty.py", f"--workdir={tmp_path}", *flags).result
+    assert metrics(result["workdir"])[0]["train_loss"] == 4 and result["eval_loss"] < 0.01
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            assert f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower()

@@ -1,0 +1,60 @@
+"""Whole recipes. They take about half an hour on two cores: `scripts/test -m slow`."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression
+
+import vdm
+from tests.support import command, metrics, shared, start
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def cifar10(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cifar10")
+    subprocess.run([sys.executable, shared("data/get-cifar10"), folder], check=True)
+    return f"--config.data.path={folder}"
+
+
+def test_digits_beats_histograms_and_draws_digits(tmp_path):
+    result = command(f"--workdir={tmp_path}").result
+    assert (result["split"], result["examples"]) == ("test", 300) and result["eval_bpd"] < 2.30
+
+    real = load_digits()
+    classifier = LogisticRegression(max_iter=5000).fit(real.data, real.target)
+    samples = vdm.load(result["workdir"]).sample(200, steps=250).reshape(200, 64)
+    # Each pixel from its own histogram: what a model that learned no shapes would draw.
+    shapeless = np.random.default_rng(0).permuted(real.data, axis=0)
+    ours, baseline = (classifier.predict_proba(x).max(axis=1).mean() for x in (samples, shapeless))
+    assert ours > baseline + 0.05 and len(set(classifier.predict(samples))) == 10
+
+
+def test_cifar10_small_lands_in_line_with_the_originals_code(cifar10, tmp_path):
+    flags = ("--config=cifar10_small", "--config.weights=raw", f"--workdir={tmp_path}")
+    result = command(*flags, cifar10).result
+    assert (result["examples"], result["train_flops"]) == (1024, pytest.approx(20e12, rel=0.05))
+    assert result["eval_bpd"] == pytest.approx(6.88, abs=0.2)
+
+
+def test_the_full_cifar10_recipe_takes_two_steps_within_8_gb(cifar10, tmp_path):
+    with start(
+        "--config=configs/cifar10.py",
+        f"--workdir={tmp_path}",
+        cifar10,
+        "--config.training.num_steps_train=2",
+        "--config.training.num_steps_eval=1",
+        "--config.training.batch_size_eval=4",
+        "--config.sample.count=0",
+    ) as process:
+        log = process.stderr.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0 and "accumulating gradients" in log, log
+    assert usage.ru_maxrss * 1024 < 8e9
+    (run,) = tmp_path.glob("*/*")
+    assert [row["step"] for row in metrics(run)] == [2, 2]

@@ -1,0 +1,86 @@
+"""The command line's flags."""
+
+from collections.abc import Sequence
+
+from absl import flags
+
+from vdm.config.overrides import Overrides, split_overrides
+from vdm.errors import UserError, suggestion
+
+_USAGE = """\
+Trains, evaluates and samples diffusion models. `python main.py` and `vdm` are the same program.
+
+  vdm                                     (trains the digits recipe)
+  vdm --config=cifar10 --config.optimizer.learning_rate=1e-4
+  vdm --mode=eval --checkpoint=RUN
+  vdm --mode=sample --checkpoint=RUN --config.sample.count=16
+
+Logs go to stderr, and the result to stdout as one line of JSON.
+Exit codes: 0 finished, 2 a mistake, 3 diverged, 75 saved and stopped by a signal.
+
+  --config.a.b   Overrides any key. docs/config.md lists them."""
+
+_STRINGS = {
+    "config": (None, "A config file, or a recipe's name. By default the checkpoint's, or digits."),
+    "workdir": ("runs", "Where runs go. By default runs."),
+    "checkpoint": (None, "A run, RUN@STEP, or a checkpoint of google-research/vdm."),
+    "output": (None, "Where eval and sample write. By default inside the checkpoint's run."),
+}
+_CHOICES = {
+    "mode": (["train", "eval", "sample"], "What to do."),
+    "log_level": (["info", "debug", "warning", "error"], "The least that the console shows."),
+    "model": (["vdm"], "As in google-research/vdm."),
+}
+_SWITCHES = {
+    "dry_run": "Check the config, and print its size and cost. Needs no data.",
+    "trust_code": "Let a checkpoint run the user's files that it names.",
+    "help": "Show this text.",
+}
+# On many command lines written for absl programs. Our logs go to stderr anyway.
+_ACCEPTED = ("alsologtostderr", "logtostderr")
+
+
+def parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, Overrides]:
+    options = _define()
+    try:
+        overrides, others = split_overrides(options.read_flags_from_files(arguments))
+        _, *strays = options(["vdm", *others])
+    except flags.UnrecognizedFlagError as error:
+        raise _unknown_flag(error.flagname) from error
+    except flags.Error as error:
+        raise UserError(str(error)) from error
+    if strays:
+        raise UserError(f"{strays[0]} belongs to no flag. Write flags as --name=value.")
+    if options.mode != "train" and not (options.checkpoint or options.dry_run or options.help):
+        raise UserError(f"--mode={options.mode} needs --checkpoint=RUN.")
+    if options.mode == "train" and options.output:
+        raise UserError("--output is for eval and sample. Training writes into --workdir.")
+    return options, overrides
+
+
+def help_text() -> str:
+    options = _define()
+    lines = [f"  --{name:<13}{options[name].help}" for name in (*_STRINGS, *_CHOICES, *_SWITCHES)]
+    return "\n".join([_USAGE, *lines])
+
+
+def _define() -> flags.FlagValues:
+    # Not absl's global flags, which would clash with those of a program that imports us.
+    options = flags.FlagValues()
+    for name, (default, meaning) in _STRINGS.items():
+        flags.DEFINE_string(name, default, meaning, options)
+    for name, (values, meaning) in _CHOICES.items():
+        flags.DEFINE_enum(name, values[0], values, meaning, options, case_sensitive=False)
+    for name, meaning in (_SWITCHES | dict.fromkeys(_ACCEPTED, "")).items():
+        flags.DEFINE_bool(name, False, meaning, options, short_name="h" if name == "help" else None)
+    return options
+
+
+def _unknown_flag(name: str) -> UserError:
+    if name.startswith("jax_"):
+        hint = f" Set {name.upper()} in the environment."
+    elif "." in name:
+        hint = f" Did you mean --config.{name}?"
+    else:
+        hint = suggestion(f"--{name}", [f"--{known}" for known in _define()])
+    return UserError(f"There is no flag --{name}.{hint or ' --help lists them.'}")
