@@ -132,7 +132,8 @@ def test_a_checkpoint_runs_no_code_that_the_user_did_not_name(main, tmp_path):
     with pytest.raises(vdm.UserError, match="trust_code"):
         vdm.load(run)
     assert not marker.exists()
-    assert main("--mode=eval", f"--checkpoint={run}", *as_flags(config)).code == 0
+    named = main("--mode=eval", f"--checkpoint={run}", *as_flags(config))
+    assert named.result["changes"] == ["the file that model.network names was edited"]
     assert marker.exists()
 
 
@@ -147,6 +148,10 @@ MISTAKES = [
     (f"--config.model.gamma_type={PARTS}:Fallin", "Did you mean Falling?"),
     (f"--config.model.gamma_type={PARTS}:bumps", "not a flax.linen.Module"),
     ("--config.model.gamma_args.slope=1", "slope is not an argument of ScalarGamma"),
+    (f"--config.model.gamma_type={PARTS}:Counting", "only params can be trained"),
+    (f"--config.model.network={PARTS}:Unconditional", "parts.py: TypeError"),
+    ("--config.model.network_args.width=abc", "for your own network"),
+    ("--checkpoint=", "--checkpoint is empty"),
     ("--config.model.gamma_min=9", "must be below model.gamma_max"),
     ("--config.model.vocab_size=8", "the data has 17 levels"),
     ("--config.model.sm_n_embd=33", "must be even"),
@@ -243,6 +248,16 @@ def test_a_signal_saves_and_exits_with_75(number, tmp_path):
     assert (
         saved(result["workdir"])["step"] == result["step"] == metrics(result["workdir"])[-1]["step"]
     )
+
+
+def test_a_signal_that_also_ends_the_reader_still_saves(tmp_path):
+    endless = toy({"training.num_steps_train": 10**9, "training.steps_per_logging": 500})
+    with start(*as_flags(endless), f"--workdir={tmp_path}") as process:
+        assert any("train_bpd" in line for line in process.stderr)
+        process.stderr.close()
+        process.send_signal(signal.SIGTERM)
+        result = json.loads(process.stdout.read())
+    assert saved(result["workdir"])["step"] == result["step"] >= 500
 
 
 def test_the_originals_way_of_starting_works():

@@ -117,8 +117,32 @@ def test_training_evaluates_on_validation_and_evaluate_on_test(tmp_path):
 
 
 def test_a_model_that_differs_from_the_checkpoints_gets_a_warning(whole, tmp_path, caplog):
-    Experiment(toy({"model.gamma_max": 7})).evaluate(tmp_path, whole)
-    assert "model.gamma_max was 5.0 and is 7.0" in caplog.text
+    result = Experiment(toy({"model.gamma_max": 7, "training.seed": 2})).evaluate(tmp_path, whole)
+    assert result["changes"] == ["model.gamma_max was 5.0 and is 7.0"]
+    assert result["changes"][0] in caplog.text
+
+
+def test_training_on_cannot_hold_out_examples_that_it_has_seen(whole, tmp_path):
+    config = toy({"data.validation_size": 5, "training.num_steps_train": 13})
+    with pytest.raises(vdm.UserError, match="held out 0 examples"):
+        train(config, tmp_path / "run", checkpoint=whole)
+
+
+def test_a_folder_with_other_peoples_files_is_left_alone(tmp_path):
+    (tmp_path / "config.json").write_text("mine")
+    with pytest.raises(vdm.UserError, match="isn't a run"):
+        train(toy(), tmp_path)
+    assert (tmp_path / "config.json").read_text() == "mine"
+
+
+def test_a_failure_in_evaluation_costs_no_steps(tmp_path):
+    class Failing(parts.Regression):
+        def figures(self, variables, metrics):
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        Experiment(regression({"training.steps_per_eval": 3}), Failing).train_and_evaluate(tmp_path)
+    assert saved(tmp_path)["step"] == 3
 
 
 def test_a_task_can_be_handed_over_in_python(tmp_path):

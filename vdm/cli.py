@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -14,6 +15,7 @@ from absl.flags import FlagValues
 from vdm import files, flags, logs
 from vdm.config.overrides import Overrides
 from vdm.errors import DivergedError, Stopped, UserError
+from vdm.logs import log
 
 if TYPE_CHECKING:
     from vdm.modes.request import Request
@@ -42,8 +44,10 @@ def main(arguments: Sequence[str]) -> int:
     except DivergedError as error:
         return _report(f"error: {error}", _DIVERGED)
     except Stopped as stop:
-        print(files.json_line(stop.result))
-        return _report(str(stop), _STOPPED)
+        with contextlib.suppress(BrokenPipeError):  # the same signal may have ended our reader
+            print(files.json_line(stop.result), flush=True)
+            print(stop, file=sys.stderr)
+        return _STOPPED
     except KeyboardInterrupt:
         return _report("Interrupted.", _INTERRUPTED)
     print(files.json_line(result))
@@ -89,5 +93,6 @@ def _keep_compiled_code() -> None:
 
 
 def _report(message: str, exit_code: int) -> int:
+    log.debug(traceback.format_exc())
     print(message, file=sys.stderr)
     return exit_code

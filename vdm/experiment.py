@@ -18,12 +18,12 @@ from vdm.errors import UserError
 from vdm.evaluation.evaluator import Evaluator, choose_split
 from vdm.evaluation.sampling import Sampler, snapshot_size
 from vdm.logs import log
-from vdm.restoring import Checkpoint, find_checkpoint
+from vdm.restoring import MODEL_KEYS, Checkpoint, find_checkpoint
 from vdm.tasks import build_task
 from vdm.tasks.task import Task, can_sample
 from vdm.training import checkpoints, devices, memory, record, writers
 from vdm.training.ema import Ema
-from vdm.training.loop import Loop
+from vdm.training.loop import Loop, intervals
 from vdm.training.optimizer import build_optimizer
 from vdm.training.pace import Pace
 from vdm.training.programs import choose_program
@@ -86,18 +86,19 @@ class Experiment:
         with logs.recording() as log_into, contextlib.ExitStack() as stack:
             # All that can be the user's mistake comes before the directory is made.
             split = choose_split(config, in_training=True)
-            plan = self._plan()
+            self._check_batches()
+            facts = self._origin()
             if resume:
                 record.require_same_run(run_dir, config, self._schema, self._dataset.fingerprint)
                 if checkpoints.saved_steps(run_dir / "checkpoints"):
                     checkpoint = run_dir
-            state, origin = self._first_state(checkpoint)
+            state, started_from = self._first_state(checkpoint)
+            plan = self._plan()
             evaluator, sampler = self._evaluator(split), self._snapshot_sampler()
-            program = choose_program(self._rule, plan, training.substeps)
+            program = choose_program(self._rule, plan, min(training.substeps, *intervals(config)))
 
             run_dir = run_dir if resume else files.new_dir(run_dir)
-            facts = {"data_fingerprint": self._dataset.fingerprint}
-            record.write(run_dir, config, self._schema, started_from=origin, **facts)
+            record.write(run_dir, config, started_from=started_from, **facts)
             log_into(run_dir / "train.log")
             log.info(f"Training from step {state.step} on {devices.describe()}, in {run_dir}")
 
@@ -123,23 +124,24 @@ class Experiment:
             return Loop(config, self.task, run_dir, *parts, plan.flops_per_step).run()
 
     def evaluate(self, logdir: PathLike, checkpoint_dir: Checkpoint | PathLike) -> dict[str, Any]:
-        """Evaluates a checkpoint, and returns what `--mode=eval` prints.
+        """Evaluates a checkpoint on `training.num_steps_eval` batches, or with 0 on a whole split.
 
-        The result also goes into `logdir/evals/`, as a JSON file and for TensorBoard.
+        The result has the fields that `--mode=eval` prints. It also goes into `logdir/evals/`, as a
+        JSON file and for TensorBoard.
         """
         config = self.config
         evals_dir = files.writable_dir(logdir, "--output") / "evals"
         split = choose_split(config, in_training=False)
         devices.share(config.training.batch_size_eval, "training.batch_size_eval")
         checkpoint = find_checkpoint(checkpoint_dir)
-        if split == "validation":
-            checkpoint.require_unseen(config.data.validation_size)
         variables, step = checkpoint.variables(self._rule.shapes.variables(), config.weights)
-        checkpoint.warn_of_other_model(config, self._schema)
-        checkpoint.warn_of_other_data(self._dataset.fingerprint)
+        fingerprint = self._dataset.fingerprint
+        if split == "validation":
+            checkpoint.require_unseen(config.data.validation_size, fingerprint)
+        changes = checkpoint.changes(config, self._schema, MODEL_KEYS, fingerprint)
 
         evaluation = self._evaluator(split)(devices.replicate(variables))
-        result = {"checkpoint": checkpoint.location, "step": step}
+        result = {"checkpoint": checkpoint.location, "step": step, "changes": changes}
         result |= {**evaluation.subject, **evaluation.scalars}
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-step={step}-{split}-{config.weights}"
         folder = files.new_dir(evals_dir / name)
@@ -153,6 +155,7 @@ class Experiment:
     def dry_run(self) -> dict[str, Any]:
         """Checks the config, and returns the run's size and cost. Reads no data."""
         choose_split(self.config, in_training=True)
+        self._check_batches()
         plan = self._plan()
         return {
             "parameters": self._parameter_count(),
@@ -171,13 +174,26 @@ class Experiment:
         log.info(f"Data: {source.description} ({sizes})")
         return dataset
 
+    def _origin(self) -> dict[str, Any]:
+        """What the weights depend on beside the config."""
+        code = record.code_hashes(self.config, self._schema)
+        return {"data_fingerprint": self._dataset.fingerprint, "code": code}
+
+    def _check_batches(self) -> None:
+        training = self.config.training
+        share = devices.share(training.batch_size_train, "training.batch_size_train")
+        devices.share(training.batch_size_eval, "training.batch_size_eval")
+        if training.micro_batches and share % training.micro_batches:
+            raise UserError(
+                f"training.micro_batches is {training.micro_batches}, which doesn't divide each "
+                f"device's {share} examples."
+            )
+
     def _parameter_count(self) -> int:
         return int(parameter_overview.count_parameters(self._rule.shapes.params))
 
     def _plan(self) -> memory.Plan:
         training = self.config.training
-        devices.share(training.batch_size_train, "training.batch_size_train")
-        devices.share(training.batch_size_eval, "training.batch_size_eval")
         budget = memory.budget_bytes(training.memory_gb)
         plan = memory.plan_training(self._rule, budget, training.micro_batches, training.remat)
         parameters = self._parameter_count()
@@ -198,8 +214,8 @@ class Experiment:
             state = found.partial_state(shapes, self._fresh_state)
         else:
             return self._fresh_state(), None
-        found.warn_of_other_model(self.config, self._schema)
-        found.warn_of_other_data(dataset.fingerprint)
+        found.require_unseen(self.config.data.validation_size, dataset.fingerprint)
+        found.changes(self.config, self._schema, data_fingerprint=dataset.fingerprint)
         if state.step > self.config.training.num_steps_train:
             raise UserError(
                 f"{found.location} is at step {state.step}, past training.num_steps_train "

@@ -33,6 +33,7 @@ _CHOICES = {
 }
 _SWITCHES = {
     "dry_run": "Check the config, and print its size and cost. Needs no data.",
+    "fresh": "Start a new run, as training always does.",
     "trust_code": "Let a checkpoint run the user's files that it names.",
     "help": "Show this text.",
 }
@@ -51,6 +52,9 @@ def parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, Overrides]:
         raise UserError(str(error)) from error
     if strays:
         raise UserError(f"{strays[0]} belongs to no flag. Write flags as --name=value.")
+    for name in _STRINGS:
+        if options[name].value == "":  # such as an unset shell variable
+            raise UserError(f"--{name} is empty. Give it a value, or leave it out.")
     if options.mode != "train" and not (options.checkpoint or options.dry_run or options.help):
         raise UserError(f"--mode={options.mode} needs --checkpoint=RUN.")
     if options.mode == "train" and options.output:

@@ -23,7 +23,11 @@ class _Formatter(logging.Formatter):
 
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(self.format(record), file=sys.stderr)
+        try:
+            tqdm.write(self.format(record), file=sys.stderr)
+        except OSError:
+            # Ctrl-C also ends the `tee` behind us. That must not stop the save; train.log goes on.
+            self.handleError(record)
 
 
 class _ToParent(logging.Handler):

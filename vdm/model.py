@@ -16,7 +16,7 @@ from vdm.data.dataset import checked_split
 from vdm.errors import UserError
 from vdm.evaluation.sampling import Sampler, sample_steps
 from vdm.evaluation.scoring import Draws, Scorer
-from vdm.restoring import Checkpoint, find_checkpoint
+from vdm.restoring import MODEL_KEYS, Checkpoint, find_checkpoint
 from vdm.tasks import build_task
 from vdm.tasks.variational import VariationalTask
 from vdm.training import devices, memory
@@ -51,7 +51,7 @@ class Model:
         self._schema = keys_of(type(self._task))
         shapes = jax.eval_shape(lambda: self._task.init(jax.random.key(0)))
         self._variables, self.step = checkpoint.variables(shapes, config.weights)
-        checkpoint.warn_of_other_model(config, self._schema)
+        checkpoint.changes(config, self._schema, MODEL_KEYS)
         self._budget = memory.budget_bytes(config.training.memory_gb)
         self._sampler = functools.cache(functools.partial(Sampler, config, self._task, shapes))
         self._scorer = functools.cache(functools.partial(Scorer, self._task))

@@ -20,18 +20,23 @@ from vdm.pretrained import original
 from vdm.tasks.task import Variables
 from vdm.training import checkpoints
 from vdm.training.checkpoints import Arrays, arrays_of
+from vdm.training.record import code_hashes
 from vdm.training.state import TrainState
+
+MODEL_KEYS = ("task", "model.")
+_MEANT_TO_CHANGE = ("training.num_steps_train", "ckpt_restore_dir")
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """One saved state. Only ours have a `config`, a `run_dir` and a `data_fingerprint`."""
+    """One saved state. Only ours have the fields after `read`."""
 
     location: str
     read: Callable[[], Arrays]
     config: Mapping[str, Any] | None = None
     run_dir: Path | None = None
     data_fingerprint: str | None = None
+    code: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def config_with(
         self, config: ConfigLike | None, overrides: Overrides, trust_code: bool
@@ -67,24 +72,50 @@ class Checkpoint:
         matching = self._matching(self.read(), wanted, strict=False)
         return _filled(shapes if len(matching) == len(wanted) else fresh(), matching)
 
-    def require_unseen(self, validation_size: int) -> None:
-        """A smaller validation split is a part of a larger one, so only a larger one can leak."""
-        held_out = self.config["data"]["validation_size"] if self.config else 0
-        if validation_size > held_out:
+    def require_unseen(self, validation_size: int, data_fingerprint: str) -> None:
+        """Refuses a validation split that holds examples these weights were trained on.
+
+        A smaller split is a part of a larger one, so only a larger one can.
+        """
+        if self.config is None:
+            if validation_size:
+                log.warning("The checkpoint may have been trained on the validation examples.")
+            return
+        held_out = self.config["data"]["validation_size"]
+        if validation_size > held_out and data_fingerprint == self.data_fingerprint:
             raise UserError(
                 f"data.validation_size is {validation_size}, but {self.location} held out "
-                f"{held_out} examples and was trained on the others. Evaluate on the test split."
+                f"{held_out} examples and was trained on the others. Set it to {held_out}."
             )
 
-    def warn_of_other_data(self, fingerprint: str) -> None:
-        if self.data_fingerprint not in (None, fingerprint):
-            log.warning("This data differs from the data that the checkpoint was trained with.")
+    def changes(
+        self,
+        config: ConfigDict,
+        schema: Mapping[str, Key],
+        prefixes: tuple[str, ...] = ("",),
+        data_fingerprint: str | None = None,
+    ) -> list[str]:
+        """Logs and lists what is different now, among the keys that begin with `prefixes`.
 
-    def warn_of_other_model(self, config: ConfigDict, schema: Mapping[str, Key]) -> None:
-        """Keys such as `gamma_min` change what the weights mean without changing a shape."""
-        changed = differences(self.config or {}, config.to_dict(), schema)
-        if model_changes := [text for name, text in changed.items() if name.startswith("model.")]:
-            log.warning(f"The model differs from the checkpoint's: {'; '.join(model_changes)}.")
+        Keys such as `gamma_min`, and the user's code, change what the weights mean without changing
+        a shape.
+        """
+        if self.config is None:
+            return []
+        changed = differences(self.config, config.to_dict(), schema)
+        for name, digest in code_hashes(config, schema).items():
+            if self.code.get(name, digest) != digest:
+                changed.setdefault(name, f"the file that {name} names was edited")
+        found = [
+            text
+            for name, text in changed.items()
+            if name.startswith(prefixes) and name not in _MEANT_TO_CHANGE
+        ]
+        if data_fingerprint not in (None, self.data_fingerprint):
+            found.append("the data is different")
+        if found:
+            log.warning(f"Since the checkpoint was saved: {'; '.join(found)}.")
+        return found
 
     def _matching(self, stored: Arrays, wanted: Arrays, strict: bool) -> Arrays:
         shared = [path for path in wanted if path in stored]
@@ -144,6 +175,7 @@ def _ours(step_dir: Path) -> Checkpoint:
         metadata["config"],
         run_dir if (run_dir / "run.json").exists() else None,
         metadata["data_fingerprint"],
+        metadata["code"],
     )
 
 

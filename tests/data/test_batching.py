@@ -42,7 +42,8 @@ def test_each_epoch_is_a_new_order_of_every_example(count):
 
 def test_the_step_and_the_seed_alone_fix_a_batch():
     np.testing.assert_array_equal(numbers(10, 3, first_step=6), numbers(10, 9)[6:])
-    assert (numbers(10, 9, seed=1) % 1000 != numbers(10, 9) % 1000).any()
+    epochs = [numbers(10, 10, seed=seed).reshape(4, 10) % 1000 for seed in (1, 2)]
+    assert len(np.unique(np.concatenate(epochs), axis=0)) == 8
 
 
 def test_validation_is_cut_from_training_and_a_smaller_one_lies_inside_a_larger():

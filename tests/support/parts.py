@@ -67,6 +67,17 @@ class Grey(nn.Module):
         return z[..., :1]
 
 
+class Unconditional(nn.Module):
+    def __call__(self, z, gamma):
+        return z
+
+
+class Counting(nn.Module):
+    @nn.compact
+    def __call__(self, t):
+        return t + self.variable("batch_stats", "calls", jnp.zeros, ()).value
+
+
 class Falling(nn.Module):
     """The log signal-to-noise ratio: γ with the wrong sign."""
 

@@ -17,7 +17,7 @@ MEDIUM = {
 def test_flops_and_memory_are_close_to_xlas_own_figures():
     experiment = vdm.Experiment(toy(MEDIUM))
     plan = experiment._plan()
-    program = programs.choose_program(experiment._rule, plan, substeps=1)
+    program = programs.choose_program(experiment._rule, plan, most_steps=1)
     state = devices.replicate(programs._zeros(experiment._rule.shapes))
     program.compile(programs.Carry(state, program.no_metrics()))
     # XLA leaves out the products with a convolution's padding: 4% of them at 32×32.

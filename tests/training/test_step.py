@@ -128,9 +128,9 @@ def test_the_accelerators_loop_takes_the_same_steps(micro_batches, tmp_path, mon
     counts, on_host_compiles = [], len(compiled) - (micro_batches > 1)
 
     class Counting(programs.WholeSteps):
-        def __call__(self, carry, batches):
-            counts.append(len(batches))
-            return super().__call__(carry, batches)
+        def __call__(self, carry, staged):
+            counts.append(np.asarray(staged[1]).item())
+            return super().__call__(carry, staged)
 
     monkeypatch.setattr(programs, "WholeSteps", Counting)
     monkeypatch.setattr(programs, "_loops_on_device", lambda: True)

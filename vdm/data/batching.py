@@ -18,7 +18,9 @@ def training_batches(
 
     Every epoch is a new shuffle of the whole split, and a batch may span two epochs.
     """
-    order = grain.MapDataset.range(len(split)).shuffle(seed).repeat()
+    # Hashed, since grain adds the epoch to its seed: seeds 1 and 2 would share their orders.
+    shuffle_seed = int(np.random.SeedSequence(seed).generate_state(1)[0] // 2)
+    order = grain.MapDataset.range(len(split)).shuffle(shuffle_seed).repeat()
 
     def load(step: int) -> Columns:
         indices = np.array([order[step * batch_size + place] for place in range(batch_size)])

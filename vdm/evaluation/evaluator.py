@@ -55,6 +55,7 @@ class Evaluator:
             "split": split,
             "examples": examples,
             "weights": config.weights,
+            "seed": training.eval_seed,
             **task.describe_evaluation(),
         }
 

@@ -44,7 +44,7 @@ _KEYS = {
     "model.gamma_min": Key(-13.3, "γ(0) at the start, where γ = log(σ²/α²)."),
     "model.gamma_max": Key(5.0, "γ(1) at the start."),
     "model.network": Key("unet", "The network: `unet`, or your own.", is_part=True),
-    "model.network_args": Key({}, "Arguments for the network."),
+    "model.network_args": Key({}, "Arguments for your own network."),
     "model.sm_n_embd": Key(128, "The network's width: an even number, and not 32.", at_least=4),
     "model.sm_n_layer": Key(32, "Blocks on the way down. The way up has one more.", at_least=0),
     "model.sm_pdrop": Key(0.1, "The dropout rate.", at_least=0, below=1),
@@ -100,10 +100,26 @@ class VariationalTask(Task):
     def init(self, key: jax.Array) -> Variables:
         network_key, gamma_key = jax.random.split(key)
         z, scalar = jnp.zeros((1, *self.source.image_shape)), jnp.zeros(1)
-        network = self._networks[False].init(network_key, z, scalar, scalar, False)
-        gamma = self._gamma.init(gamma_key, scalar)
-        parts = {"score_model": network, "gamma": gamma}
-        return Variables({name: part["params"] for name, part in parts.items() if part})
+        inputs = (z, scalar, scalar, False)
+        parts = {
+            "score_model": self._init_part("network", self._networks[False], network_key, *inputs),
+            "gamma": self._init_part("gamma_type", self._gamma, gamma_key, scalar),
+        }
+        return Variables({name: params for name, params in parts.items() if params})
+
+    def _init_part(self, config_key: str, module: nn.Module, *arguments: Any) -> Tree:
+        """The module's parameters. This is its first call, where a user's mistakes show."""
+        name = self.config.model[config_key]
+        try:
+            variables = dict(module.init(*arguments))
+        except Exception as error:
+            if plugins.is_user_code(name):
+                raise plugins.failure_in(plugins.split(name)[0], error) from error
+            raise
+        params = variables.pop("params", {})
+        if variables:
+            raise UserError(f"{name} has {', '.join(variables)}, but only params can be trained.")
+        return params
 
     def prepare(self, variables: Variables, train: Any) -> Variables:
         _, gamma = self._gamma_curve(variables.params)
@@ -251,6 +267,8 @@ def _check(model: ConfigDict, source: Source) -> None:
             raise UserError(mismatch)
         log.warning(mismatch)
     if model.network == "unet":
+        if model.network_args:
+            raise UserError("model.network_args is for your own network. Set the model.sm_ keys.")
         if model.sm_n_embd % 2:
             raise UserError(f"model.sm_n_embd must be even, not {model.sm_n_embd}.")
         if norm_groups(model.sm_n_embd) == model.sm_n_embd:

@@ -16,6 +16,7 @@ from vdm.errors import DivergedError, Stopped
 from vdm.evaluation import estimate
 from vdm.evaluation.evaluator import Evaluator
 from vdm.evaluation.sampling import Sampler
+from vdm.logs import log
 from vdm.progress import Progress, progress
 from vdm.tasks.task import Task
 from vdm.training import devices
@@ -26,6 +27,10 @@ from vdm.training.signals import stop_request
 from vdm.training.trainer import Trainer
 
 _PROFILED_STEPS = 5
+
+
+def intervals(config: ConfigDict) -> list[int]:
+    return [config.training[f"steps_per_{what}"] for what in ("logging", "save", "eval", "sample")]
 
 
 @dataclasses.dataclass
@@ -49,13 +54,19 @@ class Loop:
         """Trains to the last step, and returns the run's result."""
         trainer, last_step = self.trainer, self.config.training.num_steps_train
         with stop_request() as stop, progress("Training", last_step, "steps", trainer.step) as bar:
-            while trainer.step < last_step and not stop.is_set():
-                self._train(bar)
-                if trainer.step < last_step:
+            try:
+                while trainer.step < last_step and not stop.is_set():
+                    self._train(bar)
                     for interval, action in self._actions():
-                        if trainer.step % interval == 0 and not stop.is_set():
+                        is_due = trainer.step % interval == 0 and trainer.step < last_step
+                        if is_due and not stop.is_set():
                             action()
-            self._log()
+                self._log()
+            except DivergedError:
+                raise
+            except Exception:
+                self._rescue()
+                raise
             self._save()
             self.saver.wait()  # after this block, SIGTERM kills at once
             if stop.is_set():
@@ -66,13 +77,8 @@ class Loop:
 
     def _actions(self) -> list[tuple[int, Callable[[], None]]]:
         """Each with its interval, in the order in which they run: saving comes before slow work."""
-        training = self.config.training
-        return [
-            (training.steps_per_logging, self._log),
-            (training.steps_per_save, self._save),
-            (training.steps_per_eval, self._evaluate),
-            (training.steps_per_sample, self._snapshot),
-        ]
+        actions = (self._log, self._save, self._evaluate, self._snapshot)
+        return list(zip(intervals(self.config), actions, strict=True))
 
     def _train(self, bar: Progress) -> None:
         """One device call, which ends where the next action is due at the latest."""
@@ -106,6 +112,15 @@ class Loop:
         # Rows first: a checkpoint must never be ahead of the curves.
         self.writer.flush()
         self.saver.save(devices.first(self.trainer.state))
+
+    def _rescue(self) -> None:
+        """Saves what it can after a failure in logging, evaluating or sampling."""
+        try:
+            self._finite_means()
+            self.saver.save(devices.first(self.trainer.state))
+            log.error(f"Saved step {self.saver.newest_step()} after a failure.")
+        except Exception as error:  # noqa: BLE001  (the first failure is the one that is raised)
+            log.error(f"Couldn't save after a failure: {error}")
 
     def _evaluate(self) -> None:
         self.trainer.wait()

@@ -40,7 +40,9 @@ def budget_bytes(memory_gb: float) -> float:
         return memory_gb * GB
     if devices.is_cpu():
         return min(_CPU_SHARE * _host_bytes(), _CPU_MOST) / devices.count()
-    return _ACCELERATOR_SHARE * jax.local_devices()[0].memory_stats()["bytes_limit"]
+    if stats := jax.local_devices()[0].memory_stats():
+        return _ACCELERATOR_SHARE * stats["bytes_limit"]
+    raise UserError("The device doesn't report its memory. Set --config.training.memory_gb.")
 
 
 def plan_training(rule: StepRule, budget: float, micro_batches: int, remat: str) -> Plan:
@@ -48,12 +50,7 @@ def plan_training(rule: StepRule, budget: float, micro_batches: int, remat: str)
 
     `micro_batches` other than 0 and `remat` other than 'auto' are taken as they are.
     """
-    share = devices.share(rule.batch_size, "training.batch_size_train")
-    if micro_batches and share % micro_batches:
-        raise UserError(
-            f"training.micro_batches is {micro_batches}, which doesn't divide each device's "
-            f"{share} examples."
-        )
+    share = rule.batch_size // devices.count()
     state, batch = rule.shapes, batch_spec(rule.task, share)
     # Beside the state: a gradient, and the sum that it is added to.
     fixed = cost.tree_bytes(state) + 2 * cost.tree_bytes(state.params)

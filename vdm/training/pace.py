@@ -39,7 +39,7 @@ class Pace:
         self._has_forecast = True
         remaining = self._last_step - trainer.finished_step
         forecast = (
-            f"At {pace:.3g} s a step, the remaining {remaining:,} steps will take about "
+            f"At {pace:.3g} s a step, the rest of the run will take about "
             f"{duration(remaining * pace)}, evaluation aside."
         )
         if remaining * pace < YEAR:

@@ -53,7 +53,11 @@ class Program(abc.ABC):
     def compile(self, carry: Carry) -> None: ...
 
     @abc.abstractmethod
-    def __call__(self, carry: Carry, batches: Sequence[Columns]) -> tuple[Carry, jax.Array]:
+    def stage(self, batches: Sequence[Columns]) -> Any:
+        """Sends the batches of one call to the devices."""
+
+    @abc.abstractmethod
+    def __call__(self, carry: Carry, staged: Any) -> tuple[Carry, jax.Array]:
         """Starts one step per batch. Gives the carry, and an array that is ready when they end."""
 
     def _micro_sums(self, state: TrainState, batch: Batch, number: Any) -> Sums:
@@ -80,13 +84,13 @@ class WholeSteps(Program):
         self.capacity = capacity
 
     def compile(self, carry: Carry) -> None:
-        arguments = self._arguments([self._blank_batch()])
+        arguments = self.stage([self._blank_batch()])
         self._call = devices.parallel(self._steps, donate=(0,)).lower(carry, *arguments).compile()
 
-    def __call__(self, carry: Carry, batches: Sequence[Columns]) -> tuple[Carry, jax.Array]:
-        return self._call(carry, *self._arguments(batches))
+    def __call__(self, carry: Carry, staged: Any) -> tuple[Carry, jax.Array]:
+        return self._call(carry, *staged)
 
-    def _arguments(self, batches: Sequence[Columns]) -> Any:
+    def stage(self, batches: Sequence[Columns]) -> Any:
         padded = [*batches, *[batches[-1]] * (self.capacity - len(batches))]
         stacked = jax.tree.map(lambda *x: np.stack(x, axis=1), *map(self._by_micro_batch, padded))
         return devices.put((stacked, np.full(devices.count(), len(batches), np.int32)))
@@ -120,32 +124,34 @@ class MicroBatchCalls(Program):
             carry = self._update(carry, sums)
             return carry, carry.state.step
 
-        sums, piece = self._no_sums(), self._piece(self._blank_batch(), 0)
+        sums, piece = self._no_sums(), self.stage([self._blank_batch()])[0]
         self._add = devices.parallel(add, donate=(0,)).lower(sums, carry.state, *piece).compile()
         self._finish = devices.parallel(finish, donate=(0,)).lower(carry, sums).compile()
 
-    def __call__(self, carry: Carry, batches: Sequence[Columns]) -> tuple[Carry, jax.Array]:
-        (batch,) = batches
+    def __call__(self, carry: Carry, staged: Any) -> tuple[Carry, jax.Array]:
         sums = self._no_sums()
-        for number in range(self._plan.micro_batches):
-            sums = self._add(sums, carry.state, *self._piece(batch, number))
+        for piece in staged:
             # Calls that queue up would each hold their own activations.
-            jax.block_until_ready(sums)
+            sums = jax.block_until_ready(self._add(sums, carry.state, *piece))
         return self._finish(carry, sums)
+
+    def stage(self, batches: Sequence[Columns]) -> Any:
+        (batch,) = map(self._by_micro_batch, batches)
+        pieces = [
+            ({name: x[:, i] for name, x in batch.items()}, np.full(devices.count(), i, np.int32))
+            for i in range(self._plan.micro_batches)
+        ]
+        return devices.put(pieces)
 
     def _no_sums(self) -> Sums:
         return devices.replicate(_zeros(self._sum_shapes))
 
-    def _piece(self, batch: Columns, number: int) -> Any:
-        piece = {name: x[:, number] for name, x in self._by_micro_batch(batch).items()}
-        return devices.put((piece, np.full(devices.count(), number, np.int32)))
 
-
-def choose_program(rule: StepRule, plan: Plan, substeps: int) -> Program:
+def choose_program(rule: StepRule, plan: Plan, most_steps: int) -> Program:
     if _loops_on_device():
         batch_bytes = cost.tree_bytes(batch_spec(rule.task, rule.batch_size))
         fitting = max(1, int(_MOST_BATCH_BYTES_PER_CALL // batch_bytes))
-        return WholeSteps(rule, plan, min(substeps, fitting))
+        return WholeSteps(rule, plan, min(most_steps, fitting))
     return WholeSteps(rule, plan, 1) if plan.micro_batches == 1 else MicroBatchCalls(rule, plan)
 
 

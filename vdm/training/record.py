@@ -23,12 +23,11 @@ from vdm.errors import UserError
 from vdm.training import devices
 
 FORMAT_VERSION = 1
+_OVERWRITTEN = ("config.json", "metrics.jsonl", "checkpoints")
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 
 
-def write(
-    run_dir: Path, config: ConfigDict, schema: Mapping[str, Key], **facts: str | None
-) -> None:
+def write(run_dir: Path, config: ConfigDict, **facts: Any) -> None:
     """`config.json` follows the newest attempt, and `run.json` keeps to the first."""
     files.write_json(run_dir / "config.json", config.to_dict())
     if (run_dir / "run.json").exists():
@@ -41,7 +40,6 @@ def write(
         "versions": versions | {name: metadata.version(name) for name in _LIBRARIES},
         "git_commit": _git_commit(),
         "devices": devices.describe(),
-        "code": _code_hashes(config, schema),
         **facts,
     }
     files.write_json(run_dir / "run.json", record)
@@ -52,6 +50,8 @@ def require_same_run(
 ) -> None:
     """Refuses to carry on in a directory whose run had other settings or other data."""
     if not (run_dir / "run.json").exists():
+        if taken := [name for name in _OVERWRITTEN if (run_dir / name).exists()]:
+            raise UserError(f"{run_dir} isn't a run, but has a {taken[0]}. Use a new directory.")
         return
     changes = differences(_read(run_dir / "config.json"), config.to_dict(), schema)
     if not config.optimizer.lr_decay:
@@ -79,7 +79,7 @@ def _git_commit() -> str | None:
     )
 
 
-def _code_hashes(config: ConfigDict, schema: Mapping[str, Key]) -> dict[str, str]:
+def code_hashes(config: ConfigDict, schema: Mapping[str, Key]) -> dict[str, str]:
     """The SHA-256 of each of the user's files that the config names, by key."""
     return {
         name: hashlib.sha256(plugins.split(value)[0].read_bytes()).hexdigest()

@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request that the training loop answers between calls."""
+"""Turns Ctrl-C, SIGTERM and SIGHUP into a request that the loop answers between calls."""
 
 import contextlib
 import signal
@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @contextlib.contextmanager
@@ -16,6 +16,8 @@ def stop_request() -> Iterator[threading.Event]:
     # Python delivers signals to the main thread alone.
     is_main = threading.current_thread() is threading.main_thread()
     previous = {number: signal.getsignal(number) for number in _SIGNALS if is_main}
+    if previous.get(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+        del previous[signal.SIGHUP]
 
     def restore() -> None:
         for number, handler in previous.items():

@@ -55,7 +55,7 @@ class Trainer:
         batches = [next(self._batches) for _ in range(count)]
         self.data_seconds += time.perf_counter() - started
 
-        self._carry, done = self._program(self._carry, batches)
+        self._carry, done = self._program(self._carry, self._program.stage(batches))
         self.wait()
         self._running = done
         self.step += count
