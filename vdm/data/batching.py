@@ -1,6 +1,7 @@
 """Training batches. Each is a function of the seed and its step, so the step is the position."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 import grain
@@ -8,6 +9,8 @@ import numpy as np
 
 from vdm.data.dataset import Split
 from vdm.data.source import AUGMENT_DRAWS, Columns, Source
+
+_ORDER, _AUGMENTATION = 1, 2
 
 
 @contextlib.contextmanager
@@ -18,16 +21,23 @@ def training_batches(
 
     Every epoch is a new shuffle of the whole split, and a batch may span two epochs.
     """
-    # Hashed, since grain adds the epoch to its seed: seeds 1 and 2 would share their orders.
-    shuffle_seed = int(np.random.SeedSequence(seed).generate_state(1)[0] // 2)
-    order = grain.MapDataset.range(len(split)).shuffle(shuffle_seed).repeat()
+
+    # Not grain's shuffle, which takes milliseconds per index on a split of a few examples.
+    @functools.lru_cache(maxsize=2)
+    def order(epoch: int) -> np.ndarray:
+        return np.argsort(_uniforms(_ORDER, seed, epoch, len(split)), kind="stable")
 
     def load(step: int) -> Columns:
-        indices = np.array([order[step * batch_size + place] for place in range(batch_size)])
-        uniforms = np.random.default_rng([seed, step]).random((batch_size, AUGMENT_DRAWS))
+        epochs, places = np.divmod(step * batch_size + np.arange(batch_size), len(split))
+        indices = np.concatenate([order(e)[places[epochs == e]] for e in np.unique(epochs)])
+        uniforms = _uniforms(_AUGMENTATION, seed, step, (batch_size, AUGMENT_DRAWS))
         return split.select(source.augment(split.all_fields(indices), uniforms))
 
     batches = grain.MapDataset.range(steps.start, steps.stop).map(load)
     options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=prefetch)
     with contextlib.closing(iter(batches.to_iter_dataset(options))) as iterator:
         yield iterator
+
+
+def _uniforms(use: int, seed: int, number: int, shape: int | tuple[int, ...]) -> np.ndarray:
+    return np.random.default_rng([use, seed, number]).random(shape)
