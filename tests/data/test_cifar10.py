@@ -120,6 +120,7 @@ def test_a_server_that_never_answers_gives_the_way_out(tmp_path):
             tmp_path, f"--config.data.url=http://127.0.0.1:{silent.getsockname()[1]}/a"
         )
     assert finished.code == 2 and not (tmp_path / "runs").exists()
+    assert "WARNING" not in finished.stderr
     assert "no answer in 7 s" in finished.stderr and "--config.data.path=" in finished.stderr
 
 

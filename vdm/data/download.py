@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import requests
 import tensorflow_datasets as tfds
+from absl import logging as absl_logging
 
 from vdm.data.source import Columns
 from vdm.errors import UserError
@@ -26,6 +27,11 @@ _SECONDS_TO_ANSWER = 7
 # Decoding a record costs far more than its bytes do, so each holds many examples.
 _EXAMPLES_PER_RECORD = 1000
 _ChecksumError = tfds.core.download.download_manager.NonMatchingChecksumError
+
+# The library warns of a missing dataset_info.json before every first download.
+absl_logging.get_absl_logger().addFilter(
+    lambda line: "no dataset_info.json" not in line.getMessage()
+)
 
 
 @dataclasses.dataclass(frozen=True)
