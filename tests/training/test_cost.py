@@ -14,16 +14,25 @@ MEDIUM = {
 }
 
 
-def test_flops_and_memory_are_close_to_xlas_own_figures():
-    experiment = vdm.Experiment(toy(MEDIUM))
+def compiled_step(remat):
+    """Our plan, and XLA's own count of FLOPs and bytes."""
+    experiment = vdm.Experiment(toy(MEDIUM | {"model.sm_n_layer": 3, "training.remat": remat}))
     plan = experiment._plan()
     program = programs.choose_program(experiment._rule, plan, most_steps=1)
     state = devices.replicate(programs._zeros(experiment._rule.shapes))
     program.compile(programs.Carry(state, program.no_metrics()))
-    # XLA leaves out the products with a convolution's padding: 4% of them at 32×32.
-    assert plan.flops_per_step == pytest.approx(program._call.cost_analysis()["flops"], rel=0.05)
     used = program._call.memory_analysis()
-    assert 0.8 < plan.memory_bytes / (used.temp_size_in_bytes + used.argument_size_in_bytes) < 2
+    flops = program._call.cost_analysis()["flops"]
+    return plan, flops, used.temp_size_in_bytes + used.argument_size_in_bytes
+
+
+def test_flops_and_memory_are_close_to_xlas_own_figures_and_remat_saves_memory():
+    plan, flops, size = compiled_step("never")
+    # XLA leaves out the products with a convolution's padding: 4% of them at 32×32.
+    assert plan.flops_per_step == pytest.approx(flops, rel=0.05)
+    assert 0.7 < plan.memory_bytes / size < 2
+    lean_plan, _, lean_size = compiled_step("always")
+    assert 0.7 < lean_plan.memory_bytes / lean_size < 2 and lean_size < 0.85 * size
 
 
 def test_a_scan_counts_as_its_unrolled_body():

@@ -5,7 +5,7 @@ because XLA's CPU backend runs a convolution's backward pass about 30 times slow
 """
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +21,8 @@ from vdm.training.state import TrainState
 from vdm.training.step import StepRule, Sums
 
 _MOST_BATCH_BYTES_PER_CALL = 64e6
+# The CPU's default order of operations recomputes every block early, and so saves no memory.
+_CPU_REMAT_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 class Carry(NamedTuple):
@@ -60,6 +62,11 @@ class Program(abc.ABC):
     def __call__(self, carry: Carry, staged: Any) -> tuple[Carry, jax.Array]:
         """Starts one step per batch. Gives the carry, and an array that is ready when they end."""
 
+    def _compiled(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Ahead of time, so that no step's time includes it. The first argument is donated."""
+        options = _CPU_REMAT_OPTIONS if self._plan.remat and devices.is_cpu() else None
+        return devices.parallel(function, donate=(0,)).lower(*arguments).compile(options)
+
     def _micro_sums(self, state: TrainState, batch: Batch, number: Any) -> Sums:
         return self._sums(state, batch, devices.index() * self._share + number * self._micro_size)
 
@@ -85,7 +92,7 @@ class WholeSteps(Program):
 
     def compile(self, carry: Carry) -> None:
         arguments = self.stage([self._blank_batch()])
-        self._call = devices.parallel(self._steps, donate=(0,)).lower(carry, *arguments).compile()
+        self._call = self._compiled(self._steps, carry, *arguments)
 
     def __call__(self, carry: Carry, staged: Any) -> tuple[Carry, jax.Array]:
         return self._call(carry, *staged)
@@ -125,8 +132,8 @@ class MicroBatchCalls(Program):
             return carry, carry.state.step
 
         sums, piece = self._no_sums(), self.stage([self._blank_batch()])[0]
-        self._add = devices.parallel(add, donate=(0,)).lower(sums, carry.state, *piece).compile()
-        self._finish = devices.parallel(finish, donate=(0,)).lower(carry, sums).compile()
+        self._add = self._compiled(add, sums, carry.state, *piece)
+        self._finish = self._compiled(finish, carry, sums)
 
     def __call__(self, carry: Carry, staged: Any) -> tuple[Carry, jax.Array]:
         sums = self._no_sums()
