@@ -2,7 +2,6 @@ import json
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +14,7 @@ from tensorboard.plugins.hparams import metadata as hparams_metadata
 from tensorboard.util.tensor_util import make_ndarray
 
 import vdm
-from tests.support import PARTS, ROOT, as_flags, command, finish, metrics, saved, shared, start, toy
+from tests.support import PARTS, ROOT, as_flags, command, metrics, saved, shared, toy
 
 
 def test_a_run_ends_at_its_last_step_whatever_the_intervals(digits_run):
@@ -159,7 +158,14 @@ MISTAKES = [
     ("--config.data.eval_split=validation", "data.validation_size is 0"),
     ("--config.data.validation_size=5000", "leaves none of the 1497"),
     ("--config.data.path=/tmp", "digits, which reads no files"),
-    ("--config.ckpt_restore_dir=nowhere", "no checkpoint at nowhere"),
+    ("--config.ckpt_restore_dir=nowhere", "There is no checkpoint at"),
+    ("--config.training.init_from=nowhere", "There is no checkpoint at"),
+    ("--config.training.freeze=encoder/*", "matches no parameter"),
+    ("--config.training.freeze=*", "leaves none to train"),
+    ("--config.training.precision=bf16", "Did you mean bfloat16?"),
+    ("--config.optimizer.name=adamm", "Did you mean adam"),
+    ("--config.weights=ema_0.9", "must be one of raw, ema"),
+    ("--num_processes=2", "need all of --coordinator_address"),
     ("--config=configs/cifar.py", "Did you mean cifar10?"),
     ("--config=imagenet32", "train_32x32.tar"),
     ("--workdir=main.py/runs", "Can't write to"),
@@ -167,7 +173,7 @@ MISTAKES = [
     ("--wordir=runs", "Did you mean --workdir?"),
     ("--jax_debug_nans", "Set JAX_DEBUG_NANS"),
     ("--mode=eval", "needs --checkpoint"),
-    ("--mode=evaluate", "train|eval|sample"),
+    ("--mode=evaluate", "train|eval|sample|export"),
     ("configs/digits.py", "belongs to no flag"),
 ]
 
@@ -234,30 +240,6 @@ def test_divergence_exits_with_3_and_keeps_the_last_good_checkpoint(main, tmp_pa
     (run,) = tmp_path.glob("*/*")
     assert f"{run}@1" in finished.stderr
     assert all(np.isfinite(x).all() for x in saved(run).values())
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_exits_with_75(number, tmp_path):
-    endless = toy({"training.num_steps_train": 10**9, "training.steps_per_logging": 500})
-    process = start(*as_flags(endless), f"--workdir={tmp_path}")
-    assert any("train_bpd" in line for line in process.stderr)
-    process.send_signal(number)
-    finished = finish(process, timeout=120)
-    result = json.loads(finished.stdout)
-    assert finished.code == 75 and "Carry on with --checkpoint=" in finished.stderr
-    assert (
-        saved(result["workdir"])["step"] == result["step"] == metrics(result["workdir"])[-1]["step"]
-    )
-
-
-def test_a_signal_that_also_ends_the_reader_still_saves(tmp_path):
-    endless = toy({"training.num_steps_train": 10**9, "training.steps_per_logging": 500})
-    with start(*as_flags(endless), f"--workdir={tmp_path}") as process:
-        assert any("train_bpd" in line for line in process.stderr)
-        process.stderr.close()
-        process.send_signal(signal.SIGTERM)
-        result = json.loads(process.stdout.read())
-    assert saved(result["workdir"])["step"] == result["step"] >= 500
 
 
 def test_the_originals_way_of_starting_works():

@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 
-from tests.support import ROOT, metrics
+from tests.support import ROOT, as_flags, metrics
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -12,7 +12,7 @@ def test_the_manuals_data_source_and_task_train_together(main, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
     code = tmp_path / "mine.py"
     code.write_text("\n".join(blocks))
-    tiles = np.full((9, 12, 20, 1), 3)
+    tiles = np.repeat([1, 3], 4 * 12 * 20).reshape(8, 12, 20, 1)
     np.savez(tmp_path / "tiles.npz", train=tiles, test=tiles)
     keys = {
         "task": f"{code}:MeanImage",
@@ -23,10 +23,9 @@ def test_the_manuals_data_source_and_task_train_together(main, tmp_path):
         "training.steps_per_logging": 1,
         "optimizer.learning_rate": 0.05,
     }
-    (tmp_path / "empty.py").write_text("get_config = dict")
-    flags = [f"--config.{key}={value}" for key, value in keys.items()]
-    result = main(f"--config={tmp_path}/empty.py", f"--workdir={tmp_path}", *flags).result
-    assert metrics(result["workdir"])[0]["train_loss"] == 4 and result["eval_loss"] < 0.01
+    result = main(*as_flags(keys), f"--workdir={tmp_path}").result
+    assert metrics(result["workdir"])[0]["train_loss"] == 2
+    assert result["eval_loss"] == pytest.approx(1, abs=0.01)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -8,18 +8,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 
 import vdm
 from experiment import Experiment
-from tests.support import PARTS, metrics, parts, regression, saved, toy
-
-
-def train(config, workdir, **options):
-    return Experiment(config).train_and_evaluate(workdir, **options)
-
-
-def assert_same_bits(first, second):
-    first, second = saved(first), saved(second)
-    assert first.keys() == second.keys()
-    for name in first:
-        np.testing.assert_array_equal(first[name], second[name], err_msg=name)
+from tests.support import PARTS, assert_same_bits, metrics, parts, regression, saved, toy, train
 
 
 @pytest.fixture(scope="module")

@@ -31,7 +31,7 @@ def test_a_workdir_points_to_its_newest_run(run):
 
 
 def test_a_half_written_step_is_passed_over(run):
-    (run / "checkpoints" / "9.orbax-checkpoint-tmp").mkdir()
+    (run / "checkpoints" / "9" / "state").mkdir(parents=True)
     assert vdm.load(run).step == 7
 
 
@@ -43,7 +43,7 @@ def test_a_damaged_checkpoint_is_named(run):
 
 
 def test_a_later_format_is_refused(run):
-    path = run / "checkpoints" / "7" / "metadata" / "metadata"
+    path = run / "checkpoints" / "7" / "checkpoint.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     with pytest.raises(vdm.UserError, match="format 99"):
         vdm.load(run)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from vdm.config.keys import Key
     from vdm.config.loading import default_config, load_config
     from vdm.data.source import Source
-    from vdm.errors import DivergedError, UserError
+    from vdm.errors import DivergedError, MachineError, UserError
     from vdm.experiment import Experiment
     from vdm.model import Model, load
     from vdm.tasks.task import Average, Context, Label, Loss, Task, Variables
@@ -25,6 +25,7 @@ __all__ = [
     "Key",
     "Label",
     "Loss",
+    "MachineError",
     "Model",
     "Source",
     "Task",
@@ -40,7 +41,7 @@ _HOMES = {
     "vdm.config.keys": ("Key",),
     "vdm.config.loading": ("default_config", "load_config"),
     "vdm.data.source": ("Source",),
-    "vdm.errors": ("DivergedError", "UserError"),
+    "vdm.errors": ("DivergedError", "MachineError", "UserError"),
     "vdm.experiment": ("Experiment",),
     "vdm.model": ("Model", "load"),
     "vdm.tasks.task": ("Average", "Context", "Label", "Loss", "Task", "Variables"),

@@ -5,63 +5,112 @@
 import contextlib
 import importlib
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from absl.flags import FlagValues
 
-from vdm import files, flags, logs
+from vdm import cluster, files, flags, logs
 from vdm.config.overrides import Overrides
-from vdm.errors import DivergedError, Stopped, UserError
+from vdm.errors import DivergedError, Interrupted, MachineError, Stopped, UserError
 from vdm.logs import log
+from vdm.training import signals
 
 if TYPE_CHECKING:
     from vdm.modes.request import Request
 
 _DEFAULT_RECIPE = "digits"
-_MISTAKE, _DIVERGED, _STOPPED, _INTERRUPTED = 2, 3, 75, 130
+_FAILED, _MISTAKE, _DIVERGED, _STOPPED = 1, 2, 3, 75
 
 
 def run() -> NoReturn:
-    sys.exit(main(sys.argv[1:]))
+    # Libraries in C, such as gloo, print on stdout too. The result keeps the real one to itself.
+    sys.stdout = open(os.dup(1), "w", encoding="utf-8")  # noqa: SIM115
+    os.dup2(2, 1)
+    sys.excepthook = _show_uncaught
+    with signals.handled() as received:
+        try:
+            exit_code = main(sys.argv[1:])
+        except Exception as error:
+            if not cluster.is_joined():
+                raise
+            if type(error).__name__ == "JaxRuntimeError":  # how a lost host often shows first
+                _report(f"error: The devices, or the links between them, failed: {error}", _FAILED)
+            else:
+                traceback.print_exc()
+            exit_code = _FAILED
+        if received or cluster.is_joined():
+            cluster.leave(exit_code)
+    sys.exit(exit_code)
 
 
 def main(arguments: Sequence[str]) -> int:
     """Runs one command line, and returns its exit code."""
-    try:
-        options, overrides = flags.parse(arguments)
-        if options.help:
-            print(flags.help_text())
-            return 0
-        logs.log_to_console(options.log_level)
-        # Whatever a library or the user's code prints must not get into the result.
-        with contextlib.redirect_stdout(sys.stderr):
-            result = _run_mode(options, overrides)
-    except UserError as error:
-        return _report(f"error: {error}", _MISTAKE)
-    except DivergedError as error:
-        return _report(f"error: {error}", _DIVERGED)
-    except Stopped as stop:
-        with contextlib.suppress(BrokenPipeError):  # the same signal may have ended our reader
-            print(files.json_line(stop.result), flush=True)
-            print(stop, file=sys.stderr)
-        return _STOPPED
-    except KeyboardInterrupt:
-        return _report("Interrupted.", _INTERRUPTED)
-    print(files.json_line(result))
+    may_relaunch = False
+    with signals.handled() as received:
+        try:
+            options, overrides = flags.parse(arguments)
+            if options.help:
+                print(flags.help_text())
+                return 0
+            logs.log_to_console(options.log_level)
+            # A launcher drops --fresh, and would resume an older run if this one isn't made yet.
+            may_relaunch = options.mode == "train" and not (options.dry_run or options.fresh)
+            # Whatever a library or the user's code prints must not get into the result.
+            with contextlib.redirect_stdout(sys.stderr):
+                result = _run_mode(options, overrides)
+        except UserError as error:
+            return _report(f"error: {error}", _MISTAKE)
+        except DivergedError as error:
+            return _report(f"error: {error}", _DIVERGED)
+        except MachineError as error:
+            return _report(f"error: {error}", _FAILED)
+        except Stopped as stop:
+            with contextlib.suppress(OSError):  # the same signal may have ended our reader
+                _print_result(stop.result)
+            return _report(str(stop), _STOPPED)
+        except KeyboardInterrupt as stop:
+            if isinstance(stop, Interrupted) and may_relaunch:
+                return _report("Stopped by a signal, before taking any step.", _STOPPED)
+            return _report("Interrupted.", 128 + (received[0] if received else signal.SIGINT))
+    _print_result(result)
     return 0
 
 
 def _run_mode(options: FlagValues, overrides: Overrides) -> dict[str, Any]:
+    request, mode = signals.watched(lambda: _set_up(options, overrides))
+    if options.mode == "train":
+        return mode.run(request)  # it has something to save before it stops
+    return signals.watched(lambda: mode.run(request))
+
+
+def _set_up(options: FlagValues, overrides: Overrides) -> tuple["Request", ModuleType]:
+    hosts_flags = (options.coordinator_address, options.num_processes, options.process_id)
+    if not options.dry_run and (settings := cluster.settings(*hosts_flags, os.environ)):
+        cluster.join(settings, options.host_timeout)
+        from vdm.training import devices
+
+        devices.connect()
     request = _request(options, overrides)
-    from vdm.training import devices
+    from vdm.training import devices, hosts
 
     devices.announce()
+    if not hosts.is_leader() and options.log_level == "info":
+        logs.log_to_console("warning")
     _keep_compiled_code()
-    mode = importlib.import_module(f"vdm.modes.{'dry_run' if options.dry_run else options.mode}")
-    return mode.run(request)
+    name = "dry_run" if options.dry_run else options.mode
+    return request, importlib.import_module(f"vdm.modes.{name}")
+
+
+def _print_result(result: dict[str, Any]) -> None:
+    from vdm.training import hosts
+
+    if hosts.is_leader():
+        print(files.json_line(result), flush=True)
 
 
 def _request(options: FlagValues, overrides: Overrides) -> "Request":
@@ -69,18 +118,20 @@ def _request(options: FlagValues, overrides: Overrides) -> "Request":
     from vdm.modes.request import Request
 
     if options.checkpoint:
-        from vdm.restoring import find_checkpoint
+        from vdm.restoring import find_on_leader
 
-        checkpoint = find_checkpoint(options.checkpoint)
+        checkpoint = find_on_leader(options.checkpoint, skip_damaged=options.mode == "train")
         config = checkpoint.config_with(options.config, overrides, options.trust_code)
         source = options.config or (
-            checkpoint.run_dir.parent if checkpoint.run_dir else "checkpoint"
+            checkpoint.run_dir.parent.name + ".py" if checkpoint.run_dir else "checkpoint"
         )
     else:
         checkpoint, source = None, options.config or _DEFAULT_RECIPE
         config = loading.resolve(source, overrides)
     name = loading.config_name(source)
-    return Request(config, name, overrides, options.workdir, checkpoint, options.output)
+    return Request(
+        config, name, overrides, options.workdir, checkpoint, options.output, options.fresh
+    )
 
 
 def _keep_compiled_code() -> None:
@@ -92,7 +143,14 @@ def _keep_compiled_code() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
+def _show_uncaught(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    """When a save fails, which has its own message, orbax leaves one of these for every array."""
+    if not (kind is RuntimeError and error.args == ("Event loop is closed",)):
+        sys.__excepthook__(kind, error, trace)
+
+
 def _report(message: str, exit_code: int) -> int:
     log.debug(traceback.format_exc())
-    print(message, file=sys.stderr)
+    with contextlib.suppress(BrokenPipeError):  # a signal may have ended our reader
+        print(message, file=sys.stderr, flush=True)
     return exit_code

@@ -10,14 +10,25 @@ class UserError(ValueError):
 
 
 class DivergedError(RuntimeError):
-    """Training produced a loss or weights that aren't finite."""
+    """Training has gone wrong: many steps in a row weren't finite, or the loss collapsed."""
+
+
+class MachineError(RuntimeError):
+    """The disk, the bucket or a device failed. The same command carries on once that is mended."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal cut some work short."""
 
 
 class Stopped(KeyboardInterrupt):
     """Training saved its state and stopped early. `result` is what it had reached."""
 
-    def __init__(self, message: str, result: dict[str, Any]) -> None:
-        super().__init__(message)
+    def __init__(self, result: dict[str, Any]) -> None:
+        super().__init__(
+            f"Stopped by a signal at step {result['step']}, with nothing lost. To carry on, run "
+            "the same command again, without --fresh."
+        )
         self.result = result
 
 

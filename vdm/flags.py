@@ -15,25 +15,32 @@ Trains, evaluates and samples diffusion models. `python main.py` and `vdm` are t
   vdm --mode=eval --checkpoint=RUN
   vdm --mode=sample --checkpoint=RUN --config.sample.count=16
 
+To resume a run, give the same command again.
 Logs go to stderr, and the result to stdout as one line of JSON.
-Exit codes: 0 finished, 2 a mistake, 3 diverged, 75 saved and stopped by a signal.
+Exit codes: 0 finished, 1 a machine failed, 2 a mistake, 3 diverged, 75 saved on a signal.
 
-  --config.a.b   Overrides any key. docs/config.md lists them."""
+  --config.a.b           Overrides any key. docs/config.md lists them."""
 
 _STRINGS = {
     "config": (None, "A config file, or a recipe's name. By default the checkpoint's, or digits."),
-    "workdir": ("runs", "Where runs go. By default runs."),
-    "checkpoint": (None, "A run, RUN@STEP, or a checkpoint of google-research/vdm."),
-    "output": (None, "Where eval and sample write. By default inside the checkpoint's run."),
+    "workdir": (None, "Where runs go: a folder or gs://…. By default runs."),
+    "checkpoint": (None, "A run, RUN@STEP, RUN@best, an export, or google-research/vdm's."),
+    "output": (None, "Where the other modes write. By default inside the checkpoint's run."),
+    "coordinator_address": (None, "For many hosts: HOST:PORT of process 0, or auto on TPU VMs."),
+}
+_NUMBERS = {  # default, least, meaning
+    "num_processes": (None, 1, "For many hosts: how many."),
+    "process_id": (None, 0, "For many hosts: which this is, from 0."),
+    "host_timeout": (60, 5, "Seconds of silence after which a host counts as lost. By default 60."),
 }
 _CHOICES = {
-    "mode": (["train", "eval", "sample"], "What to do."),
+    "mode": (["train", "eval", "sample", "export"], "train (the default), eval, sample or export."),
     "log_level": (["info", "debug", "warning", "error"], "The least that the console shows."),
     "model": (["vdm"], "As in google-research/vdm."),
 }
 _SWITCHES = {
     "dry_run": "Check the config, and print its size and cost. Needs no data.",
-    "fresh": "Start a new run, as training always does.",
+    "fresh": "Start a new run, even if one with this config exists.",
     "trust_code": "Let a checkpoint run the user's files that it names.",
     "help": "Show this text.",
 }
@@ -58,13 +65,14 @@ def parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, Overrides]:
     if options.mode != "train" and not (options.checkpoint or options.dry_run or options.help):
         raise UserError(f"--mode={options.mode} needs --checkpoint=RUN.")
     if options.mode == "train" and options.output:
-        raise UserError("--output is for eval and sample. Training writes into --workdir.")
+        raise UserError("--output is for the other modes. Training writes into --workdir.")
     return options, overrides
 
 
 def help_text() -> str:
     options = _define()
-    lines = [f"  --{name:<13}{options[name].help}" for name in (*_STRINGS, *_CHOICES, *_SWITCHES)]
+    names = (*_CHOICES, *_SWITCHES, *_STRINGS, *_NUMBERS)
+    lines = [f"  --{name:<21}{options[name].help}" for name in names]
     return "\n".join([_USAGE, *lines])
 
 
@@ -73,6 +81,8 @@ def _define() -> flags.FlagValues:
     options = flags.FlagValues()
     for name, (default, meaning) in _STRINGS.items():
         flags.DEFINE_string(name, default, meaning, options)
+    for name, (number, least, meaning) in _NUMBERS.items():
+        flags.DEFINE_integer(name, number, meaning, least, flag_values=options)
     for name, (values, meaning) in _CHOICES.items():
         flags.DEFINE_enum(name, values[0], values, meaning, options, case_sensitive=False)
     for name, meaning in (_SWITCHES | dict.fromkeys(_ACCEPTED, "")).items():

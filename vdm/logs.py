@@ -30,6 +30,17 @@ class _AboveProgressBar(logging.Handler):
             self.handleError(record)
 
 
+class _ToFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """One line in place of a traceback for each. The next save reports a full disk in full."""
+        self.addFilter(lambda _: False)
+        log.warning(f"{Path(self.baseFilename).name} ends here: {sys.exception()}")
+
+    def close(self) -> None:
+        with contextlib.suppress(*[OSError] * bool(self.filters)):  # the same failure again
+            super().close()
+
+
 class _ToParent(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         absl_logging.get_absl_logger().callHandlers(record)
@@ -61,7 +72,7 @@ def recording() -> Iterator[Callable[[Path], None]]:
     with contextlib.ExitStack() as stack:
 
         def append_to(path: Path) -> None:
-            file = logging.FileHandler(path, encoding="utf-8")
+            file = _ToFile(path, encoding="utf-8", errors="backslashreplace")
             file.setFormatter(_Formatter(datefmt="%Y-%m-%d %H:%M:%S"))
             stack.callback(file.close)
             memory.setTarget(file)
@@ -76,3 +87,16 @@ def recording() -> Iterator[Callable[[Path], None]]:
         log.propagate = False
         log.setLevel(min(shown, logging.INFO))
         yield append_to
+
+
+@contextlib.contextmanager
+def noting_the_end() -> Iterator[None]:
+    """Puts an exception's message into the recorded lines alone. The caller will show it."""
+    try:
+        yield
+    except BaseException as error:
+        line = log.makeRecord(log.name, logging.INFO, "", 0, "Ended: %s", (error,), None)
+        for handler in log.handlers:
+            if isinstance(handler, logging.handlers.MemoryHandler):
+                handler.handle(line)
+        raise

@@ -16,7 +16,9 @@ from vdm.data.dataset import checked_split
 from vdm.errors import UserError
 from vdm.evaluation.sampling import Sampler, sample_steps
 from vdm.evaluation.scoring import Draws, Scorer
-from vdm.restoring import MODEL_KEYS, Checkpoint, find_checkpoint
+from vdm.restoring import MODEL_KEYS, Checkpoint, find_on_leader
+from vdm.runs import code
+from vdm.runs.identity import Identity
 from vdm.tasks import build_task
 from vdm.tasks.variational import VariationalTask
 from vdm.training import devices, memory
@@ -29,15 +31,15 @@ def load(
     weights: str | None = None,
     trust_code: bool = False,
 ) -> "Model":
-    """Opens a run, `RUN@STEP`, or a checkpoint of google-research/vdm.
+    """Opens a run, `RUN@STEP`, `RUN@best`, an export, or a checkpoint of google-research/vdm.
 
     Args:
       config: Keys to lay over the checkpoint's own config: a `ConfigDict`, a nested dict, a config
         file or a recipe's name. google-research/vdm's checkpoints have none, and need one.
-      weights: 'ema' or 'raw'. By default the config's `weights`, which is 'ema' unless set.
+      weights: 'ema', 'raw' or 'ema_RATE'. By default the config's, which is 'ema' unless set.
       trust_code: Let the checkpoint run the user's files that it names.
     """
-    found = find_checkpoint(checkpoint)
+    found = find_on_leader(checkpoint)
     overrides: dict[str, str | None] = {"weights": weights} if weights else {}
     return Model(found.config_with(config, overrides, trust_code), found)
 
@@ -51,10 +53,13 @@ class Model:
         self._schema = keys_of(type(self._task))
         shapes = jax.eval_shape(lambda: self._task.init(jax.random.key(0)))
         self._variables, self.step = checkpoint.variables(shapes, config.weights)
-        checkpoint.changes(config, self._schema, MODEL_KEYS)
+        hashes = code.hashes(config.to_dict(), self._schema, type(self._task))
+        checkpoint.changes(Identity(config.to_dict(), self._schema, hashes, None), MODEL_KEYS)
         self._budget = memory.budget_bytes(config.training.memory_gb)
         self._sampler = functools.cache(functools.partial(Sampler, config, self._task, shapes))
-        self._scorer = functools.cache(functools.partial(Scorer, self._task))
+        self._scorer = functools.cache(
+            functools.partial(Scorer, self._task, deterministic=config.training.deterministic)
+        )
 
     def sample(
         self, count: int, *, steps: int | None = None, seed: int | None = None

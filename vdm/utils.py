@@ -16,11 +16,11 @@ from vdm import images as _images
 from vdm.config.loading import config_name
 from vdm.config.overrides import split_overrides
 from vdm.config.schema import COMMON_KEYS
+from vdm.runs.naming import run_name
 from vdm.training import _clu, devices
-from vdm.training.optimizer import clip_by_global_norm
+from vdm.training.clipping import clip_by_global_norm
 from vdm.training.tensorboard import TensorBoardWriter
 from vdm.training.writers import CustomLoggingWriter
-from vdm.workdir import run_name
 
 __all__ = [
     "CustomLoggingWriter",
@@ -71,8 +71,8 @@ def dist(fn: Callable[..., Any], accumulate: str, axis_name: str = "batch") -> C
     if accumulate not in combiners:
         raise NotImplementedError(f"accumulate is {accumulate!r}, not one of {list(combiners)}.")
     combine: Any = combiners[accumulate]
-    parallel = devices.parallel(
-        lambda *args, **kwargs: jax.tree.map(combine, fn(*args, **kwargs)), axis_name=axis_name
+    parallel = devices.pmap(
+        lambda *args, **kwargs: jax.tree.map(combine, fn(*args, **kwargs)), axis_name
     )
     return lambda *args, **kwargs: devices.first(parallel(*args, **kwargs))
 

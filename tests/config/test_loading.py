@@ -63,7 +63,7 @@ def test_overrides(arguments, key, value):
         ("--config.training.seed", "needs a value"),
         ("--config.model=3", "group of config keys"),
         ("--config.weights=emma", "Did you mean ema"),
-        ("--config.optimizer.args.b3=0.5", r"Did you mean optimizer\.args\.b"),
+        ("--config.optimizer.args.b3=0.5", r"optimizer\.args\.b3 is not an argument of adamw"),
     ],
 )
 def test_bad_overrides(argument, words):

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 from flax import traverse_util
 
+import vdm
 from vdm.restoring import find_checkpoint
 
 ROOT = Path(__file__).parents[2]
@@ -51,7 +53,10 @@ def regression(changes=None):
 
 def as_flags(config):
     flat = traverse_util.flatten_dict(config, sep=".")
-    return ["--config=cifar10", *(f"--config.{key}={value}" for key, value in flat.items())]
+    return [
+        f"--config={PARTS.with_name('empty.py')}",
+        *(f"--config.{key}={value}" for key, value in flat.items()),
+    ]
 
 
 def shared(name):
@@ -106,3 +111,40 @@ def finish(process, timeout=3000):
 
 def command(*arguments, **environment):
     return finish(start(*arguments, **environment))
+
+
+def wait_for(process, words):
+    """Reads the process's log up to a line with `words`."""
+    lines = []
+    for line in process.stderr:
+        lines.append(line)
+        if words in line:
+            return line
+    pytest.fail(f"the log ended without {words!r}:\n{''.join(lines)}")
+
+
+def curves(run_dir):
+    """The rows of metrics without the timings."""
+    timings = ("images_per_second", "steps_per_sec", "data_wait_seconds")
+    return [{k: v for k, v in row.items() if k not in timings} for row in metrics(run_dir)]
+
+
+def steps_in(run_dir):
+    return sorted(int(path.name) for path in Path(run_dir, "checkpoints").iterdir())
+
+
+def assert_same_bits(first, second):
+    first, second = saved(first), saved(second)
+    assert first.keys() == second.keys()
+    for name in first:
+        assert first[name].tobytes() == second[name].tobytes(), name
+
+
+def train(config, run_dir, **options):
+    return vdm.Experiment(config).train_and_evaluate(run_dir, **options)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

@@ -1,11 +1,15 @@
 """A user's own parts. Tests name them as `parts.py:Name`."""
 
 import dataclasses
+import os
+import sys
+import time
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import vdm
 
@@ -123,3 +127,39 @@ class Regression(vdm.Task):
     def label(self, path):
         name = path[-1]
         return vdm.Label(decayed=name != "bias", trained=name != "held", averaged=name != "gain")
+
+
+@dataclasses.dataclass
+class Poisoned(Independent):
+    """Some training batches hold NaN: about `share` of them."""
+
+    share: float = 0.25
+
+    def augment(self, batch, uniforms):
+        return {"images": batch["images"] * (np.nan if uniforms[0, 0] < self.share else 1.0)}
+
+
+class Squares(Regression):
+    """The same on all values, so that a NaN reaches the loss. It computes in `context.dtype`."""
+
+    def loss(self, variables, batch, context):
+        params, values = variables.params, batch["images"].reshape(len(context.keys), -1)
+        guess = (params["bias"] + params["gain"] * params["held"]).astype(context.dtype)
+        errors = (values.astype(context.dtype) - guess).astype(jnp.float32)
+        return vdm.Loss(jnp.mean(errors**2, axis=1), stats={"seen": jnp.float32(len(values))})
+
+
+def endless(denoiser, schedule, times, z, keys, marker):
+    """A sampler whose one device call doesn't end while the file `marker` exists."""
+
+    def wait(z):
+        print("the sampler is running", file=sys.stderr, flush=True)
+        while os.path.exists(marker):
+            time.sleep(0.05)
+        return z
+
+    return jax.pure_callback(wait, z, z)
+
+
+def halving(learning_rate, by=2.0):
+    return optax.sgd(learning_rate / by)

@@ -18,11 +18,11 @@ def compiled_step(remat):
     """Our plan, and XLA's own count of FLOPs and bytes."""
     experiment = vdm.Experiment(toy(MEDIUM | {"model.sm_n_layer": 3, "training.remat": remat}))
     plan = experiment._plan()
-    program = programs.choose_program(experiment._rule, plan, most_steps=1)
-    state = devices.replicate(programs._zeros(experiment._rule.shapes))
-    program.compile(programs.Carry(state, program.no_metrics()))
-    used = program._call.memory_analysis()
-    flops = program._call.cost_analysis()["flops"]
+    program = programs.choose_program(experiment._rule, plan, deterministic=False, most_steps=1)
+    state = programs._zeros(experiment._rule.shapes)
+    program.compile(devices.replicate(programs.Carry(state, program.no_metrics())))
+    used = program._call._compiled.memory_analysis()
+    flops = program._call._compiled.cost_analysis()["flops"]
     return plan, flops, used.temp_size_in_bytes + used.argument_size_in_bytes
 
 

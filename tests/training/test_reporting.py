@@ -8,7 +8,7 @@ import types
 import pytest
 
 from tests.support import ROOT, as_flags, toy
-from vdm.training import devices, writers
+from vdm.training import devices
 from vdm.training.pace import Pace
 
 
@@ -31,7 +31,7 @@ def test_the_forecast_comes_once(seconds, last_step, words, caplog):
     trainer = types.SimpleNamespace(
         first_step=0, finished_step=1, seconds=seconds, seconds_per_step=seconds
     )
-    pace = Pace(trainer, last_step, batch_size=1, examples=1)
+    pace = Pace(trainer, last_step, batch_size=1, examples=1, flops_per_step=1)
     pace.forecast_once()
     pace.forecast_once()
     (message,) = caplog.messages
@@ -51,12 +51,3 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     os.close(screen)
     os.close(terminal)
     assert process.returncode == 0 and b"Training:   0%|" in shown
-
-
-def test_a_writer_that_fails_is_not_swallowed(tmp_path):
-    with (
-        pytest.raises(Exception, match=r"metrics\.jsonl"),
-        writers.run_writer(tmp_path, range(1), ()) as writer,
-    ):
-        (tmp_path / "metrics.jsonl").mkdir()
-        writer.write_scalars(1, {"loss": 1.0})

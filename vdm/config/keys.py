@@ -18,15 +18,17 @@ _TRUTH = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": F
 
 @dataclasses.dataclass(frozen=True)
 class Key:
-    """One config key. Its type is its default's: bool, int, float, str, tuple of numbers or dict.
+    """One config key. Its type is its default's: bool, int, float, str, tuple or dict.
 
     Attributes:
       default: The value when neither the file nor the command line gives one.
       meaning: One or two sentences for the manual.
       at_least, above, at_most, below: The range of a number.
       choices: The allowed values of a string; empty allows any.
+      items: What a tuple holds: float or str.
+      members: Entries that a dict always has. It may have others too.
       changes_weights: False if training gives the same weights whatever the value is.
-      is_path: The value is a local path, and is stored absolute.
+      is_path: The value is a path. A local one is stored absolute.
       is_part: The value names a part, which may be the user's `my_file.py:Name`.
     """
 
@@ -38,6 +40,8 @@ class Key:
     at_most: float | None = None
     below: float | None = None
     choices: tuple[str, ...] = ()
+    items: type = float
+    members: Mapping[str, "Key"] = dataclasses.field(default_factory=dict)
     changes_weights: bool = True
     is_path: bool = False
     is_part: bool = False
@@ -49,6 +53,8 @@ def parse(key: Key, text: str) -> Any:
         return text
     if isinstance(key.default, bool):
         return _TRUTH.get(text.lower(), text)
+    if key.items is str and not isinstance(parse_literal(text), tuple | list):
+        return tuple(item.strip() for item in text.split(",") if item.strip())
     return parse_literal(text)
 
 
@@ -74,11 +80,18 @@ def checked(name: str, key: Key, value: Any) -> Any:
         return _checked_text(name, key, str(value))
     if kind is tuple:
         items = value if isinstance(value, tuple | list) else (value,)
-        if all(map(_is_number, items)):
+        if key.items is str and all(isinstance(item, str) for item in items):
+            return tuple(items)
+        if key.items is float and all(map(_is_number, items)):
             return tuple(_in_range(name, key, float(item)) for item in items)
     if kind is dict and isinstance(value, Mapping):
-        return _storable(name, value)
-    raise UserError(f"{name} must be {_TYPE_NAMES[kind]}, not {value!r}.")
+        members = {
+            part: checked(f"{name}.{part}", member, value.get(part, member.default))
+            for part, member in key.members.items()
+        }
+        return _storable(name, {**value, **members})
+    wanted = "a tuple of strings" if key.items is str else _TYPE_NAMES[kind]
+    raise UserError(f"{name} must be {wanted}, not {value!r}.")
 
 
 def allowed_values(key: Key) -> str:
@@ -125,7 +138,7 @@ def _checked_text(name: str, key: Key, text: str) -> str:
             f"{name} must be {allowed_values(key)}, not {text!r}.{suggestion(text, key.choices)}"
         )
     # Stored absolute, so that a checkpoint's config still holds in another working directory.
-    if (key.is_path and text) or (key.is_part and plugins.is_user_code(text)):
+    if (key.is_path and text and "://" not in text) or (key.is_part and plugins.is_user_code(text)):
         return str(Path(text).expanduser().absolute())
     return text
 

@@ -9,7 +9,7 @@ from flax import traverse_util
 from ml_collections import ConfigDict
 
 from vdm import plugins
-from vdm.config import keys
+from vdm.config import keys, rules
 from vdm.config.keys import Key
 from vdm.config.overrides import Overrides
 from vdm.config.schema import COMMON_KEYS
@@ -61,39 +61,26 @@ def resolve(
 
     for name, text in overrides.items():
         _override(given, schema, name, text)
-    chosen = _flatten(given.to_dict(), schema)
-    values = {name: key.default for name, key in schema.items()} | _flatten(stored, schema)
+    chosen = flatten(given.to_dict(), schema)
+    values = {name: key.default for name, key in schema.items()} | flatten(stored, schema)
     for name, value in chosen.items():
         # One argument can be overridden without repeating the others.
-        is_merged = isinstance(value, dict) and name in _parents(overrides)
+        is_merged = isinstance(value, dict) and (
+            name in _parents(overrides) or schema[name].members
+        )
         values[name] = values[name] | value if is_merged else value
     for name, key in schema.items():
         values[name] = keys.checked(name, key, values[name])
         if key.is_part and name not in chosen:
             _require_trust(name, values[name], trust_code)
     # Not type-safe: a file may assign 1e4 to a whole number, and is checked here afterwards.
-    return ConfigDict(traverse_util.unflatten_dict(values, sep="."), type_safe=False)
+    resolved = ConfigDict(traverse_util.unflatten_dict(values, sep="."), type_safe=False)
+    rules.check(resolved)
+    return resolved
 
 
 def keys_of(task: type[Task]) -> dict[str, Key]:
     return COMMON_KEYS | dict(task.keys)
-
-
-def differences(
-    old: Mapping[str, Any], new: Mapping[str, Any], schema: Mapping[str, Key]
-) -> dict[str, str]:
-    """The keys that both configs have, that change the weights and that differ, each in words."""
-
-    def values(config: Mapping[str, Any]) -> dict[str, Any]:
-        known = _flatten(config, schema, skip_unknown=True)
-        return {name: keys.checked(name, schema[name], value) for name, value in known.items()}
-
-    before, after = values(old), values(new)
-    return {
-        name: f"{name} was {before[name]!r} and is {after[name]!r}"
-        for name in before
-        if schema[name].changes_weights and before[name] != after.get(name, before[name])
-    }
 
 
 def config_name(config: str | os.PathLike[str]) -> str:
@@ -163,7 +150,7 @@ def _override(config: ConfigDict, schema: Mapping[str, Key], name: str, text: st
         config[leaf] = value
 
 
-def _flatten(
+def flatten(
     tree: Mapping[str, Any], schema: Mapping[str, Key], prefix: str = "", skip_unknown: bool = False
 ) -> dict[str, Any]:
     """The values by the schema's names. A free dict of arguments stays one value."""
@@ -173,7 +160,7 @@ def _flatten(
         if name in schema:
             values[name] = value
         elif isinstance(value, Mapping):
-            values |= _flatten(value, schema, f"{name}.", skip_unknown)
+            values |= flatten(value, schema, f"{name}.", skip_unknown)
         elif not skip_unknown:
             raise _unknown_key(name, schema)
     return values
@@ -192,8 +179,9 @@ def _unknown_key(name: str, schema: Mapping[str, Key]) -> UserError:
         return UserError(f"{name} is a group of config keys. Set one of them, like {members[0]}.")
     leaf = name.rpartition(".")[2]
     # The right name in the wrong group is a likelier slip than a similar name in the right one.
-    same_leaf = [key for key in schema if key.rpartition(".")[2] == leaf]
-    hint = f" Did you mean {' or '.join(same_leaf)}?" if same_leaf else suggestion(name, schema)
+    known = [*schema, *(f"{group}.{part}" for group in schema for part in schema[group].members)]
+    same_leaf = [key for key in known if key.rpartition(".")[2] == leaf]
+    hint = f" Did you mean {' or '.join(same_leaf)}?" if same_leaf else suggestion(name, known)
     return UserError(f"There is no config key {name}.{hint or ' docs/config.md lists them.'}")
 
 

@@ -9,6 +9,15 @@ _Setting = partial(Key, changes_weights=False)
 # Steps and seeds are 32-bit integers on the device.
 _INT32_MAX = 2**31 - 1
 
+_OPTIMIZER_ARGS = {
+    "b1": Key(0.9, "Decay of the gradient's mean.", at_least=0, below=1),
+    "b2": Key(0.99, "Decay of the gradient's mean square.", at_least=0, below=1),
+    "eps": Key(1e-8, "Added to the root of the mean square.", above=0),
+    "weight_decay": Key(
+        0.01, "Decoupled weight decay. It spares parameters named `bias`.", at_least=0
+    ),
+}
+
 COMMON_KEYS: dict[str, Key] = {
     "exp_name": _Setting("exp_vdm", "Goes into the run's name, unless left at this default."),
     "task": Key("variational", "What is learned: `variational`, or your own.", is_part=True),
@@ -18,7 +27,9 @@ COMMON_KEYS: dict[str, Key] = {
         "optimiser and EMA. The string `None` starts afresh.",
     ),
     "weights": _Setting(
-        "ema", "The weights that evaluation and sampling use.", choices=("ema", "raw")
+        "ema",
+        "The weights that evaluation, sampling and exports use: `ema`, `raw`, or `ema_RATE` for "
+        "one of `optimizer.extra_ema_rates`.",
     ),
     "data.dataset": Key(
         "cifar10",
@@ -50,6 +61,36 @@ COMMON_KEYS: dict[str, Key] = {
     "training.num_steps_lr_warmup": Key(
         100, "Steps over which the learning rate rises from 0.", at_least=0, at_most=_INT32_MAX
     ),
+    "training.init_from": Key(
+        "",
+        "A checkpoint or export whose weights alone start this run, where their names and shapes "
+        "match.",
+        is_path=True,
+    ),
+    "training.init_weights": Key(
+        "auto",
+        "Which of its weights, named as in `weights`. `auto` is the EMA, or an export's own.",
+    ),
+    "training.freeze": Key(
+        (), "Patterns of parameters that don't train, such as `gamma/*,*/down.*`.", items=str
+    ),
+    "training.precision": Key(
+        "float32",
+        "The type that the network trains in. Weights, evaluation and sampling stay float32.",
+        choices=("float32", "bfloat16", "float16"),
+    ),
+    "training.deterministic": _Setting(
+        False, "On a GPU, use only kernels that give the same bits every time. They are slower."
+    ),
+    "training.max_bad_steps": _Setting(
+        25,
+        "The run stops after this many steps in a row that aren't finite or whose loss is zero.",
+        at_least=1,
+        at_most=_INT32_MAX,
+    ),
+    "training.zero_loss": _Setting(
+        1e-8, "A loss of smaller size than this counts as zero. With 0, none does.", at_least=0
+    ),
     "training.batch_size_train": Key(128, "Examples per step, over all devices.", at_least=1),
     "training.batch_size_eval": _Setting(
         128, "Examples per evaluation batch, over all devices.", at_least=1
@@ -74,10 +115,21 @@ COMMON_KEYS: dict[str, Key] = {
     "training.steps_per_logging": _Setting(1000, "Steps between rows of metrics.", at_least=1),
     "training.steps_per_eval": _Setting(10_000, "Steps between evaluations.", at_least=1),
     "training.steps_per_save": _Setting(10_000, "Steps between checkpoints.", at_least=1),
+    "training.minutes_per_save": _Setting(
+        30.0, "The most minutes between checkpoints. 0 saves by steps alone.", at_least=0
+    ),
     "training.steps_per_sample": _Setting(
         10_000, "Steps between snapshots of samples.", at_least=1
     ),
     "training.checkpoints_to_keep": _Setting(5, "How many of the newest are kept.", at_least=1),
+    "training.keep_every": _Setting(
+        0, "Also save and keep every multiple of this step. 0 is off.", at_least=0
+    ),
+    "training.lease_seconds": _Setting(
+        30.0,
+        "How long this job may give no sign of life before one on another machine takes its run.",
+        at_least=1,
+    ),
     "training.micro_batches": _Setting(
         0,
         "Pieces that each device's batch is cut into, their gradients added. 0 fits them to the "
@@ -98,21 +150,41 @@ COMMON_KEYS: dict[str, Key] = {
     "training.profile": _Setting(
         False, "Trace a few early steps into the run's `plugins/profile/`."
     ),
-    "optimizer.name": Key("adamw", "The optimiser.", choices=("adamw",)),
-    "optimizer.args.b1": Key(0.9, "Decay of the gradient's mean.", at_least=0, below=1),
-    "optimizer.args.b2": Key(0.99, "Decay of the gradient's mean square.", at_least=0, below=1),
-    "optimizer.args.eps": Key(1e-8, "Added to the root of the mean square.", above=0),
-    "optimizer.args.weight_decay": Key(
-        0.01, "Decoupled weight decay. It spares parameters named `bias`.", at_least=0
+    "training.layer_stats": _Setting(
+        False, "Log the norms of each layer's parameters, gradient and update."
+    ),
+    "optimizer.name": Key(
+        "adamw",
+        "`adamw`, `adam`, [another of optax's](stability.md#optimisers), or your own.",
+        is_part=True,
+    ),
+    "optimizer.args": Key(
+        {},
+        "Its arguments, such as `momentum`. It is given the next four if it takes them.",
+        members=_OPTIMIZER_ARGS,
     ),
     "optimizer.learning_rate": Key(2e-4, "The rate after the warm-up.", at_least=0),
     "optimizer.lr_decay": Key(False, "After the warm-up, fall linearly to 0 at the last step."),
+    "optimizer.lr_schedule": Key(
+        "auto",
+        "The rate's course after the warm-up. `linear` and `cosine` reach 0 at the last step. "
+        "`auto` follows `optimizer.lr_decay`.",
+        choices=("auto", "constant", "linear", "cosine"),
+    ),
     "optimizer.gradient_clip_norm": Key(
         0.0, "The largest global norm of the gradient. 0 is off.", at_least=0
     ),
+    "optimizer.adaptive_clip": Key(False, "Also clip at a percentile of the recent norms."),
+    "optimizer.clip_percentile": Key(95.0, "That percentile.", above=0, at_most=100),
+    "optimizer.clip_history": Key(
+        1000, "How many norms it is taken over. It applies once there are as many.", at_least=1
+    ),
     "optimizer.ema_rate": Key(0.9999, "Decay of the weights' average.", at_least=0, below=1),
+    "optimizer.extra_ema_rates": Key(
+        (), "Decays of more averages, kept beside that one.", at_least=0, below=1
+    ),
     "optimizer.ema_warmup": Key(
-        True, "Hold that decay under (1 + step)/(10 + step), to forget the initial weights."
+        True, "Hold each decay under (1 + step)/(10 + step), to forget the initial weights."
     ),
     "sample.count": _Setting(
         64, "Samples to draw. Snapshots draw at most 64, and 0 turns them off.", at_least=0
@@ -123,4 +195,6 @@ COMMON_KEYS: dict[str, Key] = {
     "sample.seed": _Setting(
         0, "Sample i depends on this and on i alone.", at_least=0, at_most=_INT32_MAX
     ),
+    "wandb.project": _Setting("", "Also log to this Weights & Biases project."),
+    "wandb.entity": _Setting("", "Its team or user, if not your default one."),
 }

@@ -15,9 +15,15 @@ _ORDER, _AUGMENTATION = 1, 2
 
 @contextlib.contextmanager
 def training_batches(
-    source: Source, split: Split, batch_size: int, seed: int, steps: range, prefetch: int
+    source: Source,
+    split: Split,
+    batch_size: int,
+    seed: int,
+    steps: range,
+    prefetch: int,
+    part: slice = slice(None),
 ) -> Iterator[Iterator[Columns]]:
-    """The batches of `steps`, up to `prefetch` of them made ahead in a thread.
+    """That `part` of each batch of `steps`, up to `prefetch` of them made ahead in a thread.
 
     Every epoch is a new shuffle of the whole split, and a batch may span two epochs.
     """
@@ -28,9 +34,9 @@ def training_batches(
         return np.argsort(_uniforms(_ORDER, seed, epoch, len(split)), kind="stable")
 
     def load(step: int) -> Columns:
-        epochs, places = np.divmod(step * batch_size + np.arange(batch_size), len(split))
+        epochs, places = np.divmod(step * batch_size + np.arange(batch_size)[part], len(split))
         indices = np.concatenate([order(e)[places[epochs == e]] for e in np.unique(epochs)])
-        uniforms = _uniforms(_AUGMENTATION, seed, step, (batch_size, AUGMENT_DRAWS))
+        uniforms = _uniforms(_AUGMENTATION, seed, step, (batch_size, AUGMENT_DRAWS))[part]
         return split.select(source.augment(split.all_fields(indices), uniforms))
 
     batches = grain.MapDataset.range(steps.start, steps.stop).map(load)

@@ -49,7 +49,8 @@ class Evaluator:
         self._draws = estimate.plan_draws(examples, training.eval_repeats)
         budget = memory.budget_bytes(training.memory_gb)
         wanted = min(training.batch_size_eval, len(self._draws.row))
-        self._scorer = Scorer(task, memory.evaluation_batch_size(task, shapes, wanted, budget))
+        batch_size = memory.evaluation_batch_size(task, shapes, wanted, budget)
+        self._scorer = Scorer(task, batch_size, training.deterministic)
         self._subject = {
             "dataset": task.source.description,
             "split": split,

@@ -10,7 +10,7 @@ from vdm.errors import UserError
 from vdm.progress import progress
 from vdm.streams import Stream, stream_key
 from vdm.tasks.task import Task, Variables, can_sample
-from vdm.training import devices, memory
+from vdm.training import devices, hosts, memory, signals
 
 # A snapshot shrinks toward its least size until it costs this share of the training between two.
 _SNAPSHOT_SHARE = 0.05
@@ -37,14 +37,16 @@ class Sampler:
                 variables, jax.vmap(jax.random.fold_in, (None, 0))(key, numbers), steps
             )
 
-        self._sample = devices.parallel(sample)
+        self._sample = devices.Parallel(sample, deterministic=config.training.deterministic)
 
     def __call__(self, variables: Variables, seed: int) -> Iterator[np.ndarray]:
         """Batches of samples, as they are finished. `variables` are on the devices."""
         seeds = devices.replicate(np.int32(seed))
         with progress("Sampling", self._count, "samples") as bar:
             for start in range(0, self._count, self._batch_size):
+                signals.check()
                 numbers = np.arange(start, start + self._batch_size, dtype=np.int32)
+                numbers = numbers[hosts.part(self._batch_size)]
                 batch = devices.gather(self._sample(variables, devices.scatter(numbers), seeds))
                 batch = batch[: self._count - start]
                 bar.advance(len(batch))

@@ -10,7 +10,7 @@ from vdm.diffusion import noise
 from vdm.progress import progress
 from vdm.streams import Stream, stream_key
 from vdm.tasks.task import Average, Batch, Context, Task, Variables, averages
-from vdm.training import devices
+from vdm.training import devices, hosts, signals
 
 
 class Draws(NamedTuple):
@@ -27,9 +27,9 @@ class Draws(NamedTuple):
 
 
 class Scorer:
-    def __init__(self, task: Task, batch_size: int) -> None:
+    def __init__(self, task: Task, batch_size: int, deterministic: bool) -> None:
         self._task, self._batch_size = task, batch_size
-        self._score = devices.parallel(self._score_on_device)
+        self._score = devices.Parallel(self._score_on_device, deterministic=deterministic)
 
     def __call__(
         self, variables: Variables, split: Split, draws: Draws, seed: int
@@ -40,8 +40,10 @@ class Scorer:
         results = []
         with progress("Evaluating", count, "draws") as bar:
             for start in range(0, count, self._batch_size):
+                signals.check()
                 # The last batch is filled up with its last draw, and the filling is cut off below.
                 chosen = np.minimum(np.arange(start, start + self._batch_size), count - 1)
+                chosen = chosen[hosts.part(self._batch_size)]
                 some = Draws(*(field[chosen].astype(np.int32) for field in draws))
                 inputs = devices.scatter((split[some.row], some))
                 results.append(self._score(variables, *inputs, seeds))

@@ -1,16 +1,19 @@
 """What the command line asks for."""
 
 import dataclasses
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ml_collections import ConfigDict
 
-from vdm import files
 from vdm.config.overrides import Overrides
+from vdm.errors import UserError
+from vdm.storage import Place
+from vdm.training import hosts
 
 if TYPE_CHECKING:
     from vdm.restoring import Checkpoint
+
+_DEFAULT_WORKDIR = "runs"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,13 +21,20 @@ class Request:
     config: ConfigDict
     config_name: str
     overrides: Overrides
-    workdir: str
+    workdir: str | None
     checkpoint: "Checkpoint | None"
     output: str | None
+    fresh: bool
 
-    def results_dir(self) -> Path:
+    def writable_workdir(self) -> Place:
+        return hosts.writable_dir(self.workdir or _DEFAULT_WORKDIR, "--workdir")
+
+    def results_dir(self, must_not_hold: tuple[str, ...] = (), what: str = "") -> Place:
         """`--output`, or else the checkpoint's run, or else the workdir."""
-        run_dir = self.checkpoint.run_dir if self.checkpoint else None
-        if folder := self.output or run_dir:
-            return files.writable_dir(folder, "--output")
-        return files.writable_dir(self.workdir, "--workdir")
+        if not self.output:
+            run_dir = self.checkpoint.run_dir if self.checkpoint else None
+            return hosts.writable_dir(run_dir, "--output") if run_dir else self.writable_workdir()
+        folder = hosts.writable_dir(self.output, "--output")
+        if hosts.from_leader(lambda: any((folder / name).exists() for name in must_not_hold)):
+            raise UserError(f"{folder} already holds {what}. Choose another --output.")
+        return folder

@@ -1,16 +1,19 @@
-"""`--mode=train`: a new run, in a directory of its own inside the workdir."""
+"""`--mode=train`: resumes the command's run in the workdir, or starts one."""
 
 from typing import Any
 
-from vdm import files
+from vdm import storage
 from vdm.experiment import Experiment
 from vdm.modes.request import Request
-from vdm.workdir import run_name
+from vdm.runs.finding import InWorkdir, is_inside
+from vdm.runs.naming import run_name
 
 
 def run(request: Request) -> dict[str, Any]:
-    workdir = files.writable_dir(request.workdir, "--workdir")
+    checkpoint = request.checkpoint
+    named = checkpoint.run_dir if checkpoint and checkpoint.is_whole_run else None
+    if named and request.workdir and not is_inside(named, storage.place(request.workdir)):
+        named = None  # a workdir that the user gave is never written outside of
     name = run_name(request.config_name, request.overrides, request.config.exp_name)
-    return Experiment(request.config).train_and_evaluate(
-        workdir / name, checkpoint=request.checkpoint, resume=False
-    )
+    destination = InWorkdir(request.writable_workdir(), name, request.fresh, named)
+    return Experiment(request.config)._train(destination, checkpoint)

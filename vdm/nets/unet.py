@@ -3,7 +3,9 @@
 It never changes resolution, so it takes images of any height and width.
 """
 
+import functools
 import math
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -22,6 +24,8 @@ class UNet(nn.Module):
       fourier_frequencies: Cycles per unit of z of the sines and cosines appended to the input.
       attention_everywhere: Attention after every block, not only in the middle.
       remat: Recompute each block in the backward pass.
+      dtype: The type of the layers' products and activations. z's features, the norms'
+        statistics, the softmax and the final sum with z are computed in float32.
     """
 
     width: int
@@ -32,16 +36,18 @@ class UNet(nn.Module):
     fourier_frequencies: tuple[float, ...] = ()
     attention_everywhere: bool = False
     remat: bool = False
+    dtype: Any = jnp.float32
 
     @nn.compact
     def __call__(
         self, z: jax.Array, gamma: jax.Array, conditioning: jax.Array, training: bool
     ) -> jax.Array:
         """z is [n, height, width, channels]; γ and the conditioning are [n]."""
+        dense, conv = _layers(self.dtype)
         time = 1000 * (gamma - self.gamma_min) / (self.gamma_max - self.gamma_min)
         cond = jnp.concatenate([time_embedding(time, self.width), conditioning[:, None]], axis=-1)
-        cond = nn.swish(nn.Dense(4 * self.width, name="dense0")(cond))
-        cond = nn.swish(nn.Dense(4 * self.width, name="dense1")(cond))
+        cond = nn.swish(dense(4 * self.width, name="dense0")(cond))
+        cond = nn.swish(dense(4 * self.width, name="dense1")(cond))
 
         block_class = nn.remat(ResidualBlock) if self.remat else ResidualBlock
         attention_class = nn.remat(Attention) if self.remat else Attention
@@ -52,7 +58,7 @@ class UNet(nn.Module):
             return attention_class(name=f"{path}.attn_{number}")(h) if attend else h
 
         inputs = with_fourier_features(z, self.fourier_frequencies)
-        skips = [nn.Conv(self.width, (3, 3), name="conv_in")(inputs)]
+        skips = [conv(self.width, name="conv_in")(inputs)]
         for i in range(self.depth):
             skips.append(stage(skips[-1], "down", i, self.attention_everywhere))
         h = stage(skips[-1], "mid", 1, attend=True)
@@ -61,7 +67,7 @@ class UNet(nn.Module):
             h = stage(jnp.concatenate([h, skip], axis=-1), "up", i, self.attention_everywhere)
 
         h = nn.swish(_group_norm(h))
-        return z + nn.Conv(z.shape[-1], (3, 3), kernel_init=_ZEROS, name="conv_out")(h)
+        return z + conv(z.shape[-1], kernel_init=_ZEROS, name="conv_out")(h)
 
 
 class ResidualBlock(nn.Module):
@@ -70,13 +76,14 @@ class ResidualBlock(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, cond: jax.Array) -> jax.Array:
-        h = nn.Conv(self.width, (3, 3), name="conv1")(nn.swish(_group_norm(x)))
-        shift = nn.Dense(self.width, use_bias=False, kernel_init=_ZEROS, name="cond_proj")(cond)
+        dense, conv = _layers(x.dtype)
+        h = conv(self.width, name="conv1")(nn.swish(_group_norm(x)))
+        shift = dense(self.width, use_bias=False, kernel_init=_ZEROS, name="cond_proj")(cond)
         h = nn.swish(_group_norm(h + shift[:, None, None]))
         h = nn.Dropout(self.dropout, deterministic=False)(h)
-        h = nn.Conv(self.width, (3, 3), kernel_init=_ZEROS, name="conv2")(h)
+        h = conv(self.width, kernel_init=_ZEROS, name="conv2")(h)
         if x.shape[-1] != self.width:
-            x = nn.Dense(self.width, name="nin_shortcut")(x)
+            x = dense(self.width, name="nin_shortcut")(x)
         return x + h
 
 
@@ -86,10 +93,12 @@ class Attention(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         count, _, _, width = x.shape
+        dense, _ = _layers(x.dtype)
         pixels = _group_norm(x).reshape(count, -1, width)
-        q, k, v = (nn.Dense(width, name=name)(pixels) for name in "qkv")
-        weights = jax.nn.softmax(jnp.einsum("nqc,nkc->nqk", q / math.sqrt(width), k))
-        h = nn.Dense(width, kernel_init=_ZEROS, name="proj_out")(weights @ v)
+        q, k, v = (dense(width, name=name)(pixels) for name in "qkv")
+        q = q / math.sqrt(width)
+        weights = jax.nn.softmax(jnp.einsum("nqc,nkc->nqk", q, k, preferred_element_type="float32"))
+        h = dense(width, kernel_init=_ZEROS, name="proj_out")(weights.astype(v.dtype) @ v)
         return x + h.reshape(x.shape)
 
 
@@ -114,4 +123,10 @@ def norm_groups(channels: int) -> int:
 
 
 def _group_norm(x: jax.Array) -> jax.Array:
-    return nn.GroupNorm(norm_groups(x.shape[-1]), epsilon=1e-6)(x)
+    return nn.GroupNorm(norm_groups(x.shape[-1]), epsilon=1e-6, dtype=x.dtype)(x)
+
+
+def _layers(dtype: Any) -> tuple[Any, Any]:
+    """A dense layer and a 3×3 convolution that keep float32 parameters and compute in `dtype`."""
+    conv = functools.partial(nn.Conv, kernel_size=(3, 3), dtype=dtype)
+    return functools.partial(nn.Dense, dtype=dtype), conv

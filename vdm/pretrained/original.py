@@ -4,27 +4,29 @@ import re
 from typing import Any
 
 import numpy as np
-from etils import epath
 from flax import serialization, traverse_util
 
+from vdm import storage
 from vdm.errors import UserError
+from vdm.storage import Place
 
 _FILE_NAME = re.compile(r"ckpt-(\d+)\.flax")
 
 
-def find(path: epath.Path) -> epath.Path | None:
+def find(path: Place) -> Place | None:
     """The file that `path` is, or the newest in it or in its `checkpoints-0`."""
     if not path.is_dir():
-        return next((p for p in (path, epath.Path(f"{path}.flax")) if _is_checkpoint(p)), None)
+        file = path.parent / f"{path.name.removesuffix('.flax')}.flax"
+        return file if file.is_file() else None
     folder = path / "checkpoints-0" if (path / "checkpoints-0").is_dir() else path
-    numbered = {int(m[1]): p for p in folder.iterdir() if (m := _FILE_NAME.fullmatch(p.name))}
-    return numbered[max(numbered)] if numbered else None
+    numbered = {int(m[1]): m[0] for m in map(_FILE_NAME.fullmatch, storage.names_in(folder)) if m}
+    return folder / numbered[max(numbered)] if numbered else None
 
 
-def read_arrays(file: epath.Path) -> dict[tuple[str, ...], Any]:
-    """The file's arrays, by their paths in our state."""
+def read_arrays(data: bytes, file: Place) -> dict[tuple[str, ...], Any]:
+    """The arrays in the file's `data`, by their paths in our state."""
     try:
-        stored = serialization.msgpack_restore(file.read_bytes())
+        stored = serialization.msgpack_restore(data)
         tree = {
             "step": stored["step"],
             "params": stored["params"],
@@ -36,10 +38,6 @@ def read_arrays(file: epath.Path) -> dict[tuple[str, ...], Any]:
             f"{file} is cut off, or isn't a checkpoint of google-research/vdm ({error!r:.100})."
         ) from error
     return {path: np.asarray(x) for path, x in traverse_util.flatten_dict(tree).items()}
-
-
-def _is_checkpoint(path: epath.Path) -> bool:
-    return path.suffix == ".flax" and path.exists()
 
 
 def _without_clipping(opt_state: dict[str, Any]) -> dict[str, Any]:

@@ -37,12 +37,15 @@ class Context(struct.PyTreeNode):
       uniforms: One number in [0, 1) per example, evenly spread over the global batch.
       training: False in evaluation.
       remat: Memory is short: recompute activations in the backward pass if you can.
+      dtype: The type that the network should compute in. The parameters arrive as float32, and
+        the loss should be formed in float32.
     """
 
     keys: jax.Array
     uniforms: jax.Array
     training: bool = struct.field(pytree_node=False, default=False)
     remat: bool = struct.field(pytree_node=False, default=False)
+    dtype: Any = struct.field(pytree_node=False, default=jnp.float32)
 
 
 class Average(NamedTuple):

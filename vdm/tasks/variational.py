@@ -83,7 +83,9 @@ class VariationalTask(Task):
         _check(model, source)
         self._levels = Levels(model.vocab_size)
         self._gamma = _build_gamma(model)
-        self._networks = {remat: _build_network(model, remat) for remat in (False, True)}
+        self._network = _build_network(model, remat=False, dtype=jnp.float32)
+        dtype = jnp.dtype(config.training.precision)
+        self._in_training = {remat: _build_network(model, remat, dtype) for remat in (False, True)}
         self._sampler = plugins.bind(
             plugins.find("sample.sampler", config.sample.sampler, SAMPLERS),
             "sample.sampler_args",
@@ -102,7 +104,7 @@ class VariationalTask(Task):
         z, scalar = jnp.zeros((1, *self.source.image_shape)), jnp.zeros(1)
         inputs = (z, scalar, scalar, False)
         parts = {
-            "score_model": self._init_part("network", self._networks[False], network_key, *inputs),
+            "score_model": self._init_part("network", self._network, network_key, *inputs),
             "gamma": self._init_part("gamma_type", self._gamma, gamma_key, scalar),
         }
         return Variables({name: params for name, params in parts.items() if params})
@@ -185,16 +187,16 @@ class VariationalTask(Task):
         variables = {"params": params.get("score_model", {})}
         with jax.default_matmul_precision(self.config.model.matmul_precision):
             if context is None or not context.training:
-                return self._networks[False].apply(variables, z, gamma, conditioning, False)
+                return self._network.apply(variables, z, gamma, conditioning, False)
+            network = self._in_training[context.remat]
 
             # One example at a time, so that any network's dropout draws from that example's key.
             def one_example(key: jax.Array, *inputs: jax.Array) -> jax.Array:
                 batch_of_one = (value[None] for value in inputs)
-                network = self._networks[context.remat]
                 return network.apply(variables, *batch_of_one, True, rngs={"dropout": key})[0]
 
             keys = noise.fold_in(context.keys, _DROPOUT)
-            return jax.vmap(one_example)(keys, z, gamma, conditioning)
+            return jax.vmap(one_example)(keys, z, gamma, conditioning).astype(z.dtype)
 
     def describe_evaluation(self) -> dict[str, int]:
         return {"timesteps": self.config.model.sm_n_timesteps}
@@ -289,7 +291,7 @@ def _build_gamma(model: ConfigDict) -> Any:
     )
 
 
-def _build_network(model: ConfigDict, remat: bool) -> Any:
+def _build_network(model: ConfigDict, remat: bool, dtype: Any) -> Any:
     return _build_module(
         model,
         "network",
@@ -303,6 +305,7 @@ def _build_network(model: ConfigDict, remat: bool) -> Any:
         fourier_frequencies=model.fourier_frequencies if model.with_fourier_features else (),
         attention_everywhere=model.with_attention,
         remat=remat,
+        dtype=dtype,
     )
 
 

@@ -13,6 +13,7 @@ _stand_in = types.ModuleType("clu.metric_writers.summary_writer")
 vars(_stand_in)["SummaryWriter"] = TensorBoardWriter
 sys.modules.setdefault(_stand_in.__name__, _stand_in)
 
+from clu.asynclib import AsyncError  # noqa: E402
 from clu.metric_writers import (  # noqa: E402
     AsyncMultiWriter,
     AsyncWriter,
@@ -23,4 +24,11 @@ from clu.metric_writers import (  # noqa: E402
 
 MetricWriter.register(TensorBoardWriter)
 
-__all__ = ["AsyncMultiWriter", "AsyncWriter", "LoggingWriter", "MetricWriter", "MultiWriter"]
+__all__ = [
+    "AsyncError",
+    "AsyncMultiWriter",
+    "AsyncWriter",
+    "LoggingWriter",
+    "MetricWriter",
+    "MultiWriter",
+]

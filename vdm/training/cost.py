@@ -43,6 +43,15 @@ def peak_bytes(jaxpr: Any) -> int:
     return peak
 
 
+def dtypes(jaxpr: Any) -> set[str]:
+    """The names of the types that anything is computed in."""
+    found = set()
+    for equation in jaxpr.eqns:
+        found |= {str(var.aval.dtype) for var in equation.outvars if hasattr(var.aval, "dtype")}
+        found = found.union(*map(dtypes, _bodies(equation)))
+    return found
+
+
 def tree_bytes(tree: Any) -> int:
     return sum(map(_bytes, jax.tree.leaves(tree)))
 

@@ -1,16 +1,22 @@
-"""The one file that knows pmap. Arrays on the devices have a leading axis, one entry a device."""
+"""The one file that knows pmap.
+
+Arrays on the devices have a leading axis, with one entry for each device of every host.
+"""
 
 import collections
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vdm.errors import UserError
 from vdm.logs import log
+from vdm.training import hosts
 
 _AXIS = "batch"
 # The device file that each kind of accelerator's driver makes, and the extra that lets JAX use it.
@@ -18,9 +24,14 @@ _ACCELERATORS = (
     ("an NVIDIA GPU", "nvidia[0-9]*", "cuda"),
     ("a TPU", "accel[0-9]*", "tpu"),
 )
+_DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
 
 
 def count() -> int:
+    return jax.device_count()
+
+
+def local_count() -> int:
     return jax.local_device_count()
 
 
@@ -29,8 +40,9 @@ def is_cpu() -> bool:
 
 
 def describe() -> str:
-    kinds = collections.Counter(device.device_kind for device in jax.local_devices())
-    return ", ".join(f"{number} × {kind}" for kind, number in kinds.items())
+    kinds = collections.Counter(device.device_kind for device in jax.devices())
+    on_hosts = f" on {hosts.count()} hosts" if hosts.count() > 1 else ""
+    return ", ".join(f"{number} × {kind}" for kind, number in kinds.items()) + on_hosts
 
 
 def announce(device_files: Path = Path("/dev")) -> None:
@@ -46,13 +58,6 @@ def announce(device_files: Path = Path("/dev")) -> None:
     log.info(line)
 
 
-def require_one_host() -> None:
-    if jax.process_count() > 1:
-        raise UserError(
-            f"JAX sees {jax.process_count()} processes, but vdm runs on the devices of one host."
-        )
-
-
 def share(batch_size: int, key: str) -> int:
     """Each device's part of a global batch."""
     if batch_size % count():
@@ -63,43 +68,86 @@ def share(batch_size: int, key: str) -> int:
     return batch_size // count()
 
 
-def parallel(
-    function: Callable[..., Any], donate: tuple[int, ...] = (), axis_name: str = _AXIS
-) -> Any:
-    """`function` run on every device, each with its own entry of every argument."""
+def pmap(function: Callable[..., Any], axis_name: str, donate: tuple[int, ...] = ()) -> Any:
     return jax.pmap(function, axis_name, donate_argnums=donate)
 
 
+class Parallel:
+    """A function that runs on every device, each with its own entry of every argument.
+
+    It is compiled once, by `compile` or by the first call.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        donate: tuple[int, ...] = (),
+        deterministic: bool = False,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._function, self._donate = function, donate
+        self._options = {**(options or {}), **(_DETERMINISTIC if deterministic else {})}
+        self._compiled: Any = None
+
+    def compile(self, *arguments: Any) -> None:
+        self._compiled = self._mapped().lower(*arguments).compile(self._options or None)
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._compiled is None:
+            self.compile(*arguments)
+        return self._compiled(*arguments)
+
+    def _mapped(self) -> Any:
+        if hosts.count() == 1:
+            return pmap(self._function, _AXIS, self._donate)
+
+        # Across hosts pmap can't be compiled ahead, and copies what it is given to donate (jax
+        # 0.10.2). So here are the parts that it is made of.
+        def on_one_device(*arguments: Any) -> Any:
+            result = self._function(*jax.tree.map(lambda x: x[0], arguments))
+            return jax.tree.map(lambda x: x[None], result)
+
+        sharding = _sharding()
+        mesh, spec = sharding.mesh, sharding.spec
+        mapped = jax.shard_map(
+            on_one_device, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
+        )
+        return jax.jit(mapped, out_shardings=sharding, donate_argnums=self._donate)
+
+
 def index() -> jax.Array:
-    """Inside `parallel`: this device's number."""
+    """Inside `Parallel`: this device's number."""
     return jax.lax.axis_index(_AXIS)
 
 
 def add_over_devices(tree: Any) -> Any:
-    """Inside `parallel`: the sum over all devices."""
+    """Inside `Parallel`: the sum over all devices."""
     return jax.lax.psum(tree, _AXIS)
 
 
 def put(tree: Any) -> Any:
-    """Host arrays with a leading device axis, each entry on its device."""
-    # The very sharding of pmap's outputs, or the second call would compile again.
-    mesh = Mesh(np.array(jax.local_devices()), (_AXIS,))
-    return jax.device_put(tree, NamedSharding(mesh, PartitionSpec(_AXIS)))
+    """Host arrays with an entry for each of this host's devices, each entry on its device."""
+    if hosts.count() == 1:
+        return jax.device_put(tree, _sharding())
+    return jax.tree.map(
+        functools.partial(jax.make_array_from_process_local_data, _sharding()), tree
+    )
 
 
 def replicate(tree: Any) -> Any:
     # Real copies: on the CPU a device may adopt the host's memory, and donation would overwrite it.
-    return put(jax.tree.map(lambda x: np.repeat(np.asarray(x)[None], count(), axis=0), tree))
+    return put(jax.tree.map(lambda x: np.repeat(np.asarray(x)[None], local_count(), axis=0), tree))
 
 
 def scatter(batch: Any) -> Any:
-    """A global batch, cut into consecutive parts, one on each device."""
-    return put(jax.tree.map(lambda x: x.reshape(count(), -1, *x.shape[1:]), batch))
+    """This host's part of a batch, cut into consecutive pieces, one on each of its devices."""
+    return put(jax.tree.map(lambda x: x.reshape(local_count(), -1, *x.shape[1:]), batch))
 
 
 def gather(tree: Any) -> Any:
-    """The inverse of `scatter`, on the host."""
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), jax.device_get(tree))
+    """The inverse of `scatter`: the whole batch, on every host."""
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), hosts.fetch(tree))
 
 
 def first(tree: Any) -> Any:
@@ -107,3 +155,28 @@ def first(tree: Any) -> Any:
     # x[0] would compile and run a gather.
     shards = jax.device_get(jax.tree.map(lambda x: x.addressable_shards[0].data, tree))
     return jax.tree.map(lambda x: np.array(x[0]), shards)
+
+
+def checksum(tree: Any) -> jax.Array:
+    """Inside `Parallel`: a number that changes if any bit of `tree` does."""
+    total = jnp.uint32(0)
+    for x in jax.tree.leaves(tree):
+        x = x.astype(jnp.uint8) if x.dtype == bool else x
+        bits = jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
+        total = 31 * total + bits.sum(dtype=jnp.uint32)
+    return total
+
+
+def connect() -> None:
+    """Opens the links between hosts. On the CPU that fails unless all arrive within 30 s, which
+    they may not once each has read its data and compiled."""
+    if hosts.count() > 1:
+        hosts.broadcast(hosts.most([0]))
+        gather(Parallel(add_over_devices)(replicate(np.zeros(1, np.float32))))
+
+
+@functools.cache
+def _sharding() -> NamedSharding:
+    """The very sharding of pmap's outputs, with each host's devices side by side."""
+    by_host = sorted(jax.devices(), key=lambda device: device.process_index)
+    return NamedSharding(Mesh(np.array(by_host), (_AXIS,)), PartitionSpec(_AXIS))

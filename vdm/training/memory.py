@@ -14,7 +14,7 @@ import psutil
 from vdm.errors import UserError
 from vdm.logs import log
 from vdm.tasks.task import Context, Task, Variables, batch_spec
-from vdm.training import cost, devices
+from vdm.training import cost, devices, hosts
 from vdm.training.step import StepRule
 
 GB = 1e9
@@ -35,11 +35,14 @@ class Plan:
 
 def budget_bytes(memory_gb: float) -> float:
     """What one device's arrays may take. It follows the machine's size and not its load, so that
-    the same command gives the same layout, and with it the same bits."""
-    if memory_gb:
-        return memory_gb * GB
+    the same command gives the same layout, and with it the same bits. Hosts must share a layout, so
+    the smallest counts."""
+    return memory_gb * GB or -1e6 * hosts.most([-int(_own_budget_bytes() / 1e6)])[0]
+
+
+def _own_budget_bytes() -> float:
     if devices.is_cpu():
-        return min(_CPU_SHARE * _host_bytes(), _CPU_MOST) / devices.count()
+        return min(_CPU_SHARE * _host_bytes(), _CPU_MOST) / devices.local_count()
     if stats := jax.local_devices()[0].memory_stats():
         return _ACCELERATOR_SHARE * stats["bytes_limit"]
     raise UserError("The device doesn't report its memory. Set --config.training.memory_gb.")
@@ -61,6 +64,11 @@ def plan_training(rule: StepRule, budget: float, micro_batches: int, remat: str)
         return jax.make_jaxpr(sums, return_shape=True)(state, batch)
 
     plain, sums = trace(False)
+    if rule.precision not in cost.dtypes(plain):
+        raise UserError(
+            f"training.precision is {rule.precision}, but the loss never uses that type. Your own "
+            "network gets it in a field named dtype, and your own task as context.dtype."
+        )
     update = jax.make_jaxpr(rule.update)(state, sums)
     flops = devices.count() * cost.flops(plain) + cost.flops(update)
 

@@ -9,8 +9,10 @@ _SETTLED_STEPS, _SETTLED_SECONDS = 5, 2.0
 
 
 class Pace:
-    def __init__(self, trainer: Trainer, last_step: int, batch_size: int, examples: int) -> None:
-        self._trainer, self._last_step = trainer, last_step
+    def __init__(
+        self, trainer: Trainer, last_step: int, batch_size: int, examples: int, flops_per_step: int
+    ) -> None:
+        self._trainer, self._last_step, self._flops_per_step = trainer, last_step, flops_per_step
         self._batch_size, self._examples = batch_size, examples
         self._previous = (trainer.finished_step, 0.0, 0.0)
         self._has_forecast = False
@@ -23,12 +25,18 @@ class Pace:
             now - then for now, then in zip(current, self._previous, strict=True)
         )
         self._previous = current
+        epoch = {"epoch": trainer.finished_step * self._batch_size / self._examples}
+        if not steps:  # they were taken before a restart
+            return epoch
         return {
-            "epoch": trainer.finished_step * self._batch_size / self._examples,
+            **epoch,
             "images_per_second": steps * self._batch_size / seconds,
             "steps_per_sec": steps / seconds,
             "data_wait_seconds": waited,
         }
+
+    def flops(self) -> int:
+        return (self._trainer.step - self._trainer.first_step) * self._flops_per_step
 
     def forecast_once(self) -> None:
         trainer = self._trainer

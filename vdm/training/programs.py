@@ -15,7 +15,7 @@ import optax
 
 from vdm.data.source import Columns
 from vdm.tasks.task import Average, Batch, batch_spec
-from vdm.training import cost, devices
+from vdm.training import cost, devices, hosts, signals
 from vdm.training.memory import Plan
 from vdm.training.state import TrainState
 from vdm.training.step import StepRule, Sums
@@ -37,8 +37,8 @@ class Program(abc.ABC):
 
     capacity = 1
 
-    def __init__(self, rule: StepRule, plan: Plan) -> None:
-        self._rule, self._plan = rule, plan
+    def __init__(self, rule: StepRule, plan: Plan, deterministic: bool) -> None:
+        self._rule, self._plan, self._deterministic = rule, plan, deterministic
         self._share = rule.batch_size // devices.count()
         self._micro_size = self._share // plan.micro_batches
         # Traced once, for the shapes here and for the program itself.
@@ -49,23 +49,28 @@ class Program(abc.ABC):
         self._metric_shapes = jax.eval_shape(rule.update, rule.shapes, self._sum_shapes)[1]
 
     def no_metrics(self) -> dict[str, Average]:
-        return devices.replicate(_zeros(self._metric_shapes))
+        """On the host."""
+        return _zeros(self._metric_shapes)
 
     @abc.abstractmethod
     def compile(self, carry: Carry) -> None: ...
 
     @abc.abstractmethod
     def stage(self, batches: Sequence[Columns]) -> Any:
-        """Sends the batches of one call to the devices."""
+        """Sends this host's part of the batches of one call to its devices."""
 
     @abc.abstractmethod
     def __call__(self, carry: Carry, staged: Any) -> tuple[Carry, jax.Array]:
-        """Starts one step per batch. Gives the carry, and an array that is ready when they end."""
+        """Starts one step per batch. Gives the carry, and its streak of bad steps once more."""
 
     def _compiled(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Ahead of time, so that no step's time includes it. The first argument is donated."""
         options = _CPU_REMAT_OPTIONS if self._plan.remat and devices.is_cpu() else None
-        return devices.parallel(function, donate=(0,)).lower(*arguments).compile(options)
+        parallel = devices.Parallel(
+            function, donate=(0,), deterministic=self._deterministic, options=options
+        )
+        parallel.compile(*arguments)
+        return parallel
 
     def _micro_sums(self, state: TrainState, batch: Batch, number: Any) -> Sums:
         return self._sums(state, batch, devices.index() * self._share + number * self._micro_size)
@@ -75,19 +80,19 @@ class Program(abc.ABC):
         return Carry(state, optax.tree.add(carry.metrics, metrics))
 
     def _by_micro_batch(self, batch: Columns) -> Columns:
-        """[global batch, …] as [device, micro-batch, example, …]."""
-        layout = (devices.count(), self._plan.micro_batches, self._micro_size)
+        """[this host's examples, …] as [device, micro-batch, example, …]."""
+        layout = (devices.local_count(), self._plan.micro_batches, self._micro_size)
         return {name: x.reshape(*layout, *x.shape[1:]) for name, x in batch.items()}
 
     def _blank_batch(self) -> Columns:
-        return _zeros(batch_spec(self._rule.task, self._rule.batch_size))
+        return _zeros(batch_spec(self._rule.task, self._share * devices.local_count()))
 
 
 class WholeSteps(Program):
     """One call takes whole steps. Their number is traced, so that any number shares one program."""
 
-    def __init__(self, rule: StepRule, plan: Plan, capacity: int) -> None:
-        super().__init__(rule, plan)
+    def __init__(self, rule: StepRule, plan: Plan, deterministic: bool, capacity: int) -> None:
+        super().__init__(rule, plan, deterministic)
         self.capacity = capacity
 
     def compile(self, carry: Carry) -> None:
@@ -100,14 +105,16 @@ class WholeSteps(Program):
     def stage(self, batches: Sequence[Columns]) -> Any:
         padded = [*batches, *[batches[-1]] * (self.capacity - len(batches))]
         stacked = jax.tree.map(lambda *x: np.stack(x, axis=1), *map(self._by_micro_batch, padded))
-        return devices.put((stacked, np.full(devices.count(), len(batches), np.int32)))
+        return devices.put((stacked, _for_each_device(len(batches))))
 
     def _steps(self, carry: Carry, batches: Batch, count: jax.Array) -> tuple[Carry, jax.Array]:
         def step(i: Any, carry: Carry) -> Carry:
-            return self._update(carry, self._device_sums(carry.state, _entry(batches, i)))
+            # The barrier keeps the capacity, which follows the intervals, out of the step's code.
+            batch = jax.lax.optimization_barrier(_entry(batches, i))
+            return self._update(carry, self._device_sums(carry.state, batch))
 
-        carry = step(0, carry) if self.capacity == 1 else jax.lax.fori_loop(0, count, step, carry)
-        return carry, carry.state.step
+        carry = jax.lax.fori_loop(0, count, step, carry) if _loops_on_device() else step(0, carry)
+        return carry, carry.state.health.streak
 
     def _device_sums(self, state: TrainState, batch: Batch) -> Sums:
         if self._plan.micro_batches == 1:
@@ -129,7 +136,7 @@ class MicroBatchCalls(Program):
 
         def finish(carry: Carry, sums: Sums) -> tuple[Carry, jax.Array]:
             carry = self._update(carry, sums)
-            return carry, carry.state.step
+            return carry, carry.state.health.streak
 
         sums, piece = self._no_sums(), self.stage([self._blank_batch()])[0]
         self._add = self._compiled(add, sums, carry.state, *piece)
@@ -138,6 +145,7 @@ class MicroBatchCalls(Program):
     def __call__(self, carry: Carry, staged: Any) -> tuple[Carry, jax.Array]:
         sums = self._no_sums()
         for piece in staged:
+            signals.check()  # such a step can take minutes, and the carry is still whole
             # Calls that queue up would each hold their own activations.
             sums = jax.block_until_ready(self._add(sums, carry.state, *piece))
         return self._finish(carry, sums)
@@ -145,7 +153,7 @@ class MicroBatchCalls(Program):
     def stage(self, batches: Sequence[Columns]) -> Any:
         (batch,) = map(self._by_micro_batch, batches)
         pieces = [
-            ({name: x[:, i] for name, x in batch.items()}, np.full(devices.count(), i, np.int32))
+            ({name: x[:, i] for name, x in batch.items()}, _for_each_device(i))
             for i in range(self._plan.micro_batches)
         ]
         return devices.put(pieces)
@@ -154,12 +162,18 @@ class MicroBatchCalls(Program):
         return devices.replicate(_zeros(self._sum_shapes))
 
 
-def choose_program(rule: StepRule, plan: Plan, most_steps: int) -> Program:
+def choose_program(rule: StepRule, plan: Plan, deterministic: bool, most_steps: int) -> Program:
     if _loops_on_device():
-        batch_bytes = cost.tree_bytes(batch_spec(rule.task, rule.batch_size))
+        batch_bytes = cost.tree_bytes(batch_spec(rule.task, rule.batch_size // hosts.count()))
         fitting = max(1, int(_MOST_BATCH_BYTES_PER_CALL // batch_bytes))
-        return WholeSteps(rule, plan, min(most_steps, fitting))
-    return WholeSteps(rule, plan, 1) if plan.micro_batches == 1 else MicroBatchCalls(rule, plan)
+        return WholeSteps(rule, plan, deterministic, min(most_steps, fitting))
+    if plan.micro_batches == 1:
+        return WholeSteps(rule, plan, deterministic, 1)
+    return MicroBatchCalls(rule, plan, deterministic)
+
+
+def _for_each_device(number: int) -> np.ndarray:
+    return np.full(devices.local_count(), number, np.int32)
 
 
 def _loops_on_device() -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 from flax import struct
 
 from vdm.tasks.task import Tree, Variables
+from vdm.training.guard import Health
 
 
 class TrainState(struct.PyTreeNode):
@@ -16,6 +17,9 @@ class TrainState(struct.PyTreeNode):
     stats: Tree
     emas: dict[str, Tree]
     opt_state: Any
+    clipper: Tree  # empty unless the clipping is adaptive
+    loss_scale: Tree  # empty unless the precision is float16
+    health: Health
 
     def variables(self, weights: str = "raw") -> Variables:
         """The model, with the raw parameters or with the EMA of that name."""

@@ -1,19 +1,28 @@
 """One training step, as pure functions: sums over micro-batches, then one update."""
 
+import collections
 import dataclasses
+import fnmatch
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import traverse_util
+from ml_collections import ConfigDict
 
+from vdm.config import rules
 from vdm.diffusion import noise
+from vdm.errors import UserError
 from vdm.streams import Stream, stream_key
-from vdm.tasks.task import Average, Batch, Context, Task, Tree, Variables, averages
+from vdm.tasks.task import Average, Batch, Context, Label, Task, Tree, Variables, averages
+from vdm.training import loss_scale
+from vdm.training.clipping import Clipper
 from vdm.training.ema import Ema
-from vdm.training.optimizer import Optimizer
+from vdm.training.guard import Fault, Guard
+from vdm.training.optimizer import Optimizer, build_optimizer, where_trained
 from vdm.training.state import TrainState
 
 
@@ -29,9 +38,14 @@ class Sums(NamedTuple):
 class StepRule:
     task: Task
     optimizer: Optimizer
-    ema: Ema
+    clipper: Clipper
+    emas: Mapping[str, Ema]
+    guard: Guard
     seed: int
     batch_size: int  # global
+    precision: str
+    freeze: tuple[str, ...]
+    layer_stats: bool
 
     def initial_variables(self) -> Variables:
         return self.task.init(stream_key(self.seed, Stream.WEIGHTS))
@@ -43,14 +57,46 @@ class StepRule:
             params=params,
             frozen=variables.frozen,
             stats=variables.stats,
-            emas={"ema": params},
-            opt_state=self.optimizer.init(params, self._labels),
+            emas=dict.fromkeys(self.emas, params),
+            opt_state=self.optimizer.init(params, self.labels),
+            clipper=self.clipper.init(),
+            loss_scale=loss_scale.init(self.precision),
+            health=self.guard.init(),
         )
+
+    @functools.cached_property
+    def variable_shapes(self) -> Variables:
+        return jax.eval_shape(self.initial_variables)
 
     @functools.cached_property
     def shapes(self) -> TrainState:
         """The state's shapes and types, found without compiling."""
-        return jax.eval_shape(self.initial_state, self._variable_shapes)
+        return jax.eval_shape(self.initial_state, self.variable_shapes)
+
+    @functools.cached_property
+    def labels(self) -> Tree:
+        """The task's label for each parameter, with those that `freeze` matches untrained."""
+        params = self.variable_shapes.params
+        names = ["/".join(map(str, path)) for path in traverse_util.flatten_dict(params)]
+        held = set()
+        for pattern in self.freeze:
+            if not (
+                found := fnmatch.filter(names, pattern) + fnmatch.filter(names, pattern + "/*")
+            ):
+                raise UserError(
+                    f"training.freeze has {pattern!r}, which matches no parameter. Their names are "
+                    f"like {names[-1]}, and --dry_run lists them."
+                )
+            held |= set(found)
+        if held and len(held) == len(names):
+            raise UserError("training.freeze matches every parameter, which leaves none to train.")
+
+        def label(path: tuple[Any, ...], _: Any) -> Label:
+            path = tuple(map(str, path))
+            own = self.task.label(path)
+            return dataclasses.replace(own, trained=False) if "/".join(path) in held else own
+
+        return traverse_util.path_aware_map(label, params)
 
     def sums(self, state: TrainState, batch: Batch, first_place: Any, remat: bool) -> Sums:
         """The sums over `batch`, whose examples start at `first_place` in the global batch."""
@@ -59,35 +105,81 @@ class StepRule:
         keys, uniforms = jax.vmap(noise.stratified, (None, 0, None))(
             step_key, places, self.batch_size
         )
-        context = Context(keys, uniforms, training=True, remat=remat)
-        grads, loss = self.task.gradient(state.variables(), batch, context, jnp.ones(()))
+        context = Context(keys, uniforms, True, remat, jnp.dtype(self.precision))
+        scale = loss_scale.factor(state.loss_scale, self.batch_size)
+        grads, loss = self.task.gradient(state.variables(), batch, context, scale)
         metrics = jax.tree.map(lambda x: x.sum(axis=0), averages(self.task, loss, context))
-        return Sums(grads, metrics, loss.stats)
+        return Sums(where_trained(grads, self.labels), metrics, loss.stats)
 
     def update(self, state: TrainState, sums: Sums) -> tuple[TrainState, dict[str, Average]]:
-        """The state after a step with the global batch's `sums`, and that step's metrics."""
-        weight = sums.metrics[self.task.loss_name].count
-        grads = optax.tree.scale(jnp.where(weight > 0, 1 / weight, 0), sums.grads)
-        params, opt_state, figures = self.optimizer.update(
-            grads, state.opt_state, state.params, state.step, self._labels
-        )
-        averaged = jax.tree.map(lambda label: label.averaged, self._labels)
-        state = state.replace(
-            step=state.step + 1,
-            params=params,
-            stats=self.task.update_stats(state.stats, sums.stats),
-            emas={"ema": self.ema.update(state.emas["ema"], params, state.step, averaged)},
-            opt_state=opt_state,
-        )
+        """The state after a step with the global batch's `sums`, and that step's metrics.
+
+        A step that isn't finite moves only the step, the loss scale and the health.
+        """
+        stepped, figures = self._stepped(state, sums)
+        loss = sums.metrics[self.task.loss_name]
+        fault = self.guard.find_fault(loss, figures["grad_norm"], stepped.params)
+        is_accepted, health = self.guard.update(state.health, fault)
+
         metrics = {f"train_{name}": average for name, average in sums.metrics.items()}
-        return state, metrics | {name: Average(x, jnp.ones(())) for name, x in figures.items()}
+        metrics |= {name: Average(x, jnp.ones(())) for name, x in figures.items()}
+        metrics = jax.tree.map(lambda x: jnp.where(is_accepted, x, 0), metrics)
+        if state.loss_scale:
+            metrics["log2_loss_scale"] = Average(state.loss_scale["log2"], jnp.ones(()))
+        metrics["skipped_steps"] = Average(1.0 - is_accepted, jnp.ones(()))
 
-    @functools.cached_property
-    def _variable_shapes(self) -> Variables:
-        return jax.eval_shape(self.initial_variables)
+        # A loss that isn't finite is no fault of the scale, which only the backward pass sees.
+        scale = loss_scale.update(state.loss_scale, is_accepted, fault == int(Fault.GRADIENT))
+        kept = optax.tree.where(is_accepted, stepped, state)
+        return kept.replace(step=state.step + 1, loss_scale=scale, health=health), metrics
 
-    @functools.cached_property
-    def _labels(self) -> Tree:
-        return traverse_util.path_aware_map(
-            lambda path, _: self.task.label(tuple(map(str, path))), self._variable_shapes.params
+    def _stepped(self, state: TrainState, sums: Sums) -> tuple[TrainState, dict[str, jax.Array]]:
+        """The state if the step counts, and figures to log."""
+        weight = sums.metrics[self.task.loss_name].count
+        divisor = weight * loss_scale.factor(state.loss_scale, self.batch_size)
+        grads = optax.tree.scale(jnp.where(weight > 0, 1 / divisor, 0), sums.grads)
+        clipped, clipper, figures = self.clipper.update(grads, state.clipper)
+        updates, opt_state = self.optimizer.update(
+            clipped, state.opt_state, state.params, state.step, self.labels
         )
+        params = optax.apply_updates(state.params, updates)
+        averaged = jax.tree.map(lambda label: label.averaged, self.labels)
+        emas = {
+            name: ema.update(state.emas[name], params, state.step, averaged)
+            for name, ema in self.emas.items()
+        }
+        stats = self.task.update_stats(state.stats, sums.stats)
+
+        figures["param_norm"] = optax.tree.norm(params)
+        figures["learning_rate"] = self.optimizer.rate(state.step)
+        if self.layer_stats:
+            figures |= _norms_by_layer("grad_norm", grads) | _norms_by_layer("param_norm", params)
+            change = optax.tree.sub(params, state.params)
+            figures |= _norms_by_layer("update_norm", change)
+        moved = {"params": params, "stats": stats, "emas": emas, "opt_state": opt_state}
+        return state.replace(**moved, clipper=clipper), figures
+
+
+def build_rule(config: ConfigDict, task: Task) -> StepRule:
+    optimizer, training = config.optimizer, config.training
+    history = optimizer.clip_history if optimizer.adaptive_clip else 0
+    return StepRule(
+        task,
+        build_optimizer(config),
+        Clipper(optimizer.gradient_clip_norm, history, optimizer.clip_percentile),
+        {name: Ema(rate, optimizer.ema_warmup) for name, rate in rules.ema_rates(config).items()},
+        Guard(training.max_bad_steps, training.zero_loss),
+        training.seed,
+        training.batch_size_train,
+        training.precision,
+        training.freeze,
+        training.layer_stats,
+    )
+
+
+def _norms_by_layer(figure: str, tree: Tree) -> dict[str, jax.Array]:
+    """A layer is the dict that holds some arrays. TensorBoard groups by what is before the /."""
+    layers = collections.defaultdict(list)
+    for path, x in traverse_util.flatten_dict(tree).items():
+        layers["/".join(map(str, path[:-1] or path))].append(x)
+    return {f"layer_{figure}/{name}": optax.tree.norm(arrays) for name, arrays in layers.items()}

@@ -3,7 +3,9 @@
 import json
 import os
 import time
+import uuid
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,23 +16,29 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.image import metadata as image_metadata
 from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
 from vdm.images import png_bytes
+
+# A bucket gets each file whole whenever it has grown, so none grows large.
+_MOST_BYTES_PER_FILE = 4 * 2**20
 
 
 class TensorBoardWriter:
     """Has the methods of clu's `MetricWriter`, but can't subclass it: see `_clu`."""
 
-    def __init__(self, logdir: str | os.PathLike[str]) -> None:
-        self._logdir = os.fspath(logdir)
-        self._events = EventFileWriter(self._logdir, flush_secs=5)
+    def __init__(self, logdir: str | os.PathLike[str], name: str | None = None) -> None:
+        """`name` tells the run from others in the table of hparams."""
+        self._logdir = Path(logdir)
+        self._name = name or self._logdir.name
+        self._logdir.mkdir(parents=True, exist_ok=True)
+        self._begin_file()
 
     def start_attempt(self, step: int) -> None:
         """TensorBoard hides what an attempt started before this one wrote at `step` and later."""
         start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
-        self._events.add_event(event_pb2.Event(wall_time=time.time(), step=step, session_log=start))
+        self._write(step=step, session_log=start)
 
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
         for tag, value in scalars.items():
@@ -69,7 +77,7 @@ class TensorBoardWriter:
             for name, value in traverse_util.flatten_dict(nested, sep=".").items()
         }
         # Without an id, runs with equal values would be merged into one row.
-        self._add(0, hparams_pb(values, trial_id=os.path.basename(self._logdir)))
+        self._add(0, hparams_pb(values, trial_id=self._name))
 
     def write_summaries(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError("Raw tensors, audio and video aren't written without TensorFlow.")
@@ -77,14 +85,27 @@ class TensorBoardWriter:
     write_audios = write_videos = write_summaries
 
     def flush(self) -> None:
-        self._events.flush()
+        """Every event is handed to the system as it is written."""
 
     def close(self) -> None:
-        self._events.close()
+        self._file.close()
 
     def _add(self, step: int, summary: summary_pb2.Summary) -> None:
-        event = event_pb2.Event(wall_time=time.time(), step=int(step), summary=summary)
-        self._events.add_event(event)
+        if self._file.tell() > _MOST_BYTES_PER_FILE:
+            self._file.close()
+            self._begin_file()
+        self._write(step=int(step), summary=summary)
+
+    def _begin_file(self) -> None:
+        # TensorBoard reads the files in the order of their names.
+        name = f"events.out.tfevents.{time.time():.6f}.{uuid.uuid4().hex[:8]}"
+        self._file = (self._logdir / name).open("xb")
+        self._write(file_version="brain.Event:2")
+
+    def _write(self, **fields: Any) -> None:
+        event = event_pb2.Event(wall_time=time.time(), **fields)
+        RecordWriter(self._file).write(event.SerializeToString())
+        self._file.flush()
 
 
 def _plain(value: Any) -> Any:

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator
 
 import jax
-import numpy as np
 
 from vdm.data.source import Columns
 from vdm.tasks.task import Average
@@ -12,8 +11,8 @@ from vdm.training import devices
 from vdm.training.programs import Carry, Program
 from vdm.training.state import TrainState
 
-# Signals and progress are attended to between calls, so a call shouldn't take much longer.
-_SECONDS_PER_CALL = 10
+# A signal waits for two calls, and a preempted TPU VM has 30 s to save in.
+_SECONDS_PER_CALL = 4
 
 
 class Trainer:
@@ -22,15 +21,18 @@ class Trainer:
     Attributes:
       step: The step that the calls made so far will reach.
       finished_step: The step that the devices are known to have reached.
+      streak: The bad steps in a row up to that one.
       seconds: The time that the finished steps took, waiting for data included.
       data_seconds: The time that the host waited for batches.
     """
 
-    def __init__(self, program: Program, state: TrainState, batches: Iterator[Columns]) -> None:
+    def __init__(self, program: Program, start: Carry, batches: Iterator[Columns]) -> None:
+        """`start` is on the host."""
         self._program, self._batches = program, batches
-        self._carry = Carry(devices.replicate(state), program.no_metrics())
+        self._carry = devices.replicate(start)
         program.compile(self._carry)
-        self.first_step = self.step = self.finished_step = int(state.step)
+        self.first_step = self.step = self.finished_step = int(start.state.step)
+        self.streak = int(start.state.health.streak)
         self.seconds = self.data_seconds = 0.0
         self._running: jax.Array | None = None
         self._clock = 0.0
@@ -45,35 +47,42 @@ class Trainer:
         steps = self.finished_step - self.first_step
         return self.seconds / steps if steps else None
 
-    def advance(self, most: int) -> None:
-        """Starts one call of at most `most` steps, and waits for the call before it."""
+    @property
+    def steps_per_call(self) -> int:
+        """The most that the next call should take, by this host's clock."""
+        pace = self.seconds_per_step or _SECONDS_PER_CALL
+        return min(self._program.capacity, max(1, int(_SECONDS_PER_CALL / pace)))
+
+    def advance(self, count: int) -> None:
+        """Starts one call of `count` steps, and waits for the call before it."""
         started = time.perf_counter()
         if self._running is None:
             self._clock = started
-        pace = self.seconds_per_step or _SECONDS_PER_CALL
-        count = min(most, self._program.capacity, max(1, int(_SECONDS_PER_CALL / pace)))
         batches = [next(self._batches) for _ in range(count)]
         self.data_seconds += time.perf_counter() - started
 
-        self._carry, done = self._program(self._carry, self._program.stage(batches))
+        self._carry, streak = self._program(self._carry, self._program.stage(batches))
         self.wait()
-        self._running = done
+        self._running = streak
         self.step += count
-        if pace >= _SECONDS_PER_CALL:
+        if (self.seconds_per_step or _SECONDS_PER_CALL) >= _SECONDS_PER_CALL:
             # The pace is unknown yet, or so slow that running ahead would only delay the news.
             self.wait()
 
     def wait(self) -> None:
         if self._running is not None:
-            self._running.block_until_ready()
+            self.streak = int(devices.first(self._running.block_until_ready()))
             now = time.perf_counter()
             self.seconds += now - self._clock
             self._running, self._clock, self.finished_step = None, now, self.step
 
-    def metrics(self) -> dict[str, Average]:
-        """The sums since `reset_metrics`, on the host."""
+    def on_host(self) -> Carry:
         self.wait()
-        return jax.tree.map(np.float64, devices.first(self._carry.metrics))
+        return devices.first(self._carry)
 
-    def reset_metrics(self) -> None:
-        self._carry = self._carry._replace(metrics=self._program.no_metrics())
+    def take_metrics(self) -> dict[str, Average]:
+        """The sums since they were last taken, on the host."""
+        self.wait()
+        sums = devices.first(self._carry.metrics)
+        self._carry = self._carry._replace(metrics=devices.replicate(self._program.no_metrics()))
+        return sums

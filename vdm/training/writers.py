@@ -1,17 +1,39 @@
-"""Where a run's metrics go: the console, `metrics.jsonl` and TensorBoard."""
+"""Where a run's metrics go: the console, `metrics.jsonl`, TensorBoard, and wandb if asked."""
 
 import contextlib
+import fnmatch
 import json
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from vdm import files
+from vdm import files, storage
 from vdm.logs import log
-from vdm.training._clu import AsyncWriter, LoggingWriter, MetricWriter, MultiWriter
+from vdm.training._clu import AsyncError, AsyncWriter, LoggingWriter, MetricWriter, MultiWriter
 from vdm.training.tensorboard import TensorBoardWriter
+from vdm.training.wandb import WandbWriter
+
+# Left out of the console's rows, which would be too wide. The other writers have them.
+NOT_ON_CONSOLE = (
+    *("train_bpd_latent", "train_bpd_recon", "train_bpd_diff", "train_var0", "train_var"),
+    *("eval_var0", "eval_var", "param_norm", "clipped_share", "steps_per_sec", "data_wait_seconds"),
+    *("skipped_steps", "layer_*"),
+)
+
+
+class Curves(NamedTuple):
+    """How far a run's curves go at a checkpoint. Whatever is beyond that will be written again."""
+
+    step: int
+    logged_step: int
+    is_attended: bool
+
+    def has(self, row: Mapping[str, Any]) -> bool:
+        if row["step"] != self.step or self.is_attended:
+            return row["step"] <= self.step
+        return "epoch" in row and self.logged_step == self.step
 
 
 class _ScalarsOnly(LoggingWriter):
@@ -28,7 +50,7 @@ class CustomLoggingWriter(_ScalarsOnly):
     """Logs scalars as compact rows, under a header whenever the names change.
 
     Args:
-      hidden: Names to leave out, so that a row fits on a screen.
+      hidden: Names or patterns to leave out, so that a row fits on a screen.
     """
 
     def __init__(self, collection: str | None = None, *, hidden: Collection[str] = ()) -> None:
@@ -37,7 +59,8 @@ class CustomLoggingWriter(_ScalarsOnly):
         self._header: list[str] = []
 
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
-        row = {"step": step} | {k: v for k, v in scalars.items() if k not in self._hidden}
+        hidden = {name for pattern in self._hidden for name in fnmatch.filter(scalars, pattern)}
+        row = {"step": step} | {k: v for k, v in scalars.items() if k not in hidden}
         if list(row) != self._header:
             self._header = list(row)
             log.info("  ".join(f"{name:>8}" for name in row))
@@ -45,41 +68,75 @@ class CustomLoggingWriter(_ScalarsOnly):
 
 
 class _JsonLinesWriter(_ScalarsOnly):
+    """Keeps its file open. A job that takes the run over replaces the file, and so a last row from
+    this one can't reach it."""
+
     def __init__(self, path: Path) -> None:
         super().__init__()
-        self._path = path
+        self._file = path.open("a", encoding="utf-8", buffering=1)
 
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(files.json_line({"step": step, **scalars}) + "\n")
+        self._file.write(files.json_line({"step": step, **scalars}) + "\n")
+
+    def close(self) -> None:
+        self._file.close()
 
 
 @contextlib.contextmanager
-def run_writer(run_dir: Path, steps: range, hidden: Collection[str]) -> Iterator[MetricWriter]:
-    """All three writers. They drop what an earlier attempt wrote and `steps` will write again."""
-    metrics_file = run_dir / "metrics.jsonl"
-    events = TensorBoardWriter(run_dir)
-    events.start_attempt(steps.start + 1)
-    if metrics_file.exists():
-        _drop_repeated_rows(metrics_file, steps)
-    # One by one, since clu's MultiWriter stops closing at the first writer that fails.
-    with (
-        contextlib.closing(AsyncWriter(events)) as to_events,
-        contextlib.closing(AsyncWriter(_JsonLinesWriter(metrics_file))) as to_file,
-    ):
-        yield MultiWriter([CustomLoggingWriter(hidden=hidden), to_events, to_file])
+def run_writer(
+    folder: Path, run_dir: storage.Place, run_id: str, config: Mapping[str, Any], curves: Curves
+) -> Iterator[MetricWriter]:
+    """All of a run's writers, into `folder`, which is `run_dir` or its local mirror."""
+    metrics_file = folder / "metrics.jsonl"
+    last_rows = _cut_back(metrics_file, curves) if metrics_file.exists() else []
+    events = TensorBoardWriter(folder, run_dir.name)
+    events.start_attempt(curves.step + curves.is_attended)
+    for row in [] if curves.is_attended else last_rows:
+        scalars = {name: np.nan if x is None else x for name, x in row.items() if name != "step"}
+        events.write_scalars(curves.step, scalars)
+
+    outlets: list[Any] = [events, _JsonLinesWriter(metrics_file)]
+    if config["wandb"]["project"]:
+        outlets.append(WandbWriter(run_dir, run_id, config))
+    with contextlib.ExitStack() as stack:
+        # One by one, since clu's MultiWriter stops closing at the first writer that fails.
+        threaded = [stack.enter_context(_closed_quietly_after_a_failure(w)) for w in outlets]
+        writer = MultiWriter([CustomLoggingWriter(hidden=NOT_ON_CONSOLE), *threaded])
+        writer.write_hparams(config)
+        yield writer
 
 
-def _drop_repeated_rows(path: Path, steps: range) -> None:
-    def stays(row: dict[str, Any]) -> bool:
-        is_last_evaluation = row["step"] == steps.stop and any(k.startswith("eval_") for k in row)
-        return row["step"] <= steps.start and not is_last_evaluation
+@contextlib.contextmanager
+def _closed_quietly_after_a_failure(outlet: Any) -> Iterator[MetricWriter]:
+    """On a full disk closing fails too, and that must not hide the first message."""
+    writer = AsyncWriter(outlet)
+    try:
+        yield writer
+    except BaseException:
+        try:
+            writer.close()
+        except (OSError, AsyncError) as error:
+            log.warning(f"Couldn't write the last metrics: {storage.reason(error)}.")
+        raise
+    writer.close()
 
-    lines = path.read_text(encoding="utf-8").splitlines(keepends=True)
-    # A line without its end was cut off by a kill.
-    kept = [line for line in lines if line.endswith("\n") and stays(json.loads(line))]
-    with files.atomic(path) as temporary:
-        temporary.write_text("".join(kept), encoding="utf-8")
+
+def _cut_back(path: Path, curves: Curves) -> list[dict[str, Any]]:
+    """Drops the rows that will be written again, and returns those left at the last step."""
+    kept, last_rows = [], []
+    for line in path.read_bytes().splitlines(keepends=True):
+        if not line.endswith(b"\n"):  # cut off by a kill
+            continue
+        try:
+            row = json.loads(line)
+        except ValueError:
+            log.warning(f"Dropped a damaged line of metrics.jsonl: {line[:80]!r}")
+            continue
+        if curves.has(row):
+            kept.append(line)
+            last_rows += [row] if row["step"] == curves.step else []
+    storage.write(path, b"".join(kept))
+    return last_rows
 
 
 def _short(value: Any) -> str:

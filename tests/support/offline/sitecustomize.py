@@ -8,6 +8,8 @@ ALLOWED = os.environ.get("VDM_TEST_ALLOWED_HOST")
 
 def refuse_network(event, args):
     if event in ("socket.connect", "socket.getaddrinfo"):
+        if event == "socket.connect" and not isinstance(args[1], tuple):
+            return  # a Unix socket, such as that to wandb's own process
         host = args[1][0] if event == "socket.connect" else args[0]
         if host != ALLOWED:
             print(f"the command tried to reach {host}", file=sys.stderr, flush=True)

@@ -1,9 +1,9 @@
 import random
 import re
 
-from vdm import files
+from vdm import storage
 from vdm.config.overrides import split_overrides
-from vdm.workdir import run_name
+from vdm.runs.naming import run_name
 
 
 def name_for(*arguments, exp_name="exp_vdm"):
@@ -69,7 +69,7 @@ def test_any_text_gives_one_safe_and_distinct_name():
 
 
 def test_two_runs_in_one_second_get_a_directory_each(tmp_path):
-    assert [files.new_dir(tmp_path / "a" / "run").name for _ in range(3)] == [
+    assert [storage.new_dir(tmp_path / "a" / "run").name for _ in range(3)] == [
         "run",
         "run-2",
         "run-3",

@@ -1,0 +1,195 @@
+"""Two real processes with two devices each, on the loopback address."""
+
+import concurrent.futures
+import json
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import (
+    PARTS,
+    as_flags,
+    assert_same_bits,
+    curves,
+    finish,
+    free_port,
+    saved,
+    start,
+    steps_in,
+    toy,
+    train,
+    wait_for,
+)
+from vdm import UserError, cluster
+
+KEYS = {
+    "training.num_steps_train": 300,
+    "training.steps_per_logging": 25,
+    "training.steps_per_save": 60,
+    "training.steps_per_eval": 100,
+    "training.steps_per_sample": 150,
+    "training.batch_size_eval": 12,
+    "optimizer.learning_rate": 1e-3,
+    "optimizer.adaptive_clip": True,
+    "sample.count": 9,
+    "sample.steps": 5,
+}
+
+
+def start_both(*flags, only_second=()):
+    job = (f"--coordinator_address=127.0.0.1:{free_port()}", "--num_processes=2")
+    return [
+        start(*flags, *job, f"--process_id={i}", *only_second * i, JAX_NUM_CPU_DEVICES=2)
+        for i in range(2)
+    ]
+
+
+def finish_both(processes):
+    with concurrent.futures.ThreadPoolExecutor(2) as threads:
+        return list(threads.map(lambda process: finish(process, timeout=400), processes))
+
+
+def run_both(*flags):
+    leader, other = finish_both(start_both(*flags))
+    assert (other.code, other.stdout) == (0, ""), other.stderr + leader.stderr
+    return leader.result
+
+
+@pytest.fixture(scope="module")
+def calm(tmp_path_factory):
+    return run_both(*as_flags(toy(KEYS)), f"--workdir={tmp_path_factory.mktemp('calm')}")
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    return train(toy(KEYS), tmp_path_factory.mktemp("alone"))
+
+
+def assert_agree(run, other):
+    for ours, theirs in zip(curves(run), curves(other), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-7)
+
+
+def test_two_hosts_agree_with_one_process(calm, alone):
+    assert_agree(calm["workdir"], alone["workdir"])
+    assert calm["examples"] == 37
+    snapshots = [Path(r["workdir"], "samples/00000300.png").read_bytes() for r in (calm, alone)]
+    assert snapshots[0] == snapshots[1]
+    record = json.loads(Path(calm["workdir"], "run.json").read_text())
+    assert record["devices"] == "4 × cpu on 2 hosts"
+
+
+def test_evaluating_and_sampling_use_both_and_give_the_same(calm, main, tmp_path):
+    named = ("--trust_code", f"--checkpoint={calm['workdir']}")
+    assert run_both("--mode=eval", *named)["eval_bpd"] == calm["eval_bpd"]
+    run_both("--mode=sample", *named, f"--output={tmp_path}/both")
+    main("--mode=sample", *named, f"--output={tmp_path}/one")
+    both, one = (
+        {p.name: p.read_bytes() for p in (tmp_path / n).iterdir()} for n in ("both", "one")
+    )
+    assert both == one and len(both) == 10
+
+
+def test_preemption_and_a_killed_host_cost_nothing(calm, tmp_path):
+    # The second host is given a workdir that it must never touch.
+    flags = (*as_flags(toy(KEYS)), f"--workdir={tmp_path}/runs", "--host_timeout=8")
+    leader, other = start_both(*flags, only_second=(f"--workdir={tmp_path}/untouched",))
+    wait_for(leader, "      25 ")
+    other.terminate()
+    stopped = finish_both([leader, other])
+    assert [host.code for host in stopped] == [75, 75], stopped
+    result = json.loads(stopped[0].stdout)
+    run = result["workdir"]
+    assert steps_in(run)[-1] == result["step"] < 150
+
+    leader, other = start_both(*flags)
+    wait_for(leader, "     175 ")
+    other.kill()
+    failed, _ = finish_both([leader, other])
+    assert failed.code == 1 and "Traceback" not in failed.stderr, failed.stderr
+    assert "error: Lost process 1 of 2" in failed.stderr
+
+    assert run_both(*flags)["start_step"] in (120, 180)
+    assert_same_bits(run, calm["workdir"])
+    assert curves(run) == curves(calm["workdir"]) and not (tmp_path / "untouched").exists()
+
+
+def test_a_run_goes_from_one_process_to_two_and_back(alone, main, tmp_path):
+    def flags(steps):
+        return (*as_flags(toy(KEYS | {"training.num_steps_train": steps})), f"--workdir={tmp_path}")
+
+    run = main(*flags(100)).result["workdir"]
+    assert run_both(*flags(200))["start_step"] == 100
+    assert main(*flags(300)).result["start_step"] == 200
+    assert_agree(run, alone["workdir"])
+
+
+def test_hosts_that_differ_are_refused_together(tmp_path):
+    flags = (*as_flags(toy()), f"--workdir={tmp_path}")
+    for host in finish_both(start_both(*flags, only_second=("--config.training.seed=5",))):
+        assert host.code == 2 and "The hosts differ in training.seed." in host.stderr
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_signal_in_sampling_saves_before_the_devices_answer(tmp_path):
+    (marker := tmp_path / "busy").touch()
+    keys = {"sample.sampler": f"{PARTS}:endless", "sample.sampler_args.marker": marker}
+    keys |= {"sample.count": 4, "training.steps_per_sample": 3}
+    leader, other = start_both(*as_flags(toy(keys)), f"--workdir={tmp_path}/runs")
+    wait_for(leader, "the sampler is running")
+    leader.terminate()
+    while not list(tmp_path.glob("runs/*/*/checkpoints/3/checkpoint.json")):
+        assert leader.poll() is None
+    marker.unlink()
+    assert [host.code for host in finish_both([leader, other])] == [75, 75]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("lost", [0, 1])
+def test_any_lost_host_ends_the_other(lost, number, tmp_path):
+    keys = KEYS | {"training.num_steps_train": 10**6}
+    both = start_both(*as_flags(toy(keys)), f"--workdir={tmp_path}", "--host_timeout=5")
+    wait_for(both[0], "     125 ")
+    both[lost].send_signal(number)
+    try:
+        left = finish(both[1 - lost], timeout=120)
+    finally:
+        both[lost].kill()
+        finish(both[lost])
+    assert left.code not in (0, 75)
+    assert f"Lost process {lost}" in left.stderr or "another task died" in left.stderr
+    (run,) = tmp_path.glob("*/*")
+    assert all(np.isfinite(x).all() for x in saved(run).values())
+
+
+SLURM = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_GPUS_ON_NODE": "4"}
+
+
+@pytest.mark.parametrize(
+    ("visible", "tasks", "gpus"),
+    [("4,5,6,7", "1(x4)", [0, 1, 2, 3]), ("2,3", "2(x2)", [0, 1]), ("0,1,2,3", "2(x2)", [1, 3])],
+)
+def test_a_slurm_task_uses_all_the_gpus_that_it_was_given(visible, tasks, gpus):
+    environment = SLURM | {"CUDA_VISIBLE_DEVICES": visible, "SLURM_STEP_TASKS_PER_NODE": tasks}
+    environment["SLURM_LOCALID"] = str(int(tasks[0]) - 1)
+    settings = cluster.settings(None, None, None, environment)
+    assert (settings["cluster_detection_method"], settings["local_device_ids"]) == ("slurm", gpus)
+
+
+def test_only_flags_or_a_scheduler_start_a_cluster():
+    assert cluster.settings(None, None, None, {"SLURM_NTASKS": "4"}) is None  # not under srun
+    assert cluster.settings(None, 1, None, SLURM) is None
+    local = cluster.settings("localhost:9", 2, 0, {})
+    assert local["cluster_detection_method"] == "deactivate"
+    assert local["coordinator_bind_address"] == "localhost:9"
+    for flags, words in [
+        (("a:1", 2, None), "need all"),
+        (("a", 2, 0), "HOST"),
+        (("a:1", 2, 2), "below"),
+    ]:
+        with pytest.raises(UserError, match=words):
+            cluster.settings(*flags, {})

@@ -1,0 +1,134 @@
+"""One attempt at a run: opens it, sets the loop going, and closes it."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from flax import serialization
+from ml_collections import ConfigDict
+
+from vdm.data.batching import training_batches
+from vdm.data.dataset import Dataset
+from vdm.errors import DivergedError, Interrupted, MachineError, Stopped
+from vdm.evaluation.evaluator import Evaluator
+from vdm.evaluation.sampling import Sampler
+from vdm.logs import log
+from vdm.loop import Loop
+from vdm.restoring import Checkpoint
+from vdm.restoring.starting import Starter
+from vdm.runs.finding import Destination
+from vdm.runs.identity import Identity
+from vdm.runs.keeper import Keeper
+from vdm.runs.opening import Start, open_run
+from vdm.training import devices, hosts, signals
+from vdm.training.diagnosis import Diagnosis
+from vdm.training.pace import Pace
+from vdm.training.programs import Carry, Program
+from vdm.training.step import StepRule
+from vdm.training.trainer import Trainer
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """Its parts have been checked, and none is compiled yet."""
+
+    config: ConfigDict
+    identity: Identity
+    dataset: Dataset
+    rule: StepRule
+    program: Program
+    flops_per_step: int
+    evaluator: Evaluator
+    sampler: Sampler | None
+
+    def run(
+        self,
+        destination: Destination,
+        checkpoint: Checkpoint | None,
+        log_into: Callable[[Path], None],
+    ) -> dict[str, Any]:
+        try:
+            with contextlib.ExitStack() as stack:
+                start, carry, keeper = self._open(stack, destination, checkpoint, log_into)
+                if start.final_evaluation is not None:
+                    result = _result_at(start, carry) | start.final_evaluation
+                else:
+                    loop = self._loop(stack, destination, start, carry, keeper)
+                    del carry  # the devices have their own copy
+                    result = loop.run()
+        except (Stopped, DivergedError):
+            hosts.barrier()  # no host may exit while the leader still writes
+            raise
+        hosts.barrier()
+        return result
+
+    def _open(
+        self,
+        stack: contextlib.ExitStack,
+        destination: Destination,
+        checkpoint: Checkpoint | None,
+        log_into: Callable[[Path], None],
+    ) -> tuple[Start, Carry, Keeper]:
+        """The leader opens the run, and tells the other hosts where it takes up."""
+        blank, keeper = Carry(self.rule.shapes, self.program.no_metrics()), Keeper()
+
+        def on_leader() -> dict[str, Any]:
+            nonlocal keeper
+            starter = Starter(self.config, self.rule, self.dataset, checkpoint)
+            identity = dataclasses.replace(self.identity, origin=starter.origin())
+            first_state = functools.partial(starter.first_state, identity)
+            try:
+                start, carry, keeper = open_run(
+                    stack, destination, identity, blank, first_state, log_into
+                )
+            except OSError as error:
+                raise MachineError(f"Couldn't open the run: {error}.") from error
+            return {"start": start._asdict(), "carry": serialization.to_state_dict(carry)}
+
+        told = hosts.from_leader(on_leader)
+        return Start(**told["start"]), serialization.from_state_dict(blank, told["carry"]), keeper
+
+    def _loop(
+        self,
+        stack: contextlib.ExitStack,
+        destination: Destination,
+        start: Start,
+        carry: Carry,
+        keeper: Keeper,
+    ) -> Loop:
+        config, task, train = self.config, self.rule.task, self.dataset.splits["train"]
+        size, last_step = config.training.batch_size_train, config.training.num_steps_train
+        steps, prefetch = range(int(carry.state.step), last_step), self.program.capacity + 2
+        batches = stack.enter_context(
+            training_batches(
+                task.source, train, size, config.training.seed, steps, prefetch, hosts.part(size)
+            )
+        )
+        log.info(f"Compiling the step for {devices.describe()}")
+        make_trainer = functools.partial(Trainer, self.program, carry, batches)
+        try:
+            # Several hosts can stop only together, which the loop sees to.
+            trainer = signals.watched(make_trainer) if hosts.count() == 1 else make_trainer()
+        except Interrupted:
+            raise Stopped(_result_at(start, carry)) from None
+
+        pace = Pace(trainer, last_step, size, len(train), self.flops_per_step)
+        workdir = str(destination.workdir or "")
+        diagnosis = Diagnosis(config, start.run_dir, workdir, bool(self.identity.code))
+        slow_work = (self.evaluator, self.sampler)
+        return Loop(config, task, start, trainer, pace, *slow_work, keeper, diagnosis)
+
+
+def _result_at(start: Start, carry: Carry) -> dict[str, Any]:
+    """Of an attempt that takes no step."""
+    return {
+        "workdir": start.run_dir,
+        "start_step": int(carry.state.step),
+        "step": int(carry.state.step),
+        "train_seconds": 0.0,
+        "train_flops": 0,
+        "skipped_steps": int(carry.state.health.skipped),
+    }

@@ -1,0 +1,117 @@
+"""Finds the checkpoint that a user names."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+
+from vdm import storage
+from vdm.errors import UserError
+from vdm.logs import log
+from vdm.pretrained import original
+from vdm.restoring import exports
+from vdm.restoring.checkpoint import Checkpoint
+from vdm.runs import checkpoints, finding
+from vdm.storage import Place, PlaceLike
+from vdm.training import hosts
+
+
+def find_checkpoint(name: Checkpoint | PlaceLike, skip_damaged: bool = False) -> Checkpoint:
+    """A run (its newest step), `RUN@STEP`, `RUN@best`, a step's directory, an export, or
+    google-research/vdm's files. With `skip_damaged`, a run's newest step is one that opens."""
+    if isinstance(name, Checkpoint):
+        return name
+    path = storage.place(name)
+    try:
+        return _find(path, skip_damaged)
+    except OSError as error:
+        raise UserError(f"Can't read the checkpoint {path}: {storage.reason(error)}.") from error
+
+
+def find_on_leader(name: Checkpoint | PlaceLike, skip_damaged: bool = False) -> Checkpoint:
+    """The same checkpoint on every host, though only the leader can read its arrays."""
+    if isinstance(name, Checkpoint) or hosts.count() == 1:
+        return find_checkpoint(name, skip_damaged)
+    found: list[Checkpoint] = []
+
+    def describe() -> str:
+        found.append(find_checkpoint(name, skip_damaged))
+        return json.dumps(vars(found[0]) | {"read": None}, default=str)
+
+    fields = json.loads(hosts.from_leader(describe))
+    fields["run_dir"] = fields["run_dir"] and storage.place(fields["run_dir"])
+    return found[0] if found else Checkpoint(**fields)
+
+
+def _find(path: Place, skip_damaged: bool) -> Checkpoint:
+    run, at, step = str(path).rpartition("@")
+    if at and not path.exists() and storage.place(run).is_dir():
+        return _of_run(storage.place(run), step)
+    if checkpoints.is_whole(path):
+        return _ours(path, path.name)
+    if export := exports.find(path):
+        return export
+    if (path / "run.json").is_file() or checkpoints.saved_steps(_steps_dir(path)):
+        return _of_run(path, "", skip_damaged)
+    if file := original.find(path):
+        data = file.read_bytes()
+        read = functools.partial(original.read_arrays, data, file)
+        return Checkpoint(str(file), str(path), hashlib.sha256(data).hexdigest(), read)
+    raise UserError(f"There is no checkpoint at {path}.{_runs_below(path)}")
+
+
+def _of_run(run: Place, which: str, skip_damaged: bool = False) -> Checkpoint:
+    folder = _steps_dir(run)
+    steps = checkpoints.saved_steps(folder)
+    if not steps:
+        raise UserError(f"{run} has saved no checkpoint yet.")
+    if which == "best":
+        best = checkpoints.best_steps(checkpoints.read_reports(folder, steps))
+        if not best:
+            log.warning(f"{run} has no evaluation on validation data, so its last step counts.")
+        steps = best or steps
+    elif which:
+        if which not in map(str, steps):
+            listed = ", ".join(map(str, steps))
+            raise UserError(f"{run} has no checkpoint {which!r}. Its steps are {listed}.")
+        steps = [int(which)]
+    elif skip_damaged:
+        steps = [step for step in steps if _has_description(folder / str(step))] or steps
+    found = _ours(folder / str(steps[-1]), which)
+    return dataclasses.replace(found, name=f"{run}@{which}" if which else str(run))
+
+
+def _ours(step_dir: Place, which: str) -> Checkpoint:
+    description, run_dir = checkpoints.read_description(step_dir), step_dir.parent.parent
+    return Checkpoint(
+        location=str(step_dir),
+        name=str(step_dir),
+        id=f"{description['run_id']}@{which}",
+        read=functools.partial(checkpoints.read_arrays, step_dir),
+        config=description["config"],
+        data_fingerprint=description["data_fingerprint"],
+        code=description["code"],
+        run_dir=run_dir if (run_dir / "run.json").is_file() else None,
+        is_whole_run=not which,
+    )
+
+
+def _has_description(step_dir: Place) -> bool:
+    try:
+        checkpoints.read_description(step_dir)
+    except checkpoints.DamagedError as error:
+        log.warning(f"{error.finding}.")
+        return False
+    return True
+
+
+def _steps_dir(path: Place) -> Place:
+    return path / "checkpoints" if (path / "checkpoints").is_dir() else path
+
+
+def _runs_below(path: Place) -> str:
+    runs = [run.run_dir for run in finding.runs_in(path)]
+    runs += [path / name for name in storage.names_in(path) if (path / name / "run.json").is_file()]
+    if not runs:
+        return " Name a run's directory, an export, or google-research/vdm's checkpoints-0."
+    return f" Name one run in it, such as the newest: {max(runs, key=lambda run: run.name)}"

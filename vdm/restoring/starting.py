@@ -1,0 +1,145 @@
+"""A new run's first state: fresh, a branch of another run's, or fine-tuning some weights."""
+
+import dataclasses
+import functools
+
+import jax
+from ml_collections import ConfigDict
+
+from vdm import storage
+from vdm.data.dataset import Dataset
+from vdm.errors import UserError
+from vdm.logs import log
+from vdm.restoring.checkpoint import MODEL_KEYS, Checkpoint
+from vdm.restoring.locating import find_checkpoint
+from vdm.runs.checkpoints import Arrays, arrays_of, filled
+from vdm.runs.identity import Identity, Origin
+from vdm.tasks.task import Variables
+from vdm.training import signals
+from vdm.training.state import TrainState
+from vdm.training.step import StepRule
+
+_BRANCH, _RESTORE, _FINE_TUNE = "--checkpoint", "ckpt_restore_dir", "training.init_from"
+_MODEL = ("params", "frozen", "stats")
+
+
+@dataclasses.dataclass
+class Starter:
+    config: ConfigDict
+    rule: StepRule
+    dataset: Dataset
+    checkpoint: Checkpoint | None
+
+    def origin(self) -> Origin | None:
+        if self._named is None:
+            return None
+        how, name = self._named
+        try:
+            return Origin(how, self._source.name, self._source.id)
+        except UserError:
+            # Resuming doesn't need it. Starting does, and `first_state` then says what is wrong.
+            return Origin(how, str(storage.place(name)), None)
+
+    def first_state(self, identity: Identity) -> tuple[TrainState, str | None]:
+        """The state on the host, and the checkpoint that it came from."""
+        if self._named is None:
+            return self._initial_state(self._fresh_variables()), None
+        how, source = self._named[0], self._source
+        source.require_unseen(self.config.data.validation_size, self.dataset.fingerprint)
+        if how == _FINE_TUNE:
+            source.changes(dataclasses.replace(identity, data_fingerprint=None), MODEL_KEYS)
+            return self._initial_state(self._fine_tuned(source)), source.location
+        state = self._continued(source, strict=how == _BRANCH)
+        source.changes(identity)
+        if state.step > self.config.training.num_steps_train:
+            raise UserError(
+                f"{source.location} is at step {state.step}, past training.num_steps_train "
+                f"({self.config.training.num_steps_train}). Raise that to train on."
+            )
+        return state, source.location
+
+    @property
+    def _named(self) -> tuple[str, str] | None:
+        """How a checkpoint was named, and as what."""
+        if self.checkpoint is not None:
+            return _BRANCH, self.checkpoint.name
+        if self.config.ckpt_restore_dir not in ("None", ""):
+            return _RESTORE, self.config.ckpt_restore_dir
+        init_from = self.config.training.init_from
+        return (_FINE_TUNE, init_from) if init_from else None
+
+    @functools.cached_property
+    def _source(self) -> Checkpoint:
+        assert self._named is not None
+        return self.checkpoint or find_checkpoint(self._named[1])
+
+    def _continued(self, source: Checkpoint, strict: bool) -> TrainState:
+        """The stored state. What it lacks, such as another optimiser's state, starts afresh."""
+        stored, shapes = source.read(), self.rule.variable_shapes
+        in_model = {path: x for path, x in stored.items() if path[0] in _MODEL}
+        model = source.matching(in_model, arrays_of(shapes), strict)
+        is_complete = len(model) == len(arrays_of(shapes))
+        variables = filled(shapes if is_complete else self._fresh_variables(), model)
+        if source.only_weights:
+            log.warning(f"{source.location} holds weights alone, so training starts at step 0.")
+            return self._initial_state(variables)
+
+        optimizer = source.config["optimizer"]["name"] if source.config else "adamw"
+        is_same_optimizer = _last_part(optimizer) == _last_part(self.config.optimizer.name)
+        wanted = arrays_of(self.rule.shapes)
+        carried = {
+            path: stored[path].astype(spec.dtype)
+            for path, spec in wanted.items()
+            if path in stored and stored[path].shape == spec.shape
+            if path[0] != "health" and (path[0] != "opt_state" or is_same_optimizer)
+        }
+        anew = {"/".join(path[: 1 + (path[0] == "emas")]) for path in wanted.keys() - carried}
+        if is_complete and (anew := anew - {"health"}):
+            log.warning(f"These parts of the state start afresh: {', '.join(sorted(anew))}.")
+        return filled(self._initial_state(variables), carried)
+
+    def _fine_tuned(self, source: Checkpoint) -> Variables:
+        which = self.config.training.init_weights
+        stored, _ = source.model((source.only_weights or "ema") if which == "auto" else which)
+        wanted = arrays_of(self.rule.variable_shapes)
+        loaded = {
+            path: stored[path].astype(spec.dtype)
+            for path, spec in wanted.items()
+            if path in stored and stored[path].shape == spec.shape
+        }
+        if not any(path[0] == "params" for path in loaded):
+            raise UserError(
+                f"No parameter of {source.location} has the name and shape of one in this model. "
+                "Set the model's keys to those that it was trained with."
+            )
+        report = f"Loaded {len(loaded)} of the model's {len(wanted)} arrays from {source.location}."
+        if unmatched := _unmatched(stored, wanted, loaded):
+            log.warning("\n  ".join([f"{report} These didn't match:", *unmatched]))
+        else:
+            log.info(report)
+        return filled(self._fresh_variables(), loaded)
+
+    def _fresh_variables(self) -> Variables:
+        def make() -> Variables:
+            variables = jax.jit(self.rule.initial_variables)()
+            return jax.device_get(self.rule.task.prepare(variables, self.dataset.splits["train"]))
+
+        return signals.watched(make)
+
+    def _initial_state(self, variables: Variables) -> TrainState:
+        return signals.watched(lambda: jax.device_get(jax.jit(self.rule.initial_state)(variables)))
+
+
+def _unmatched(stored: Arrays, wanted: Arrays, loaded: Arrays) -> list[str]:
+    def fate(path: tuple[str, ...]) -> str:
+        if path not in wanted:
+            return "only in the checkpoint, and left out"
+        if path not in stored:
+            return "only in the model, and starts afresh"
+        return f"{stored[path].shape} there and {wanted[path].shape} here, and starts afresh"
+
+    return [f"{'/'.join(path)}: {fate(path)}" for path in sorted({*stored, *wanted} - {*loaded})]
+
+
+def _last_part(name: str) -> str:
+    return name.rpartition(":")[2]

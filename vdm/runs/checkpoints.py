@@ -1,0 +1,153 @@
+"""A checkpoint's files, which docs/formats.md describes.
+
+The description is written last and removed first. So a checkpoint is whole or absent, without a
+rename; and its checksums tell damage from a failure to read.
+"""
+
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from flax import serialization, traverse_util
+
+from vdm import files, storage
+from vdm.errors import UserError
+from vdm.logs import log
+from vdm.storage import Place
+
+FORMAT_VERSION = 1
+_DESCRIPTION, _REPORT = "checkpoint.json", "report.json"
+
+Arrays = dict[tuple[str, ...], Any]  # by path, such as ("emas", "ema", "gamma", "w")
+Report = Mapping[str, Any]  # is_final, and of an evaluation at that step: subject, scalars, score
+
+
+class DamagedError(UserError):
+    def __init__(self, step_dir: Place, reason: str) -> None:
+        self.finding = f"The checkpoint {step_dir} is damaged: {reason}"
+        super().__init__(f"{self.finding}. Name an earlier one as RUN@STEP.")
+
+
+def arrays_of(state: Any) -> Arrays:
+    return traverse_util.flatten_dict(serialization.to_state_dict(state))
+
+
+def filled(target: Any, arrays: Arrays) -> Any:
+    """`target` with the arrays at these paths replaced."""
+    tree = serialization.to_state_dict(target)
+    merged = traverse_util.flatten_dict(tree, keep_empty_nodes=True) | arrays
+    return serialization.from_state_dict(target, traverse_util.unflatten_dict(merged))
+
+
+def write(
+    step_dir: Place, arrays: Arrays, facts: Mapping[str, Any], before_commit: Callable[[], None]
+) -> None:
+    with storage.for_writing(step_dir) as local, _orbax() as writer:
+        writer.save(local / "state", traverse_util.unflatten_dict(arrays))
+        listing = {name: _measure(local / name) for name in storage.files_below(local)}
+        for name in listing:
+            files.flush_to_disk(local / name)
+    before_commit()
+    description = {"format_version": FORMAT_VERSION, **facts, "files": listing}
+    storage.write_json(step_dir / _DESCRIPTION, description)
+
+
+def remove(step_dir: Place) -> None:
+    (step_dir / _DESCRIPTION).unlink(missing_ok=True)
+    storage.remove_dir(step_dir)
+
+
+def is_whole(step_dir: Place) -> bool:
+    return (step_dir / _DESCRIPTION).is_file()
+
+
+def begun_steps(folder: Place) -> list[int]:
+    return sorted(int(name) for name in storage.names_in(folder) if name.isdecimal())
+
+
+def saved_steps(folder: Place) -> list[int]:
+    return [step for step in begun_steps(folder) if is_whole(folder / str(step))]
+
+
+def read_description(step_dir: Place) -> dict[str, Any]:
+    try:
+        description = storage.read_json(step_dir / _DESCRIPTION)
+        version = description["format_version"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise DamagedError(step_dir, f"{_DESCRIPTION} can't be parsed") from error
+    require_readable(step_dir, version, FORMAT_VERSION)
+    return description
+
+
+def require_readable(what: Place, version: int, newest: int) -> None:
+    if version > newest:
+        raise UserError(
+            f"{what} has format {version}, and this release reads up to {newest}. Update vdm."
+        )
+
+
+def read_arrays(step_dir: Place) -> Arrays:
+    listing = read_description(step_dir)["files"]
+    with storage.for_reading(step_dir) as local, _orbax() as reader:
+        for name, expected in listing.items():
+            if not (local / name).is_file():
+                raise DamagedError(step_dir, f"{name} is missing")
+            found = _measure(local / name)
+            if found["bytes"] != expected["bytes"]:
+                sizes = f"{found['bytes']:,} of its {expected['bytes']:,} bytes"
+                raise DamagedError(step_dir, f"{name} has {sizes}")
+            if found != expected:
+                raise DamagedError(step_dir, f"{name} has changed")
+        tree = reader.restore(local / "state")
+    return {path: np.asarray(x) for path, x in traverse_util.flatten_dict(tree).items()}
+
+
+def write_report(step_dir: Place, report: Report) -> None:
+    storage.write_json(step_dir / _REPORT, report)
+
+
+def read_reports(folder: Place, steps: list[int]) -> dict[int, Report]:
+    """Of those checkpoints after which all that was due at their step has been done and written."""
+    reports = {}
+    for step in steps:
+        if (path := folder / str(step) / _REPORT).is_file():
+            try:
+                reports[step] = storage.read_json(path)
+            except ValueError:
+                log.warning(f"{path} is damaged, so that step's evaluation is unknown.")
+    return reports
+
+
+def best_steps(reports: Mapping[int, Report]) -> list[int]:
+    """The best on validation data for each way of evaluating, whose scores can't be compared. The
+    last is of the newest way."""
+    best: dict[str, int] = {}
+    for step, report in sorted(reports.items()):
+        if report.get("score") is not None:
+            way = repr(sorted(report["subject"].items()))
+            rival = best.pop(way, step)
+            best[way] = step if report["score"] < reports[rival]["score"] else rival
+    return list(best.values())
+
+
+def _measure(path: Path) -> dict[str, int]:
+    size = checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            size, checksum = size + len(block), zlib.crc32(block, checksum)
+    return {"bytes": size, "crc32": checksum}
+
+
+def _orbax() -> ocp.Checkpointer:
+    """For this host alone: it waits for no other, and renames nothing."""
+    us = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=us, active_processes={us})
+    return ocp.Checkpointer(
+        ocp.PyTreeCheckpointHandler(multiprocessing_options=alone),
+        multiprocessing_options=alone,
+        temporary_path_class=ocp.path.atomicity.CommitFileTemporaryPath,
+    )

@@ -1,0 +1,112 @@
+"""What makes two runs the same: the keys that change the weights, the data and the user's code."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from vdm import plugins
+from vdm.config import rules
+from vdm.config.keys import Key
+from vdm.config.loading import flatten
+from vdm.errors import UserError
+from vdm.training import hosts
+
+# Paths. What they lead to is compared, as a run's origin.
+_STARTING_POINTS = ("ckpt_restore_dir", "training.init_from")
+
+
+class Difference(NamedTuple):
+    key: str
+    what: str
+    how: str
+
+    def __str__(self) -> str:
+        return f"{self.what} {self.how}"
+
+
+class Origin(NamedTuple):
+    """The checkpoint that a run starts from. `id` outlasts a move, and is None if it is gone."""
+
+    how: str
+    name: str
+    id: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    config: Mapping[str, Any]
+    schema: Mapping[str, Key]
+    code: Mapping[str, str]  # hashes, by key
+    data_fingerprint: str | None
+    origin: Origin | None = None
+
+    def differences(
+        self, config: Mapping[str, Any], code: Mapping[str, str], data_fingerprint: str | None
+    ) -> list[Difference]:
+        """From an earlier run or checkpoint, its origin aside."""
+        before, now = _deciding(config, self.schema), _deciding(self.config, self.schema)
+        if "training.num_steps_train" not in before.keys() & now.keys():
+            before["training.num_steps_train"] = now["training.num_steps_train"] = None
+        found = [
+            Difference(key, key, f"was {before.get(key)!r} and is {now.get(key)!r}")
+            for key in before | now
+            if before.get(key) != now.get(key)
+        ]
+        found += [
+            Difference(key, f"the file that {key} names", "was edited")
+            for key, digest in self.code.items()
+            if key in now and before[key] == now[key] and code.get(key) != digest
+        ]
+        if self.data_fingerprint not in (None, data_fingerprint):
+            found.append(Difference("", "the data", "is different"))
+        return found
+
+    def origin_differences(self, earlier: Origin | None) -> list[Difference]:
+        ours = self.origin
+        if ours and earlier:
+            is_same = ours.id == earlier.id if ours.id else ours.name == earlier.name
+            if is_same and ours.how == earlier.how:
+                return []
+            if ours.name == earlier.name:
+                return [Difference(ours.how, ours.how, f"names {ours.name}, which has changed")]
+        if (either := ours or earlier) is None:
+            return []
+        before, now = (origin.name if origin else "unset" for origin in (earlier, ours))
+        return [Difference(either.how, either.how, f"was {before} and is {now}")]
+
+    def require_same_on_all_hosts(self) -> None:
+        """Hosts that differ would each treat their part in their own way, or wait for ever."""
+        ours = {
+            name: json.dumps(value)
+            for name, value in flatten(self.config, self.schema).items()
+            if not (self.schema[name].is_path or name in self.code)
+        }
+        ours |= {f"the file that {key} names": digest for key, digest in self.code.items()}
+        ours["the data"] = str(self.data_fingerprint)
+        leaders = sorted(hosts.broadcast(ours).items())
+        differs = hosts.most([ours.get(name) != value for name, value in leaders])
+        if names := [name for (name, _), is_odd in zip(leaders, differs, strict=True) if is_odd]:
+            raise UserError(f"The hosts differ in {', '.join(names)}. All need the same.")
+
+
+def _deciding(config: Mapping[str, Any], schema: Mapping[str, Key]) -> dict[str, Any]:
+    """The values that decide the weights. A key that came after `config` has its default."""
+    given = flatten(config, schema, skip_unknown=True)
+    values: dict[str, Any] = {}
+    for name, key in schema.items():
+        value = given.get(name, key.default)
+        if not key.changes_weights or name in _STARTING_POINTS:
+            continue
+        if key.members:
+            entries = {part: member.default for part, member in key.members.items()} | value
+            values |= {f"{name}.{part}": entry for part, entry in entries.items()}
+        elif key.is_part and plugins.is_user_code(value):
+            values[name] = f"….py:{plugins.split(value)[1]}"  # the file counts by its content
+        else:
+            values[name] = value
+    course = rules.lr_schedule(values["optimizer.lr_schedule"], values.pop("optimizer.lr_decay"))
+    values["optimizer.lr_schedule"] = course
+    if course == "constant":
+        del values["training.num_steps_train"]
+    return json.loads(json.dumps(values))  # as it reads back from a file

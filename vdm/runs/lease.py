@@ -1,0 +1,152 @@
+"""Keeps two jobs out of one run, with neither locks nor renames, which buckets don't have.
+
+A job writes a file of its own into `lease/`, and holds the run if it then sees no other there. It
+rewrites that file as a sign of life. Another machine's file counts as dead once it has been watched
+and hasn't changed, so no two clocks are compared.
+"""
+
+import contextlib
+import json
+import os
+import random
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from vdm import storage
+from vdm.errors import Interrupted, MachineError, UserError
+from vdm.logs import log
+from vdm.storage import Place
+from vdm.training import signals
+
+_SIGNS_PER_LEASE = 6
+_SECONDS_BETWEEN_LOOKS = 0.5
+
+
+class Lease:
+    def __init__(self, run_dir: Place, seconds: float) -> None:
+        self._run_dir, self._folder = run_dir, run_dir / "lease"
+        self._file = self._folder / f"{uuid.uuid4().hex}.json"
+        self._holder: dict[str, Any] = {**_this_process(), "run": str(run_dir), "seconds": seconds}
+        self._seconds, self._renewed = seconds, time.time()
+        self._is_lost = False
+
+    def check(self) -> None:
+        """Cheap, unless this job has been silent for so long that it may be taken for dead."""
+        if self._is_lost or time.time() - self._renewed > self._seconds / 2:
+            self.verify()
+
+    def verify(self) -> None:
+        if not (self._is_lost or self._is_alone()):
+            time.sleep(_SECONDS_BETWEEN_LOOKS)  # a job that started along with us gives way
+            self._is_lost = not self._is_alone()
+        if self._is_lost:
+            raise MachineError(
+                f"This job no longer holds {self._run_dir}, and stops without saving. The run was "
+                "moved or deleted, or another job took it over while this one gave no sign of life."
+            )
+
+    def _is_alone(self) -> bool:
+        return storage.names_in(self._folder) == [self._file.name]
+
+    def _take(self) -> None:
+        while True:
+            for name in storage.names_in(self._folder):
+                self._outlive(self._folder / name)
+            self._renew()
+            if self._is_alone():
+                return
+            self._file.unlink(missing_ok=True)
+            time.sleep(random.SystemRandom().uniform(0, _SECONDS_BETWEEN_LOOKS))
+
+    def _outlive(self, file: Place) -> None:
+        """Removes another job's file, unless that job is alive."""
+        first = _read(file)
+        holder: dict[str, Any] = self._holder | {
+            "machine": None,
+            "host": "another machine",
+            "pid": "?",
+        }
+        with contextlib.suppress(ValueError):  # a file that a power cut left empty
+            holder |= json.loads(first or "{}")
+        who = f"process {holder['pid']} on {holder['host']}"
+        refusal = UserError(
+            f"Another job is training {self._run_dir}: {who}. Stop that one first, or add --fresh "
+            "to start a second run."
+        )
+        is_here = holder["machine"] == self._holder["machine"]
+        started = _start_of(holder["pid"]) if is_here else None
+        # A copy of a live run has a copy of its lease, which will not change.
+        if started == holder["started"] and holder["run"] == self._holder["run"]:
+            raise refusal
+        if first is not None and (started is not None or not is_here):
+            log.info(f"Waiting up to {holder['seconds']:g} s to see whether {who} is still alive")
+            deadline = time.monotonic() + holder["seconds"]
+            while time.monotonic() < deadline and (now := _read(file)) is not None:
+                if now != first:
+                    raise refusal
+                if signals.is_requested():
+                    raise Interrupted
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+        file.unlink(missing_ok=True)
+
+    def _renew(self) -> None:
+        now = time.time()
+        storage.write_json(self._file, {**self._holder, "renewed": now})
+        self._renewed = now
+
+    def _keep_alive(self, released: threading.Event) -> None:
+        while not released.wait(self._seconds / _SIGNS_PER_LEASE):
+            try:
+                self.verify()
+                self._renew()
+            except MachineError:
+                return  # the next `check` raises it again
+            except OSError as error:
+                log.warning(f"Couldn't renew the run's lease: {storage.reason(error)}.")
+
+
+@contextlib.contextmanager
+def held(run_dir: Place, seconds: float) -> Iterator[Lease]:
+    lease, released = Lease(run_dir, seconds), threading.Event()
+    lease._take()
+    thread = threading.Thread(target=lease._keep_alive, args=(released,), daemon=True)
+    thread.start()
+    try:
+        yield lease
+    finally:
+        released.set()
+        thread.join()
+        lease._file.unlink(missing_ok=True)
+
+
+def _read(file: Place) -> bytes | None:
+    try:
+        return file.read_bytes()
+    except FileNotFoundError:
+        return None
+
+
+def _start_of(pid: int) -> float | None:
+    """When that process of this machine started, unless it has ended."""
+    try:
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time()
+    except psutil.NoSuchProcess:
+        return None
+
+
+def _this_process() -> dict[str, Any]:
+    host = socket.gethostname()
+    machine = [host]
+    # Containers may share a name, and yet not see each other's processes.
+    if (namespace := Path("/proc/self/ns/pid")).is_symlink():
+        machine += [os.readlink(namespace), Path("/proc/sys/kernel/random/boot_id").read_text()]
+    pid = os.getpid()
+    return {"host": host, "machine": " ".join(machine), "pid": pid, "started": _start_of(pid)}

@@ -1,0 +1,50 @@
+"""Reads where a run had got to. Only the holder of its lease may, since this tidies up."""
+
+from typing import NamedTuple
+
+from vdm import storage
+from vdm.errors import UserError
+from vdm.logs import log
+from vdm.runs import checkpoints
+from vdm.runs.checkpoints import Arrays, DamagedError, Report
+from vdm.storage import Place
+
+
+class Saved(NamedTuple):
+    step: int
+    arrays: Arrays
+    logged_step: int  # of the last row of training metrics
+    report: Report | None
+
+
+def newest_checkpoint(run_dir: Place) -> Saved | None:
+    """The newest that is sound. Later ones are moved aside, and unfinished ones removed."""
+    folder = run_dir / "checkpoints"
+    whole = checkpoints.saved_steps(folder)
+    saved, damaged = None, {}
+    for step in reversed(whole):
+        try:
+            saved = _read(folder, step)
+            break
+        except DamagedError as error:
+            damaged[step] = error.finding
+    if damaged and saved is None:
+        raise UserError(
+            f"{damaged[whole[-1]]}, and the run has no sound one. If it was copied, copy it again. "
+            "--fresh starts a new run."
+        )
+
+    for step in set(checkpoints.begun_steps(folder)) - set(whole):
+        log.info(f"Removing the unfinished checkpoint of step {step}")
+        checkpoints.remove(folder / str(step))
+    for step, finding in damaged.items():
+        aside = storage.new_dir(run_dir / "damaged" / str(step))
+        storage.move_dir(folder / str(step), aside)
+        log.warning(f"{finding}. It was moved to {aside}, and an earlier one is used.")
+    return saved
+
+
+def _read(folder: Place, step: int) -> Saved:
+    logged_step = checkpoints.read_description(folder / str(step))["logged_step"]
+    arrays = checkpoints.read_arrays(folder / str(step))
+    return Saved(step, arrays, logged_step, checkpoints.read_reports(folder, [step]).get(step))
