@@ -165,6 +165,7 @@ MISTAKES = [
     ("--config.training.precision=bf16", "Did you mean bfloat16?"),
     ("--config.optimizer.name=adamm", "Did you mean adam"),
     ("--config.weights=ema_0.9", "must be one of raw, ema"),
+    ("--checkpoint=RUN --config.training.init_from=OTHER", "init_from would be ignored"),
     ("--num_processes=2", "need all of --coordinator_address"),
     ("--config=configs/cifar.py", "Did you mean cifar10?"),
     ("--config=imagenet32", "train_32x32.tar"),
@@ -189,7 +190,7 @@ def test_a_mistake_gets_one_message_before_compiling(
     flag, words, main, compiled, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(ROOT)
-    assert_one_message(main(f"--workdir={tmp_path / 'runs'}", flag), words)
+    assert_one_message(main(f"--workdir={tmp_path / 'runs'}", *re.split(" (?=--)", flag)), words)
     assert compiled == [] and os.listdir(tmp_path) == []
 
 

@@ -34,4 +34,4 @@ def test_links_lead_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists()
         if anchor:
-            assert f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower()
+            assert f"#-{anchor}\n" in target.read_text().lower().replace(" ", "-")

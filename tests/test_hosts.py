@@ -23,6 +23,7 @@ from tests.support import (
     wait_for,
 )
 from vdm import UserError, cluster
+from vdm.runs import checkpoints
 
 KEYS = {
     "training.num_steps_train": 300,
@@ -110,8 +111,9 @@ def test_preemption_and_a_killed_host_cost_nothing(calm, tmp_path):
     failed, _ = finish_both([leader, other])
     assert failed.code == 1 and "Traceback" not in failed.stderr, failed.stderr
     assert "error: Lost process 1 of 2" in failed.stderr
+    whole = checkpoints.saved_steps(Path(run, "checkpoints"))
 
-    assert run_both(*flags)["start_step"] in (120, 180)
+    assert run_both(*flags)["start_step"] == max(step for step in whole if step >= 120)
     assert_same_bits(run, calm["workdir"])
     assert curves(run) == curves(calm["workdir"]) and not (tmp_path / "untouched").exists()
 

@@ -1,5 +1,6 @@
 import json
 import signal
+import threading
 
 import pytest
 
@@ -71,12 +72,13 @@ def test_a_signal_does_not_wait_for_the_sampler(main, tmp_path):
 
 
 def test_a_signal_in_evaluation_saves_and_the_evaluation_is_made_up(tmp_path):
-    signals = []
+    signals, has_stopped = [], threading.Event()
 
     class Signalling(parts.Regression):
         def loss(self, variables, batch, context):
             if is_armed and not context.training and self.config.training.steps_per_eval == 3:
                 signals.append(signal.raise_signal(signal.SIGTERM))
+                has_stopped.wait(60)
             return super().loss(variables, batch, context)
 
     config = regression({"training.steps_per_eval": 3, "training.steps_per_logging": 3})
@@ -86,6 +88,7 @@ def test_a_signal_in_evaluation_saves_and_the_evaluation_is_made_up(tmp_path):
     experiment._job = lambda: job
     with pytest.raises(KeyboardInterrupt, match="at step 3"):
         experiment.train_and_evaluate(tmp_path / "run")
+    has_stopped.set()
     assert signals and len(curves(tmp_path / "run")) == 1
 
     is_armed = False

@@ -79,8 +79,12 @@ class BucketPath:
             blob.upload_from_filename(str(file))
 
     def unlink(self, missing_ok: bool = False) -> None:
-        with contextlib.suppress(*[FileNotFoundError] * missing_ok), self._blob() as blob:
-            blob.delete()
+        try:
+            with self._blob() as blob:
+                blob.delete()
+        except FileNotFoundError:
+            if not missing_ok:
+                raise
 
     @property
     def _prefix(self) -> str:

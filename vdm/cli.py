@@ -31,7 +31,7 @@ def run() -> NoReturn:
     # Libraries in C, such as gloo, print on stdout too. The result keeps the real one to itself.
     sys.stdout = open(os.dup(1), "w", encoding="utf-8")  # noqa: SIM115
     os.dup2(2, 1)
-    sys.excepthook = _show_uncaught
+    sys.unraisablehook = _show_unraisable
     with signals.handled() as received:
         try:
             exit_code = main(sys.argv[1:])
@@ -120,7 +120,7 @@ def _request(options: FlagValues, overrides: Overrides) -> "Request":
     if options.checkpoint:
         from vdm.restoring import find_on_leader
 
-        checkpoint = find_on_leader(options.checkpoint, skip_damaged=options.mode == "train")
+        checkpoint = find_on_leader(options.checkpoint, for_training=options.mode == "train")
         config = checkpoint.config_with(options.config, overrides, options.trust_code)
         source = options.config or (
             checkpoint.run_dir.parent.name + ".py" if checkpoint.run_dir else "checkpoint"
@@ -143,10 +143,10 @@ def _keep_compiled_code() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
-def _show_uncaught(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+def _show_unraisable(event: Any) -> None:
     """When a save fails, which has its own message, orbax leaves one of these for every array."""
-    if not (kind is RuntimeError and error.args == ("Event loop is closed",)):
-        sys.__excepthook__(kind, error, trace)
+    if repr(event.exc_value) != "RuntimeError('Event loop is closed')":
+        sys.__unraisablehook__(event)
 
 
 def _report(message: str, exit_code: int) -> int:

@@ -66,6 +66,12 @@ def parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, Overrides]:
         raise UserError(f"--mode={options.mode} needs --checkpoint=RUN.")
     if options.mode == "train" and options.output:
         raise UserError("--output is for the other modes. Training writes into --workdir.")
+    for key in overrides.keys() & {"training.init_from", "ckpt_restore_dir"}:
+        if options.mode == "train" and options.checkpoint:
+            raise UserError(
+                f"--checkpoint continues that run's state, so {key} would be ignored. Give the "
+                "config with --config in its place."
+            )
     return options, overrides
 
 

@@ -37,8 +37,11 @@ class _ToFile(logging.FileHandler):
         log.warning(f"{Path(self.baseFilename).name} ends here: {sys.exception()}")
 
     def close(self) -> None:
-        with contextlib.suppress(*[OSError] * bool(self.filters)):  # the same failure again
+        try:
             super().close()
+        except OSError:
+            if not self.filters:  # or it is the same failure again
+                raise
 
 
 class _ToParent(logging.Handler):

@@ -172,3 +172,31 @@ def test_a_branch_starts_afresh_only_what_it_has_no_state_for(run, main, tmp_pat
         old["params/bias"],
     )
     assert old["opt_state/0/mu/bias"] != 0 == new["opt_state/0/mu/bias"]
+
+
+def test_more_steps_pass_over_a_short_trial_and_a_stale_copy(run, tmp_path):
+    long = run().result["workdir"]
+    shutil.copytree(long, tmp_path / "runs" / "backup" / "copy")
+    shutil.rmtree(tmp_path / "runs" / "backup" / "copy" / "checkpoints")
+    assert run({"training.num_steps_train": 1}).result["workdir"] != long
+    assert run().result["workdir"] == run({"training.num_steps_train": 6}).result["workdir"] == long
+
+    fresh = run({"training.num_steps_train": 2}, "--fresh").result["workdir"]
+    assert run({"training.num_steps_train": 8}).result["workdir"] == fresh
+
+
+def test_a_branchs_command_means_it_without_fresh_and_once_its_step_is_gone(run, main, tmp_path):
+    parent = run({"training.steps_per_save": 2}).result["workdir"]
+    flags = ("--trust_code", f"--workdir={tmp_path}/runs", "--config.training.num_steps_train=5")
+    for name, first in ((parent, ["--fresh"]), (f"{parent}@2", [])):
+        branch = main(*flags, f"--checkpoint={name}", *first).result["workdir"]
+        if not first:
+            shutil.rmtree(Path(parent, "checkpoints", "2"))
+        assert main(*flags, f"--checkpoint={name}").result["workdir"] == branch != parent
+    assert "no checkpoint '3'. Its steps are 4." in main(*flags, f"--checkpoint={parent}@3").stderr
+
+
+def test_a_run_given_as_the_workdir_is_resumed_and_never_nested_in(run):
+    first = run().result["workdir"]
+    assert run({"training.num_steps_train": 5}, workdir=first).result["workdir"] == first
+    assert "is itself a run" in run({"training.seed": 9}, workdir=first).stderr

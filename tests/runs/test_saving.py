@@ -11,6 +11,7 @@ import pytest
 
 import vdm
 from tests.support import (
+    PARTS,
     ROOT,
     as_flags,
     assert_same_bits,
@@ -65,6 +66,7 @@ DAMAGES = {
     "50 of its": lambda step_dir: largest_file(step_dir).write_bytes(b"x" * 50),
     "has changed": lambda step_dir: flip_a_bit(largest_file(step_dir)),
     "is missing": lambda step_dir: largest_file(step_dir).unlink(),
+    "checkpoint.json is missing": lambda step_dir: (step_dir / "checkpoint.json").unlink(),
     "can't be parsed": lambda step_dir: (step_dir / "checkpoint.json").write_text('{"form'),
 }
 
@@ -74,7 +76,7 @@ def test_a_damaged_checkpoint_is_moved_aside_and_costs_nothing(words, run, whole
     DAMAGES[words](run / "checkpoints" / "12")
     finished = main(*as_flags(toy(TWELVE)), f"--workdir={run.parents[1]}")
     assert "checkpoints/12 is damaged" in finished.stderr and words in finished.stderr
-    assert finished.result["start_step"] == 8 and (run / "damaged/12/checkpoint.json").exists()
+    assert finished.result["start_step"] == 8 and (run / "damaged/12/state").exists()
     assert_same_bits(run, whole)
     assert curves(run) == curves(whole)
 
@@ -85,9 +87,10 @@ def test_naming_the_run_also_gets_past_a_damaged_checkpoint(run, whole, main):
     assert_same_bits(run, whole)
 
 
-def test_a_run_with_no_sound_checkpoint_is_left_as_it_is(run):
+@pytest.mark.parametrize("words", ["is missing", "checkpoint.json is missing"])
+def test_a_run_with_no_sound_checkpoint_is_left_as_it_is(words, run):
     for step in steps_in(run):
-        DAMAGES["is missing"](run / "checkpoints" / str(step))
+        DAMAGES[words](run / "checkpoints" / str(step))
     rows = metrics(run)
     with pytest.raises(vdm.UserError, match="no sound one"):
         train(toy(TWELVE), run)
@@ -95,7 +98,8 @@ def test_a_run_with_no_sound_checkpoint_is_left_as_it_is(run):
 
 
 def test_what_was_due_after_a_save_is_done_once_on_resuming(run, whole):
-    (run / "checkpoints" / "12" / "checkpoint.json").unlink()  # killed inside that save
+    for name in ("checkpoint.json", "report.json"):  # killed inside that save
+        (run / "checkpoints" / "12" / name).unlink()
     (run / "checkpoints" / "8" / "report.json").unlink()
     (run / "samples" / "00000008.png").unlink()
     with (run / "metrics.jsonl").open("a") as file:
@@ -140,6 +144,8 @@ def test_the_newest_the_best_and_every_nth_are_kept(tmp_path):
     best = min(scores, key=scores.get)
     assert best < 5 and steps_in(tmp_path) == [best, 6, 7]
     assert vdm.load(f"{tmp_path}@best", trust_code=True).step == best
+    train(regression(changes | {"training.num_steps_train": 8, "training.keep_every": 0}), tmp_path)
+    assert 6 in steps_in(tmp_path)
 
 
 def test_the_test_split_never_chooses(whole, caplog):
@@ -192,9 +198,14 @@ def test_a_row_that_cannot_be_written_stops_the_run_before_the_next_save(tmp_pat
     assert not (tmp_path / "checkpoints").exists()
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.slow)])
-def test_a_run_that_is_killed_again_and_again_ends_the_same(kills):
-    script = [sys.executable, ROOT / "scripts/check-resume", f"--kills={kills}"]
+QUICK = (f"--config.model.network={PARTS}:Tiny", "--config.training.precision=float32")
+
+
+@pytest.mark.parametrize(
+    ("kills", "flags"), [(3, QUICK), pytest.param(20, (), marks=pytest.mark.slow)]
+)
+def test_a_run_that_is_killed_again_and_again_ends_the_same(kills, flags):
+    script = [sys.executable, ROOT / "scripts/check-resume", f"--kills={kills}", *flags]
     checked = subprocess.run(script, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stderr
     assert json.loads(checked.stdout)["inside_saves"] >= kills // 5

@@ -144,7 +144,9 @@ def test_many_bad_steps_stop_the_run_with_a_command_that_works(main, tmp_path):
     _, *branch = shlex.split(finished.stderr.splitlines()[-1])
     good = max(step for step in steps_in(run) if step < first_bad)
     assert branch[0] == f"--checkpoint={run}@{good}" and first_bad - good <= 10
-    assert "--config.optimizer.learning_rate=0.15" in branch
+    assert {"--config.optimizer.learning_rate=0.15", "--config.training.num_steps_train=200"} < {
+        *branch
+    }
     result = main(*branch, "--config.training.num_steps_train", good + 3).result
     assert result["start_step"] == good and result["workdir"] != str(run)
 

@@ -37,6 +37,7 @@ def plan_draws(examples: int, repeats: int) -> Draws:
     return Draws(*np.concatenate(blocks, axis=1))
 
 
+@np.errstate(invalid="ignore")  # a loss that isn't finite shows in the result
 def estimate(scores: Mapping[str, Average], draws: Draws, loss_name: str) -> Estimate:
     """Each example's draws are averaged first, so that every example counts equally."""
     times = np.zeros(draws.group.max() + 1, int)

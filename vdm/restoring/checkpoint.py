@@ -70,6 +70,8 @@ class Checkpoint:
         stored = self.read()
         raw = self.only_weights or "raw"
         prefixes = {path[1]: path[:2] for path in stored if path[0] == "emas"} | {raw: ("params",)}
+        if not any(path[0] == "params" for path in stored):
+            prefixes[weights] = ("params",)  # a model without parameters has no averages either
         if weights not in prefixes:
             raise UserError(
                 f"{self.location} has no weights {weights!r}, only {', '.join(prefixes)}."

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+from typing import NoReturn
 
 from vdm import storage
 from vdm.errors import UserError
@@ -11,31 +12,35 @@ from vdm.logs import log
 from vdm.pretrained import original
 from vdm.restoring import exports
 from vdm.restoring.checkpoint import Checkpoint
-from vdm.runs import checkpoints, finding
+from vdm.runs import checkpoints, finding, record
 from vdm.storage import Place, PlaceLike
 from vdm.training import hosts
 
 
-def find_checkpoint(name: Checkpoint | PlaceLike, skip_damaged: bool = False) -> Checkpoint:
+def find_checkpoint(name: Checkpoint | PlaceLike, for_training: bool = False) -> Checkpoint:
     """A run (its newest step), `RUN@STEP`, `RUN@best`, a step's directory, an export, or
-    google-research/vdm's files. With `skip_damaged`, a run's newest step is one that opens."""
+    google-research/vdm's files.
+
+    `for_training` overlooks what resuming can do without: a run's newest step being damaged, or
+    the step that a branch started from being gone.
+    """
     if isinstance(name, Checkpoint):
         return name
     path = storage.place(name)
     try:
-        return _find(path, skip_damaged)
+        return _find(path, for_training)
     except OSError as error:
         raise UserError(f"Can't read the checkpoint {path}: {storage.reason(error)}.") from error
 
 
-def find_on_leader(name: Checkpoint | PlaceLike, skip_damaged: bool = False) -> Checkpoint:
+def find_on_leader(name: Checkpoint | PlaceLike, for_training: bool = False) -> Checkpoint:
     """The same checkpoint on every host, though only the leader can read its arrays."""
     if isinstance(name, Checkpoint) or hosts.count() == 1:
-        return find_checkpoint(name, skip_damaged)
+        return find_checkpoint(name, for_training)
     found: list[Checkpoint] = []
 
     def describe() -> str:
-        found.append(find_checkpoint(name, skip_damaged))
+        found.append(find_checkpoint(name, for_training))
         return json.dumps(vars(found[0]) | {"read": None}, default=str)
 
     fields = json.loads(hosts.from_leader(describe))
@@ -43,16 +48,16 @@ def find_on_leader(name: Checkpoint | PlaceLike, skip_damaged: bool = False) -> 
     return found[0] if found else Checkpoint(**fields)
 
 
-def _find(path: Place, skip_damaged: bool) -> Checkpoint:
+def _find(path: Place, for_training: bool) -> Checkpoint:
     run, at, step = str(path).rpartition("@")
     if at and not path.exists() and storage.place(run).is_dir():
-        return _of_run(storage.place(run), step)
+        return _of_run(storage.place(run), step, for_training)
     if checkpoints.is_whole(path):
         return _ours(path, path.name)
     if export := exports.find(path):
         return export
     if (path / "run.json").is_file() or checkpoints.saved_steps(_steps_dir(path)):
-        return _of_run(path, "", skip_damaged)
+        return _of_run(path, "", for_training)
     if file := original.find(path):
         data = file.read_bytes()
         read = functools.partial(original.read_arrays, data, file)
@@ -60,25 +65,36 @@ def _find(path: Place, skip_damaged: bool) -> Checkpoint:
     raise UserError(f"There is no checkpoint at {path}.{_runs_below(path)}")
 
 
-def _of_run(run: Place, which: str, skip_damaged: bool = False) -> Checkpoint:
+def _of_run(run: Place, which: str, for_training: bool) -> Checkpoint:
     folder = _steps_dir(run)
     steps = checkpoints.saved_steps(folder)
     if not steps:
         raise UserError(f"{run} has saved no checkpoint yet.")
+    missing = UserError(
+        f"{run} has no checkpoint {which!r}. Its steps are {', '.join(map(str, steps))}."
+    )
+    is_gone = which not in ("", "best", *map(str, steps))
+    if is_gone and not (for_training and which.isdecimal()):
+        raise missing
     if which == "best":
         best = checkpoints.best_steps(checkpoints.read_reports(folder, steps))
         if not best:
             log.warning(f"{run} has no evaluation on validation data, so its last step counts.")
         steps = best or steps
-    elif which:
-        if which not in map(str, steps):
-            listed = ", ".join(map(str, steps))
-            raise UserError(f"{run} has no checkpoint {which!r}. Its steps are {listed}.")
+    elif which and not is_gone:
         steps = [int(which)]
-    elif skip_damaged:
+    elif for_training:
         steps = [step for step in steps if _has_description(folder / str(step))] or steps
+
+    def fail() -> NoReturn:
+        raise missing
+
     found = _ours(folder / str(steps[-1]), which)
-    return dataclasses.replace(found, name=f"{run}@{which}" if which else str(run))
+    found = dataclasses.replace(found, name=f"{run}@{which}" if which else str(run))
+    # The last attempt may have asked for more steps than any that saved.
+    if for_training and not which and found.run_dir and (latest := record.read(found.run_dir)):
+        return dataclasses.replace(found, config=latest.config)
+    return dataclasses.replace(found, read=fail) if is_gone else found
 
 
 def _ours(step_dir: Place, which: str) -> Checkpoint:
@@ -111,7 +127,6 @@ def _steps_dir(path: Place) -> Place:
 
 def _runs_below(path: Place) -> str:
     runs = [run.run_dir for run in finding.runs_in(path)]
-    runs += [path / name for name in storage.names_in(path) if (path / name / "run.json").is_file()]
     if not runs:
         return " Name a run's directory, an export, or google-research/vdm's checkpoints-0."
     return f" Name one run in it, such as the newest: {max(runs, key=lambda run: run.name)}"

@@ -29,6 +29,7 @@ class InDirectory:
 
     path: Place
     workdir: None = None
+    fresh: bool = False
 
     def choose(self, identity: Identity) -> Choice:
         found = record.read(self.path)
@@ -57,7 +58,7 @@ class InWorkdir:
     """The run is any in the workdir with the same identity, or else a new one called `name`.
 
     Attributes:
-      named: A run to carry on in place, if nothing about it has changed.
+      named: A run to carry on in place, if nothing about it has changed and it has no such branch.
     """
 
     workdir: Place
@@ -68,25 +69,22 @@ class InWorkdir:
     def choose(self, identity: Identity) -> Choice:
         if self.fresh:
             return Choice(None, "--fresh was given")
+        last_step = identity.config["training"]["num_steps_train"]
+        matches: list[tuple[Record, int]] = []
+        nearest: list[tuple[Record, list[Difference]]] = []
+        for run in sorted(runs_in(self.workdir), key=lambda run: run.started, reverse=True):
+            if changes := run.differences(identity):
+                nearest.append((run, changes))
+            elif (step := run.newest_step()) > last_step:
+                how = f"is {last_step}, and that run is at step {step}"
+                nearest.append((run, [Difference("", "training.num_steps_train", how)]))
+            else:
+                matches.append((run, step))
+        if matches:
+            return Choice(_meant(matches, last_step))
         named = self.named and record.read(self.named)
         if named and not named.differences(identity, with_origin=False):
             return Choice(named)
-
-        last_step = identity.config["training"]["num_steps_train"]
-        nearest: list[tuple[Record, list[Difference]]] = []
-        # Newest first; but a longer and a shorter run of one config each keep their own command.
-        for run in sorted(
-            runs_in(self.workdir),
-            key=lambda run: (run.config["training"]["num_steps_train"] == last_step, run.started),
-            reverse=True,
-        ):
-            changes = run.differences(identity)
-            if not changes and (step := run.newest_step()) > last_step:
-                how = f"is {last_step}, and that run is at step {step}"
-                changes = [Difference("", "training.num_steps_train", how)]
-            if not changes:
-                return Choice(run)
-            nearest.append((run, changes))
         if identity.origin and identity.origin.how == "--checkpoint":
             return Choice(None, f"branches from {identity.origin.name}")
         if not nearest:
@@ -95,18 +93,34 @@ class InWorkdir:
         return Choice(None, f"differs from {run.run_dir} in {_listed(changes)}")
 
     def make(self) -> Place:
+        if (self.workdir / "run.json").is_file():
+            raise UserError(
+                f"--workdir is {self.workdir}, which is itself a run, and not this command's. Name "
+                "the folder that runs go into."
+            )
         return storage.new_dir(self.workdir / self.name)
 
 
 Destination = InDirectory | InWorkdir
 
 
+def _meant(matches: list[tuple[Record, int]], last_step: int) -> Record:
+    """The newest run of this very length. Or else the furthest, so that extending passes over a
+    short trial; but none from before a --fresh. Of a run and its copy, the further."""
+    if same := [m for m in matches if m[0].config["training"]["num_steps_train"] == last_step]:
+        return max(same, key=lambda match: (match[0].started, match[1]))[0]
+    fresh = [run.started for run, _ in matches if run.is_fresh]
+    since = [(run, step) for run, step in matches if not fresh or run.started >= max(fresh)]
+    return max(since, key=lambda match: (match[1], match[0].started))[0]
+
+
 def runs_in(workdir: Place) -> list[Record]:
+    """Up to two folders down."""
     # In threads, since in a bucket each look is a round trip.
     with concurrent.futures.ThreadPoolExecutor(8) as threads:
-        below = threads.map(_entries, _entries(workdir))
-        records = threads.map(_read_if_possible, [path for paths in below for path in paths])
-        return [found for found in records if found]
+        folders = _entries(workdir)
+        below = [path for paths in threads.map(_entries, folders) for path in paths]
+        return list(filter(None, threads.map(_read_if_possible, [workdir, *folders, *below])))
 
 
 def is_inside(path: Place, folder: Place) -> bool:

@@ -67,34 +67,32 @@ class Lease:
 
     def _outlive(self, file: Place) -> None:
         """Removes another job's file, unless that job is alive."""
-        first = _read(file)
-        holder: dict[str, Any] = self._holder | {
-            "machine": None,
-            "host": "another machine",
-            "pid": "?",
-        }
-        with contextlib.suppress(ValueError):  # a file that a power cut left empty
-            holder |= json.loads(first or "{}")
+        if (content := _read(file)) is None:
+            return
+        try:
+            holder = json.loads(content)
+        except ValueError:  # a power cut left it empty
+            holder = {"machine": None, "host": "some machine", "pid": "?", "seconds": self._seconds}
         who = f"process {holder['pid']} on {holder['host']}"
-        refusal = UserError(
-            f"Another job is training {self._run_dir}: {who}. Stop that one first, or add --fresh "
-            "to start a second run."
-        )
-        is_here = holder["machine"] == self._holder["machine"]
-        started = _start_of(holder["pid"]) if is_here else None
-        # A copy of a live run has a copy of its lease, which will not change.
-        if started == holder["started"] and holder["run"] == self._holder["run"]:
-            raise refusal
-        if first is not None and (started is not None or not is_here):
+        is_alive = self._is_known_alive(holder)
+        if is_alive is None:
             log.info(f"Waiting up to {holder['seconds']:g} s to see whether {who} is still alive")
-            deadline = time.monotonic() + holder["seconds"]
-            while time.monotonic() < deadline and (now := _read(file)) is not None:
-                if now != first:
-                    raise refusal
-                if signals.is_requested():
-                    raise Interrupted
-                time.sleep(_SECONDS_BETWEEN_LOOKS)
+            is_alive = _changes(file, content, holder["seconds"])
+        if is_alive:
+            raise UserError(
+                f"Another job is training {self._run_dir}: {who}. Stop that one first, or add "
+                "--fresh to start a second run."
+            )
         file.unlink(missing_ok=True)
+
+    def _is_known_alive(self, holder: dict[str, Any]) -> bool | None:
+        """None where only watching can tell."""
+        if holder["machine"] != self._holder["machine"]:
+            return None
+        if (started := _start_of(holder["pid"])) is None:
+            return False
+        # Or the number has been given out again, or this is a copy of a live run.
+        return (holder["started"], holder["run"]) == (started, self._holder["run"]) or None
 
     def _renew(self) -> None:
         now = time.time()
@@ -123,7 +121,21 @@ def held(run_dir: Place, seconds: float) -> Iterator[Lease]:
     finally:
         released.set()
         thread.join()
-        lease._file.unlink(missing_ok=True)
+        try:
+            lease._file.unlink(missing_ok=True)
+        except OSError as error:  # the next job will find it dead
+            log.warning(f"Couldn't give up the run's lease: {storage.reason(error)}.")
+
+
+def _changes(file: Place, content: bytes, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and (now := _read(file)) is not None:
+        if now != content:
+            return True
+        if signals.is_requested():
+            raise Interrupted
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    return False
 
 
 def _read(file: Place) -> bytes | None:

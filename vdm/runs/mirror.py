@@ -41,6 +41,12 @@ class Mirror:
                     (self._run_dir / name).write_bytes((self.local / name).read_bytes())
                     self._uploaded[name] = version
 
+    def _sync_at_the_end(self) -> None:
+        try:
+            self.sync()
+        except OSError as error:  # each checkpoint's curves went up before it did
+            log.warning(f"Couldn't upload the end of the log: {storage.reason(error)}.")
+
     def _keep_in_sync(self, closed: threading.Event) -> None:
         while not closed.wait(_SECONDS_BETWEEN_UPLOADS):
             try:
@@ -71,4 +77,4 @@ def mirrored(run_dir: Place, lease: Lease) -> Iterator[Mirror]:
             closed.set()
             thread.join()
             if is_reachable:
-                mirror.sync()
+                mirror._sync_at_the_end()

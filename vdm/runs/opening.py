@@ -60,6 +60,8 @@ def open_run(
 
     run_dir = choice.resumed.run_dir if choice.resumed else destination.make()
     held = stack.enter_context(lease.held(run_dir, training["lease_seconds"]))
+    if choice.resumed and choice.resumed.started_from:
+        log.info(f"The run began at {choice.resumed.started_from}. --fresh would look anew.")
     if choice.resumed and (saved := resuming.newest_checkpoint(run_dir)):
         start, carry = _resumed(str(run_dir), saved, blank, last_step)
         if start.final_evaluation is not None:
@@ -76,7 +78,7 @@ def open_run(
         record.write_config(run_dir, identity.config)
         log.info(f"resuming {run_dir} from step {step}")
     else:
-        run_id = record.create(run_dir, identity, started_from)
+        run_id = record.create(run_dir, identity, started_from, destination.fresh)
         log.info(f"new run: {choice.why_new}. It goes into {run_dir}")
 
     files = stack.enter_context(mirror.mirrored(run_dir, held))
@@ -86,9 +88,8 @@ def open_run(
     writer = stack.enter_context(
         writers.run_writer(files.local, run_dir, run_id, identity.config, curves)
     )
-    saver = Saver(
-        run_dir / "checkpoints", training["checkpoints_to_keep"], training["keep_every"], files.sync
-    )
+    retention = (training["checkpoints_to_keep"], training["keep_every"])
+    saver = Saver(run_dir / "checkpoints", *retention, held, files.sync)
     stack.callback(saver.close)
     facts = {
         "run_id": run_id,

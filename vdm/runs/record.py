@@ -33,6 +33,8 @@ class Record:
     code: Mapping[str, str]
     data_fingerprint: str
     origin: Origin | None
+    started_from: str | None
+    is_fresh: bool
 
     def differences(self, identity: Identity, with_origin: bool = True) -> list[Difference]:
         found = identity.differences(self.config, self.code, self.data_fingerprint)
@@ -49,9 +51,9 @@ def read(run_dir: Place) -> Record | None:
         checkpoints.require_readable(run_dir, facts["format_version"], FORMAT_VERSION)
         started = datetime.datetime.fromisoformat(facts["started"])
         origin = facts["origin"] and Origin(**facts["origin"])
-        return Record(
-            run_dir, config, facts["id"], started, facts["code"], facts["data_fingerprint"], origin
-        )
+        plain = ("id", "code", "data_fingerprint", "started_from", "is_fresh")
+        fields = {name: facts[name] for name in plain}
+        return Record(run_dir, config, started=started, origin=origin, **fields)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except UserError:
@@ -60,7 +62,7 @@ def read(run_dir: Place) -> Record | None:
         raise UserError(f"{run_dir} has a damaged run.json or config.json ({error!r}).") from error
 
 
-def create(run_dir: Place, identity: Identity, started_from: str | None) -> str:
+def create(run_dir: Place, identity: Identity, started_from: str | None, is_fresh: bool) -> str:
     """Returns the new run's id."""
     versions = {"vdm": vdm.__version__, "python": platform.python_version()}
     facts = {
@@ -75,6 +77,7 @@ def create(run_dir: Place, identity: Identity, started_from: str | None) -> str:
         "code": identity.code,
         "origin": identity.origin and identity.origin._asdict(),
         "started_from": started_from,
+        "is_fresh": is_fresh,
     }
     storage.write_json(run_dir / "run.json", facts)
     write_config(run_dir, identity.config)

@@ -21,7 +21,15 @@ def newest_checkpoint(run_dir: Place) -> Saved | None:
     """The newest that is sound. Later ones are moved aside, and unfinished ones removed."""
     folder = run_dir / "checkpoints"
     whole = checkpoints.saved_steps(folder)
-    saved, damaged = None, {}
+    unfinished = set(checkpoints.begun_steps(folder)) - set(whole)
+    # A kill leaves only one later folder, and that without a report. A partial copy leaves others.
+    later = [step for step in unfinished if step > max(whole, default=-1)]
+    damaged = {
+        step: DamagedError(folder / str(step), "checkpoint.json is missing").finding
+        for step in later
+        if len(later) > 1 or checkpoints.read_reports(folder, [step])
+    }
+    saved = None
     for step in reversed(whole):
         try:
             saved = _read(folder, step)
@@ -30,11 +38,11 @@ def newest_checkpoint(run_dir: Place) -> Saved | None:
             damaged[step] = error.finding
     if damaged and saved is None:
         raise UserError(
-            f"{damaged[whole[-1]]}, and the run has no sound one. If it was copied, copy it again. "
+            f"{damaged[max(damaged)]}, and the run has no sound one. If it was copied, copy it again. "
             "--fresh starts a new run."
         )
 
-    for step in set(checkpoints.begun_steps(folder)) - set(whole):
+    for step in unfinished - damaged.keys():
         log.info(f"Removing the unfinished checkpoint of step {step}")
         checkpoints.remove(folder / str(step))
     for step, finding in damaged.items():

@@ -10,6 +10,7 @@ from vdm.errors import MachineError
 from vdm.logs import log
 from vdm.runs import checkpoints
 from vdm.runs.checkpoints import Arrays, Report
+from vdm.runs.lease import Lease
 from vdm.storage import Place
 
 
@@ -21,11 +22,17 @@ class Saver:
     """
 
     def __init__(
-        self, folder: Place, keep: int, keep_every: int, before_commit: Callable[[], None]
+        self,
+        folder: Place,
+        keep: int,
+        keep_every: int,
+        lease: Lease,
+        before_commit: Callable[[], None],
     ) -> None:
         """`before_commit` makes sure that no checkpoint or report is ahead of the curves."""
         self._folder, self._keep, self._keep_every = folder, keep, keep_every
-        self._before_commit = before_commit
+        self._lease, self._before_commit = lease, before_commit
+        self._milestones: set[int] = set()
         self.steps = checkpoints.saved_steps(folder)
         self.newest_begun = max(self.steps, default=None)
         self._reports = checkpoints.read_reports(folder, self.steps)
@@ -75,7 +82,9 @@ class Saver:
             raise  # the lease is lost, and the folder may be another job's by now
         except Exception as error:  # tensorstore reports a full disk as a ValueError
             try:
-                checkpoints.remove(step_dir)
+                self._lease.verify()
+                if not checkpoints.is_whole(step_dir):
+                    checkpoints.remove(step_dir)
             except OSError as second:
                 log.warning(f"Couldn't remove the unfinished {step_dir}: {storage.reason(second)}.")
             raise self.failure(f"save step {step}", error) from error
@@ -92,10 +101,23 @@ class Saver:
     def _prune(self) -> None:
         if not self._may_prune:
             return
+        self._lease.check()
         # By the reports on disk: a kill could yet undo a better one that is only on its way.
         kept = {*self.steps[-self._keep :], *checkpoints.best_steps(self._written_reports)}
         for step in self.steps:
-            if step not in kept and not (self._keep_every and step % self._keep_every == 0):
+            if step not in kept and not self._is_milestone(step):
                 self.steps = [other for other in self.steps if other != step]
                 self._written_reports.pop(step, None)
                 checkpoints.remove(self._folder / str(step))
+
+    def _is_milestone(self, step: int) -> bool:
+        """By the config that saved it too: leaving the key out once must not cost them all."""
+        if step not in self._milestones:
+            try:
+                config = checkpoints.read_description(self._folder / str(step))["config"]
+                then = config["training"]["keep_every"]
+            except (checkpoints.DamagedError, FileNotFoundError):
+                then = 0  # it is of no use
+            if any(every and step % every == 0 for every in (self._keep_every, then)):
+                self._milestones.add(step)
+        return step in self._milestones

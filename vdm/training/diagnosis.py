@@ -62,6 +62,8 @@ class Diagnosis:
                 f"Start again with a change, such as {shlex.join(changes)}"
             )
         command = [*_program(), f"--checkpoint={self.run_dir}@{good[-1]}"]
+        # The checkpoint's own config may be from before the run was extended.
+        changes.append(f"--config.training.num_steps_train={self.config.training.num_steps_train}")
         command += [f"--workdir={self.workdir}"] if self.workdir else []
         command += ["--trust_code"] if self.has_user_code else []
         return (

@@ -33,7 +33,8 @@ class Curves(NamedTuple):
     def has(self, row: Mapping[str, Any]) -> bool:
         if row["step"] != self.step or self.is_attended:
             return row["step"] <= self.step
-        return "epoch" in row and self.logged_step == self.step
+        is_of_training = "epoch" in row  # an evaluation's row has none
+        return is_of_training and self.logged_step == self.step
 
 
 class _ScalarsOnly(LoggingWriter):
