@@ -58,6 +58,13 @@ def log_to_console(level: str) -> None:
     log.setLevel(min(handler.level, logging.INFO))
     is_quiet = handler.level > logging.DEBUG
     absl_logging.set_verbosity("warning" if is_quiet else "info")
+    if is_quiet:
+        absl_logging.get_absl_logger().addFilter(_is_not_raised_too)
+
+
+def _is_not_raised_too(record: logging.LogRecord) -> bool:
+    """orbax logs a failed save's traceback, and also raises it for us to report."""
+    return not (record.exc_info and "orbax" in Path(record.pathname).parts)
 
 
 def console_level() -> int:

@@ -38,8 +38,8 @@ def newest_checkpoint(run_dir: Place) -> Saved | None:
             damaged[step] = error.finding
     if damaged and saved is None:
         raise UserError(
-            f"{damaged[max(damaged)]}, and the run has no sound one. If it was copied, copy it again. "
-            "--fresh starts a new run."
+            f"{damaged[max(damaged)]}, and the run has no sound one. If it was copied, copy it "
+            "again. --fresh starts a new run."
         )
 
     for step in unfinished - damaged.keys():
