@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import ctypes
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -89,6 +90,7 @@ class Saver:
                 log.warning(f"Couldn't remove the unfinished {step_dir}: {storage.reason(second)}.")
             raise self.failure(f"save step {step}", error) from error
         self.steps = [*self.steps, step]
+        _return_freed_memory()
         self._prune()
 
     def _write_report(self, step: int, report: Report) -> None:
@@ -121,3 +123,9 @@ class Saver:
             if any(every and step % every == 0 for every in (self._keep_every, then)):
                 self._milestones.add(step)
         return step in self._milestones
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what a save's many threads have freed, and so a long run would slowly grow."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
