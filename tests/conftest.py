@@ -17,6 +17,7 @@ def private_caches(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(folder))
         patch.setenv("TFDS_DATA_DIR", str(folder / "tfds"))
+        patch.setenv("no_proxy", "127.0.0.1")
         yield
 
 

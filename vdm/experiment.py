@@ -69,10 +69,10 @@ class Experiment:
         """
         config = self.config
         evals_dir = hosts.writable_dir(logdir, "--output") / "evals"
-        split = choose_split(config, in_training=False)
         devices.share(config.training.batch_size_eval, "training.batch_size_eval")
         checkpoint = find_on_leader(checkpoint_dir)
         variables, step = checkpoint.variables(self._rule.variable_shapes, config.weights)
+        split = choose_split(config, self._dataset, in_training=False)
         if split == "validation":
             checkpoint.require_unseen(config.data.validation_size, self._dataset.fingerprint)
         changes = checkpoint.changes(self._identity(), MODEL_KEYS)
@@ -90,7 +90,6 @@ class Experiment:
 
         Reads no data.
         """
-        choose_split(self.config, in_training=True)
         self._check_batches()
         params = self._rule.variable_shapes.params
         table = parameter_overview.get_parameter_overview(params, include_stats=False)
@@ -113,10 +112,10 @@ class Experiment:
     def _job(self) -> Job:
         """What can be the user's mistake shows here, before any directory is made."""
         config, training, rule = self.config, self.config.training, self._rule
-        split = choose_split(config, in_training=True)
         self._check_batches()
         if config.wandb.project:
             wandb.require_installed()
+        split = choose_split(config, self._dataset, in_training=True)
         identity, plan = self._identity(), self._plan()
         most_steps = min(training.substeps, *intervals(config))
         program = choose_program(rule, plan, training.deterministic, most_steps)

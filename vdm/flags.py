@@ -12,6 +12,7 @@ Trains, evaluates and samples diffusion models. `python main.py` and `vdm` are t
 
   vdm                                     (trains the digits recipe)
   vdm --config=cifar10 --config.optimizer.learning_rate=1e-4
+  vdm --config=folder --config.data.path=my_images [--mode=data]
   vdm --mode=eval --checkpoint=RUN
   vdm --mode=sample --checkpoint=RUN --config.sample.count=16
 
@@ -34,7 +35,10 @@ _NUMBERS = {  # default, least, meaning
     "host_timeout": (60, 5, "Seconds of silence after which a host counts as lost. By default 60."),
 }
 _CHOICES = {
-    "mode": (["train", "eval", "sample", "export"], "train (the default), eval, sample or export."),
+    "mode": (
+        ["train", "eval", "sample", "export", "data"],
+        "train (the default), eval, sample, export or data.",
+    ),
     "log_level": (["info", "debug", "warning", "error"], "The least that the console shows."),
     "model": (["vdm"], "As in google-research/vdm."),
 }
@@ -62,7 +66,9 @@ def parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, Overrides]:
     for name in _STRINGS:
         if options[name].value == "":  # such as an unset shell variable
             raise UserError(f"--{name} is empty. Give it a value, or leave it out.")
-    if options.mode != "train" and not (options.checkpoint or options.dry_run or options.help):
+    if options.mode not in ("train", "data") and not (
+        options.checkpoint or options.dry_run or options.help
+    ):
         raise UserError(f"--mode={options.mode} needs --checkpoint=RUN.")
     if options.mode == "train" and options.output:
         raise UserError("--output is for the other modes. Training writes into --workdir.")

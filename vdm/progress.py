@@ -16,7 +16,7 @@ _UNITS = (("years", YEAR), ("days", 86_400), ("hours", 3_600), ("minutes", 60))
 
 
 class Progress:
-    def __init__(self, title: str, total: int, unit: str, done: int) -> None:
+    def __init__(self, title: str, total: int | None, unit: str, done: int) -> None:
         self._title, self._total, self._unit = title, total, unit
         self._first = self._done = done
         self._started = self._last_line = time.monotonic()
@@ -36,6 +36,9 @@ class Progress:
         now = time.monotonic()
         if self._bar.disable and count and now - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = now
+            if self._total is None:
+                log.info(f"{self._title}: {self._done:,} {self._unit} so far")
+                return
             left = (self._total - self._done) * (now - self._started) / (self._done - self._first)
             log.info(
                 f"{self._title}: {self._done:,} of {self._total:,} {self._unit}, "
@@ -50,7 +53,7 @@ class Progress:
 
 
 @contextlib.contextmanager
-def progress(title: str, total: int, unit: str, done: int = 0) -> Iterator[Progress]:
+def progress(title: str, total: int | None, unit: str, done: int = 0) -> Iterator[Progress]:
     with contextlib.closing(Progress(title, total, unit, done)) as bar:
         yield bar
 

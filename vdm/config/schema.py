@@ -33,15 +33,63 @@ COMMON_KEYS: dict[str, Key] = {
     ),
     "data.dataset": Key(
         "cifar10",
-        "`cifar10`, `cifar10_aug`, `cifar10_aug_with_channel`, `imagenet32`, `imagenet64`, "
-        "`digits`, or your own.",
+        "`files` for whatever `data.path` holds, a [named data set](data-sets.md), `tfds:NAME`, "
+        "or your own.",
         is_part=True,
     ),
-    "data.args": Key({}, "Arguments for your own data source."),
+    "data.args": Key({}, "Arguments for your own data source, or for TFDS's builder."),
     "data.path": _Setting(
-        "", "The data set's official files, to read in place of a download.", is_path=True
+        "",
+        "[Your data](data-formats.md). With a named data set, its official files, to read in "
+        "place of a download.",
+        is_path=True,
     ),
-    "data.url": _Setting("", "A mirror of CIFAR-10's official archive, to download from."),
+    "data.eval_path": _Setting("", "Your test split, if it is apart from that.", is_path=True),
+    "data.url": _Setting("", "A mirror of CIFAR-10's archive, or of the folder of MNIST's files."),
+    "data.image_size": Key(
+        0, "The height and width that images are brought to. 0 is a named set's own.", at_least=0
+    ),
+    "data.image_width": Key(0, "The width, if it differs.", at_least=0),
+    "data.channels": Key(
+        0, "1 is grey, 3 colour and 4 with alpha. 0 is a named set's own, or else 3.", at_least=0
+    ),
+    "data.levels": Key(
+        0,
+        "Levels that values are rounded to; set `model.vocab_size` to the same. 0 is a named set's "
+        "own, or else 256.",
+        at_least=0,
+        at_most=65536,
+    ),
+    "data.value_range": Key((), "The stored values that stand for black and for white."),
+    "data.channel_axis": Key(
+        "auto", "Where arrays have their channels.", choices=("auto", "first", "last")
+    ),
+    "data.image_column": Key(
+        "", "The column or array of images or their names, if it isn't found."
+    ),
+    "data.caption_column": _Setting("", "That of the captions."),
+    "data.label_column": _Setting("", "That of the labels."),
+    "data.flip": Key(False, "Mirror half of the training images."),
+    "data.turn": Key(False, "Turn half of them by 1 to 3 quarters."),
+    "data.use_splits": Key(True, "Take names such as `train` and `test` for splits."),
+    "data.test_share": Key(
+        0.1, "The share held out of data without a test split.", at_least=0, below=1
+    ),
+    "data.split_by": Key(
+        "", "A column, `folder` or `top_folder`. Examples that agree in it stay on one side."
+    ),
+    "data.max_damaged": _Setting(
+        0.25, "The largest share of images that may be unusable.", at_least=0, at_most=1
+    ),
+    "data.download_seconds": _Setting(20.0, "The longest that one try at a URL may take.", above=0),
+    "data.cache_dir": _Setting(
+        "",
+        "Where prepared data and fetched URLs are kept. By default `~/.cache/vdm`.",
+        is_path=True,
+    ),
+    "data.cache_gb": _Setting(
+        0.0, "Data that would take more is streamed. 0 is half of the free space.", at_least=0
+    ),
     "data.ignore_cache": _Setting(False, "Download and prepare the data again."),
     "data.validation_size": Key(
         0, "Examples cut from the training data, for choosing between settings.", at_least=0

@@ -9,15 +9,18 @@ from vdm.data.source import Columns
 _CHANNEL_ORDERS = np.array(list(itertools.permutations(range(3))))
 
 
-def flip_and_turn(batch: Columns, uniforms: np.ndarray) -> Columns:
-    """Mirrors half of the square images, and turns half by 1 to 3 quarters. Takes 3 uniforms."""
-    flipped = uniforms[:, 0] < 0.5
-    quarters = np.where(uniforms[:, 1] < 0.5, 1 + (3 * uniforms[:, 2]).astype(int), 0)
+def flip_and_turn(
+    batch: Columns, uniforms: np.ndarray, flip: bool = True, turn: bool = True
+) -> Columns:
+    """Mirrors half of the images, and turns half by 1 to 3 quarters. Takes 3 uniforms."""
+    flipped = flip & (uniforms[:, 0] < 0.5)
+    quarters = np.where(turn & (uniforms[:, 1] < 0.5), 1 + (3 * uniforms[:, 2]).astype(int), 0)
     images = batch["images"].copy()
     images[flipped] = images[flipped, :, ::-1]
-    for turn in (1, 2, 3):
-        images[quarters == turn] = np.rot90(images[quarters == turn], turn, axes=(1, 2))
-    return {**batch, "images": images, "conditioning": flipped | (quarters > 0)}
+    for count in set(quarters) - {0}:
+        images[quarters == count] = np.rot90(images[quarters == count], count, axes=(1, 2))
+    was_augmented = np.asarray(batch.get("conditioning", 0)) > 0
+    return {**batch, "images": images, "conditioning": was_augmented | flipped | (quarters > 0)}
 
 
 def permute_channels(batch: Columns, uniforms: np.ndarray) -> Columns:

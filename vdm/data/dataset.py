@@ -2,17 +2,21 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import jax
 import numpy as np
 
+from vdm.data import splitting
+from vdm.data.columns import Lazy
 from vdm.data.source import Columns, Source
 from vdm.errors import UserError
 
 Spec = Mapping[str, jax.ShapeDtypeStruct]
 
 _ROWS_IN_FINGERPRINT = 100_000
+# Fields that count only for a task that reads them: mending a caption must not restart any other.
+_DESCRIPTIVE = ("names", "captions", "labels", "groups")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +35,11 @@ class Split:
 
     def all_fields(self, indices: np.ndarray | slice) -> Columns:
         rows = self.rows[indices]
-        return {name: column[rows] for name, column in self.columns.items()}
+        return {
+            name: column[rows]
+            for name, column in self.columns.items()
+            if name in self.spec or not isinstance(column, Lazy)
+        }
 
     def select(self, batch: Columns) -> Columns:
         return {name: np.asarray(batch[name], spec.dtype) for name, spec in self.spec.items()}
@@ -45,15 +53,20 @@ class Dataset:
 
 def load_dataset(source: Source, spec: Spec, validation_size: int) -> Dataset:
     loaded = source.load()
-    if not {"train", "test"} <= set(loaded):
-        raise UserError(f"{source.description} must have a train and a test split.")
+    if "train" not in loaded:
+        raise UserError(f"{source.description} must have a train split.")
     splits = {
         name: checked_split(f"The {name} split of {source.description}", loaded[name], source, spec)
-        for name in ("train", "test")
+        for name in ("train", "test", "validation")
+        if name in loaded
     }
+    read = {name for name in loaded["train"] if name in spec or name not in _DESCRIPTIVE}
+    identity = fingerprint([loaded[name] for name in splits], read)
+    if validation_size and "validation" in splits:
+        raise UserError("The data has a validation split already. Leave data.validation_size at 0.")
     if validation_size:
         splits |= _with_validation(splits["train"], validation_size)
-    return Dataset(splits, _fingerprint([loaded["train"], loaded["test"]]))
+    return Dataset(splits, identity)
 
 
 def checked_split(what: str, columns: Columns, source: Source, spec: Spec) -> Split:
@@ -73,7 +86,7 @@ def checked_split(what: str, columns: Columns, source: Source, spec: Spec) -> Sp
                 f"{what} has {name} of shape {columns[name].shape}, but the model takes "
                 f"{('n', *field.shape)}."
             )
-    if "images" in spec:
+    if "images" in spec and not isinstance(columns["images"], Lazy):
         _check_levels(what, columns["images"], source.levels)
     return Split(columns, np.arange(count), spec)
 
@@ -97,6 +110,12 @@ def _with_validation(train: Split, size: int) -> dict[str, Split]:
             f"data.validation_size is {size}, which leaves none of the {len(train)} training "
             "examples to train on."
         )
+    if "groups" in train.columns:  # copies of an image, or a patient's images, stay together
+        chosen = splitting.first_groups(train.columns["groups"], size)
+        if chosen.all():
+            raise UserError(f"data.validation_size is {size}, which takes every group of examples.")
+        rows = {"train": np.flatnonzero(~chosen), "validation": np.flatnonzero(chosen)}
+        return {name: dataclasses.replace(train, rows=rows[name]) for name in rows}
     # The same for every seed. NumPy promises never to change RandomState's stream.
     shuffled = np.random.RandomState(0).permutation(len(train))
     return {
@@ -105,12 +124,19 @@ def _with_validation(train: Split, size: int) -> dict[str, Split]:
     }
 
 
-def _fingerprint(splits: list[Columns]) -> str:
-    """A hash of the contents. Of a very large split, evenly spaced rows stand for the whole."""
+def fingerprint(splits: Iterable[Columns], fields: Collection[str]) -> str:
+    """A hash of those fields. Of a very large array, evenly spaced rows stand for the whole."""
     digest = hashlib.sha256()
     for columns in splits:
-        for name, column in sorted(columns.items()):
+        for name in sorted(columns.keys() & set(fields)):
+            column = columns[name]
             digest.update(f"{name} {column.dtype} {column.shape}".encode())
-            stride = -(-len(column) // _ROWS_IN_FINGERPRINT)
-            digest.update(np.ascontiguousarray(column[::stride]).data)
+            if isinstance(column, Lazy) and column.fingerprint:
+                digest.update(column.fingerprint.encode())
+                continue
+            rows = column[:: -(-len(column) // _ROWS_IN_FINGERPRINT)]
+            is_text = rows.dtype == object
+            digest.update(
+                ascii(rows.tolist()).encode() if is_text else np.ascontiguousarray(rows).data
+            )
     return digest.hexdigest()[:16]

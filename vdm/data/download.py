@@ -10,7 +10,7 @@ import queue
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,24 +37,36 @@ absl_logging.get_absl_logger().addFilter(
 @dataclasses.dataclass(frozen=True)
 class Archive:
     name: str
-    url: str
+    urls: Sequence[str]
     image_shape: tuple[int, int, int]
-    read: Callable[[Path], Mapping[str, Columns]]  # gives uint8 `images` and `labels` by split
+    read: Callable[..., Mapping[str, Columns]]  # from the files to uint8 `images` and `labels`
 
 
 def prepared(archive: Archive, ignore_cache: bool, way_out: str) -> dict[str, Columns]:
     """The archive's splits, downloaded on first use into TFDS_DATA_DIR (~/tensorflow_datasets)."""
-    builder = _builder(archive)
+    builder, url = _builder(archive), archive.urls[0]
     if ignore_cache or not builder.is_prepared():
         try:
-            _require_answer(archive.url)
-            log.info("Downloading %s into %s", archive.url, builder.data_dir_root)
+            _require_answer(url)
+            log.info("Downloading %s into %s", url, builder.data_dir_root)
             _download_and_prepare(builder)
         except _ChecksumError as error:
-            raise UserError(f"{archive.url} came with the wrong checksum. {way_out}") from error
+            raise UserError(f"{url} came with the wrong checksum. {way_out}") from error
         except (OSError, tfds.download.DownloadError) as error:
-            raise UserError(f"Can't download {archive.url}: {error} {way_out}") from error
+            raise UserError(f"Can't download {url}: {error} {way_out}") from error
     return {split: _columns(builder, split, archive) for split in builder.info.splits}
+
+
+def prepare_with_own_builder(builder: Any) -> None:
+    """One of the library's data sets. Its downloads are kept, since they can be large."""
+    for url in list(builder.url_infos or ())[:1]:
+        if url.startswith("http"):
+            _require_answer(url)
+    log.info("Preparing %s into %s", builder.name, builder.data_dir)
+    tfds.display_progress_bar(sys.stderr.isatty())
+    builder.download_and_prepare(
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+    )
 
 
 def _download_and_prepare(builder: Any) -> None:
@@ -70,7 +82,7 @@ def _download_and_prepare(builder: Any) -> None:
 def _builder(archive: Archive) -> Any:
     class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
         # A mirror gets a folder of its own, since only the official address has a checksum.
-        name = f"vdm_{archive.name}_{hashlib.sha256(archive.url.encode()).hexdigest()[:8]}"
+        name = f"vdm_{archive.name}_{hashlib.sha256(archive.urls[0].encode()).hexdigest()[:8]}"
         VERSION = tfds.core.Version("1.0.0")
 
         def _info(self) -> Any:
@@ -79,7 +91,7 @@ def _builder(archive: Archive) -> Any:
             return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
 
         def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
-            splits = archive.read(Path(dl_manager.download(archive.url)))
+            splits = archive.read(*map(Path, dl_manager.download(list(archive.urls))))
             return {split: self._generate_examples(columns) for split, columns in splits.items()}
 
         def _generate_examples(self, columns: Columns) -> Iterator[tuple[int, dict[str, bytes]]]:

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,14 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def load(self) -> Mapping[str, Columns]:
-        """The splits `train` and `test`, each a dict of arrays such as `images` and `labels`."""
+        """The splits `train` and `test`, each a dict of arrays such as `images` and `labels`.
+
+        There may be a `validation` split too.
+        """
+
+    def facts(self) -> Mapping[str, Any]:
+        """What `--mode=data` should add to its result, such as `skipped`. Called after `load`."""
+        return {}
 
     def augment(self, batch: Columns, uniforms: np.ndarray) -> Columns:
         """A training batch, changed at random. `uniforms` is [n, 8], and the only randomness."""

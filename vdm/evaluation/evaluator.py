@@ -12,6 +12,7 @@ from vdm.data.dataset import Dataset
 from vdm.errors import UserError
 from vdm.evaluation import estimate
 from vdm.evaluation.scoring import Scorer
+from vdm.logs import log
 from vdm.tasks.task import Task, Variables
 from vdm.training import devices, memory
 
@@ -25,15 +26,22 @@ class Evaluation:
     subject: Mapping[str, Any]  # what the figures are of
 
 
-def choose_split(config: ConfigDict, in_training: bool) -> str:
-    name, has_validation = config.data.eval_split, config.data.validation_size > 0
+def choose_split(config: ConfigDict, dataset: Dataset, in_training: bool) -> str:
+    name = config.data.eval_split
     if name == "auto":
-        return "validation" if in_training and has_validation else "test"
-    if name == "validation" and not has_validation:
+        preferred = (
+            ["validation", "test", "train"] if in_training else ["test", "validation", "train"]
+        )
+        name = next(split for split in preferred if split in dataset.splits)
+        if name == "train":
+            log.warning("No example is held out, so evaluation is on the training data.")
+    if name == "validation" and name not in dataset.splits:
         raise UserError(
             "data.eval_split is validation, but data.validation_size is 0. Set it before "
             "training, so that the model never sees those examples."
         )
+    if name not in dataset.splits:
+        raise UserError(f"data.eval_split is {name}, but no example is held out.")
     return name
 
 

@@ -1,36 +1,64 @@
-"""The data sets that `data.dataset` names, one file for each format."""
+"""The data sets that `data.dataset` names."""
+
+from collections.abc import Mapping
+from typing import Any
 
 from ml_collections import ConfigDict
 
 from vdm import plugins
+from vdm.config.schema import COMMON_KEYS
 from vdm.data.source import Source
-from vdm.data.sources import cifar10, digits, imagenet
+from vdm.data.sources import adjusted, cifar10, digits, files, imagenet, mnist, tfds
 from vdm.errors import UserError
 
-SOURCES = {
+SOURCES: Mapping[str, Any] = {
+    "files": files.Files,
     "cifar10": cifar10.Cifar10,
     "cifar10_aug": cifar10.Cifar10Augmented,
     "cifar10_aug_with_channel": cifar10.Cifar10AugmentedWithChannels,
-    "imagenet32": imagenet.ImageNet32,
-    "imagenet64": imagenet.ImageNet64,
+    "imagenet32": imagenet.ImageNet,
+    "imagenet64": imagenet.ImageNet,
+    "mnist": mnist.Mnist,
+    "fashion_mnist": mnist.FashionMnist,
     "digits": digits.Digits,
+    "tfds:NAME": tfds.Tfds,
 }
+_FOR_FILES = (
+    *("eval_path", "test_share", "split_by", "use_splits", "value_range", "channel_axis"),
+    *("image_column", "caption_column", "label_column"),
+)
 
 
 def build_source(data: ConfigDict) -> Source:
-    part = plugins.find("data.dataset", data.dataset, SOURCES)
+    name = "tfds:NAME" if data.dataset.startswith("tfds:") else data.dataset
+    part = plugins.find("data.dataset", name, SOURCES)
     if not (isinstance(part, type) and issubclass(part, Source)):
         raise UserError(f"data.dataset is {data.dataset}, which is not a subclass of vdm.Source.")
+    _refuse_unused_keys(data, part)
+    source = part(data) if issubclass(part, files.Files) else _in_shape(data, part)
+    return adjusted.Augmented(source, data.flip, data.turn) if data.flip or data.turn else source
+
+
+def _in_shape(data: ConfigDict, part: type[Source]) -> Source:
+    settings = {key: data[key] for key in ("path", "url", "ignore_cache")}
+    source = plugins.build(part, "data.args", data.args.to_dict(), **settings)
+    if not (data.image_size or data.image_width or data.channels or data.levels):
+        return source
+    reshaped = adjusted.Reshaped(data, source)
+    is_same = (reshaped.image_shape, reshaped.levels) == (tuple(source.image_shape), source.levels)
+    return source if is_same else reshaped
+
+
+def _refuse_unused_keys(data: ConfigDict, part: type[Source]) -> None:
     if data.path and part is digits.Digits:
         raise UserError(
-            "data.path is set, but data.dataset is digits, which reads no files. Name the data set "
-            "that the path holds, for instance with --config=cifar10_small."
+            "data.path is set, but data.dataset is digits, which reads no files. For your own "
+            "images, use --config=folder."
         )
-    return plugins.build(
-        part,
-        "data.args",
-        data.args.to_dict(),
-        path=data.path,
-        url=data.url,
-        ignore_cache=data.ignore_cache,
-    )
+    exceptions = {"files": ("url", "args"), "tfds": ("eval_path", "url")}
+    unused = exceptions.get(data.dataset.partition(":")[0], _FOR_FILES)
+    for key in unused:
+        if data.to_dict()[key] != COMMON_KEYS[f"data.{key}"].default:
+            raise UserError(
+                f"data.{key} is set, but has no meaning for data.dataset={data.dataset}."
+            )

@@ -47,7 +47,7 @@ class Cifar10(Source):
     def _download(self) -> Mapping[str, Columns]:
         from vdm.data import download  # imports tensorflow-datasets, which local files don't need
 
-        archive = download.Archive("cifar10", self.url or URL, self.image_shape, read)
+        archive = download.Archive("cifar10", [self.url or URL], self.image_shape, read)
         return download.prepared(archive, self.ignore_cache, way_out=_USE_LOCAL_FILES)
 
 

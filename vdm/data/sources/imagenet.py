@@ -1,91 +1,57 @@
-"""Downsampled ImageNet (van den Oord et al. 2016), from its official archives of PNG files.
+"""Downsampled ImageNet, from the official files of either data set of that name."""
 
-Chrabaszcz et al. (2017) made another, easier data set of the same name, whose bits/dim are about
-0.26 lower. VDM's figures are for this one.
-"""
+import glob
+from collections.abc import Mapping
+from pathlib import Path
 
-import dataclasses
-import hashlib
-import tarfile
-from pathlib import Path, PurePosixPath
+from ml_collections import ConfigDict
 
-import numpy as np
-from PIL import Image
-
-from vdm import files
-from vdm.data.source import Columns, Source
+from vdm.data.source import Columns
+from vdm.data.sources.files import Files
 from vdm.errors import UserError
 from vdm.logs import log
-from vdm.progress import progress
+
+_OFFICIAL_TRAINING_IMAGES = (1_281_149, 1_281_167)  # van den Oord et al., Chrabaszcz et al.
 
 
-@dataclasses.dataclass
-class _ImageNet(Source):
-    path: str = ""
-    ignore_cache: bool = False
+class ImageNet(Files):
+    keeps_order = True
+
+    def __init__(self, data: ConfigDict) -> None:
+        self._side = int(data.dataset.removeprefix("imagenet"))
+        super().__init__(data, (self._side, self._side, 3))
 
     @property
     def description(self) -> str:
-        return f"ImageNet-{self.image_shape[0]} of van den Oord et al.; test is its validation set"
+        return f"{super().description}; test is its validation set"
 
-    def load(self) -> dict[str, Columns]:
-        size = "{}x{}".format(*self.image_shape)
-        names = {"train": f"train_{size}.tar", "test": f"valid_{size}.tar"}
-        if not self.path or not all(Path(self.path, name).is_file() for name in names.values()):
-            raise UserError(
-                f"ImageNet isn't downloaded for you. Put {' and '.join(names.values())} (van den "
-                "Oord et al. 2016) in a folder, and pass it as --config.data.path=FOLDER"
-                + (f"; {self.path} doesn't hold both." if self.path else ".")
-            )
-        return {
-            split: {"images": self._decoded(Path(self.path, name))} for split, name in names.items()
-        }
+    def load(self) -> Mapping[str, Columns]:
+        splits = super().load()
+        if [name.split()[0] for name in self._summary["names"]] != [self._name()]:
+            raise self._not_official()
+        if len(splits["train"]["images"]) not in _OFFICIAL_TRAINING_IMAGES:
+            log.warning("These files aren't the whole data set, so results aren't comparable.")
+        return splits
 
-    def _decoded(self, archive: Path) -> np.ndarray:
-        """The archive's images, mapped from a cache that the first use writes."""
-        status = archive.stat()
-        identity = f"1 {archive.resolve()} {status.st_size} {status.st_mtime_ns}"
-        digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
-        cache = files.cache_dir() / "data" / f"{archive.stem}-{digest}.npy"
-        if self.ignore_cache or not cache.exists():
-            log.info("Decoding %s into %s", archive, cache)
-            try:
-                with files.atomic(cache) as temporary:
-                    _decode(archive, self.image_shape, temporary)
-            except (OSError, EOFError, tarfile.TarError) as error:
-                raise UserError(f"Can't decode {archive} into {cache}: {error}") from error
-        return np.load(cache, mmap_mode="r")
+    def _name(self) -> str:
+        return f"ImageNet-{self._side}"
 
+    def _paths(self) -> dict[str, Path]:
+        folder, size = Path(self._data.path), f"{self._side}x{self._side}"
+        if not (self._data.path and folder.is_dir()):
+            raise self._not_official()
+        if all((folder / f"{split}_{size}.tar").is_file() for split in ("train", "valid")):
+            # A pattern for train and valid alone, since the folder may hold the other size too.
+            return {"data.path": Path(glob.escape(str(folder)), f"[tv][ra][al]i[nd]_{size}.tar")}
+        if not any(folder.rglob("val_data.npz")):
+            raise self._not_official()
+        return {"data.path": Path(glob.escape(str(folder)), "**", "*_data*.npz")}
 
-class ImageNet32(_ImageNet):
-    image_shape = (32, 32, 3)
-
-
-class ImageNet64(_ImageNet):
-    image_shape = (64, 64, 3)
-
-
-def _decode(path: Path, shape: tuple[int, ...], output: Path) -> None:
-    with tarfile.open(path) as archive, output.open("wb") as file:
-        members = sorted(filter(_is_png, archive), key=lambda member: member.name)
-        if not members:
-            raise UserError(f"{path} holds no PNG files, so it isn't the official archive.")
-        # tarfile takes an archive that ends between two members for a whole one.
-        if path.stat().st_size < archive.offset + 2 * tarfile.BLOCKSIZE:
-            raise UserError(f"{path} is cut off, or compressed. Give the official .tar file.")
-        header = {"descr": "|u1", "fortran_order": False, "shape": (len(members), *shape)}
-        np.lib.format.write_array_header_1_0(file, header)
-        with progress("Decoding", len(members), "images") as bar:
-            for member in members:
-                content = archive.extractfile(member)
-                assert content is not None
-                image = np.asarray(Image.open(content).convert("RGB"))
-                if image.shape != shape:
-                    raise UserError(f"{member.name} in {path} is {image.shape}, not {shape}.")
-                file.write(image.tobytes())
-                bar.advance(1)
-
-
-def _is_png(member: tarfile.TarInfo) -> bool:
-    path = PurePosixPath(member.name)
-    return member.isfile() and path.suffix == ".png" and not path.name.startswith(".")
+    def _not_official(self) -> UserError:
+        size = f"{self._side}x{self._side}"
+        return UserError(
+            f"ImageNet isn't downloaded for you. Put train_{size}.tar and valid_{size}.tar (van "
+            "den Oord et al. 2016) in a folder, or else the unpacked .npz files of Chrabaszcz "
+            "et al. (2017), and pass it as --config.data.path=FOLDER"
+            + (f"; {self._data.path} holds neither." if self._data.path else ".")
+        )

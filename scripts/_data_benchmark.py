@@ -1,0 +1,102 @@
+"""The part of scripts/benchmark that prepares a folder of images and delivers them."""
+
+import json
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+from PIL import Image
+
+import vdm
+from vdm.data.batching import training_batches
+
+_FILES_PER_FOLDER, _BATCH, _BATCHES = 1000, 128, 2000
+
+
+class Start(NamedTuple):
+    seconds: float  # from the first line of the log to the data's being ready
+    gigabytes: float  # the peak, mapped files aside
+
+
+def measure(scratch: Path, count: int) -> dict[str, float]:
+    """With `count` small PNG files in class folders, and then with ten times as many."""
+    folder, keys = scratch / "images", {"data.cache_dir": str(scratch / "cache")}
+    keys["data.path"] = str(folder)
+    flags = ["--config=folder", f"--workdir={scratch}"]
+    flags += [f"--config.{key}={value}" for key, value in keys.items()]
+    _write_images(folder, range(count))
+    few = _start(flags)
+    _write_images(folder, range(count, 10 * count))
+    many, again = _start(flags), _start(flags)
+    waiting = _share_waiting(flags)
+    config = vdm.load_config("folder")
+    config.update_from_flattened_dict(keys)
+    return {
+        "images_prepared_per_second": 10 * count / many.seconds,
+        "preparing_time_for_10x_images": many.seconds / few.seconds,
+        "preparing_memory_gb": few.gigabytes,
+        "preparing_memory_for_10x_images": many.gigabytes / few.gigabytes,
+        "seconds_to_open_the_cache": again.seconds,
+        "share_of_steps_waiting_for_data": waiting,
+        "images_delivered_per_second": _delivery_rate(vdm.Experiment(config)),
+    }
+
+
+def _write_images(folder: Path, numbers: range) -> None:
+    rng = np.random.default_rng(numbers.start)
+    for number in numbers:
+        path = folder / f"class {number // _FILES_PER_FOLDER}" / f"{number}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(256, size=(32, 32, 3), dtype=np.uint8)).save(
+            path, compress_level=1
+        )
+
+
+def _command(*flags: str) -> list[str]:
+    return [sys.executable, str(Path(__file__).parents[1] / "main.py"), *flags]
+
+
+def _start(flags: list[str]) -> Start:
+    sizes, times, is_ready = [0], [], threading.Event()
+    with subprocess.Popen(
+        _command("--mode=data", *flags),
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+
+        def watch() -> None:
+            while not is_ready.wait(0.05):
+                memory = psutil.Process(process.pid).memory_info()
+                sizes.append(memory.rss - getattr(memory, "shared", 0))
+
+        threading.Thread(target=watch, daemon=True).start()
+        for line in process.stderr or ():
+            if " Devices: " in line or " Data: " in line:
+                times.append(time.perf_counter())
+            if len(times) == 2:
+                is_ready.set()
+    if process.returncode:
+        sys.exit(line)
+    return Start(times[1] - times[0], max(sizes) / 1e9)
+
+
+def _share_waiting(flags: list[str]) -> float:
+    keys = {"num_steps_train": 20, "num_steps_eval": 1, "eval_repeats": 1}
+    short = ["--config.sample.count=0", *(f"--config.training.{k}={v}" for k, v in keys.items())]
+    result = json.loads(subprocess.check_output(_command(*flags, *short, "--log_level=warning")))
+    rows = map(json.loads, Path(result["workdir"], "metrics.jsonl").read_text().splitlines())
+    return sum(row.get("data_wait_seconds", 0) for row in rows) / result["train_seconds"]
+
+
+def _delivery_rate(experiment: vdm.Experiment) -> float:
+    source, split = experiment.task.source, experiment._dataset.splits["train"]
+    started = time.perf_counter()
+    with training_batches(source, split, _BATCH, 1, range(_BATCHES), prefetch=3) as batches:
+        delivered = sum(len(batch["images"]) for batch in batches)
+    return delivered / (time.perf_counter() - started)

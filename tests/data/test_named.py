@@ -1,0 +1,131 @@
+"""Named data sets other than CIFAR-10."""
+
+import importlib.util
+
+import numpy as np
+import pytest
+import tensorflow_datasets as tfds
+from PIL import Image
+from sklearn.datasets import load_digits
+
+import vdm
+from tests.support import as_flags, command, toy
+from tests.support.data import (
+    IMAGES,
+    LABELS,
+    Loaded,
+    encoded,
+    idx_bytes,
+    serving,
+    write_folder,
+    write_tar,
+)
+
+NATIVE = {"image_size": 0, "channels": 0}
+GREY = IMAGES[:, :28, :28, 0]
+MNIST = {
+    "train-images-idx3-ubyte.gz": GREY[:20],
+    "train-labels-idx1-ubyte.gz": LABELS[:20],
+    "t10k-images-idx3-ubyte.gz": GREY[20:],
+    "t10k-labels-idx1-ubyte.gz": LABELS[20:],
+}
+
+
+def assert_in_order(loaded, images):
+    np.testing.assert_array_equal(loaded.field("images", "train", "test"), images)
+    assert len(loaded.splits["test"]) == 4
+
+
+@pytest.mark.parametrize("name", ["mnist", "fashion_mnist"])
+def test_mnist_is_downloaded_once_or_read_from_its_files(name, tmp_path):
+    with serving(lambda request: idx_bytes(MNIST[request.path[1:]], compress=True)) as address:
+        Loaded("", dataset=name, url=address, **NATIVE)
+    unpacked = write_folder(tmp_path, {file[:-3]: idx_bytes(x) for file, x in MNIST.items()})
+    for keys in ({"path": "", "url": address}, {"path": unpacked}):
+        loaded = Loaded(dataset=name, **keys, **NATIVE)
+        assert_in_order(loaded, GREY[..., None])
+        np.testing.assert_array_equal(loaded.field("labels", "train", "test"), LABELS)
+    (unpacked / "t10k-labels-idx1-ubyte").unlink()
+    with pytest.raises(vdm.UserError, match="has no t10k-labels"):
+        Loaded(unpacked, dataset=name, **NATIVE)
+
+
+@pytest.mark.parametrize("authors", ["van den Oord", "Chrabaszcz"])
+def test_results_say_which_imagenet_was_read(authors, main, tmp_path):
+    folder = tmp_path / "[data]"
+    if authors == "Chrabaszcz":
+        folder.mkdir()
+        flat = IMAGES.transpose(0, 3, 1, 2).reshape(24, -1)
+        np.savez(
+            folder / "train_data_batch_1", data=flat[:20], labels=LABELS[:20], mean=flat[0] / 2
+        )
+        np.savez(folder / "val_data", data=flat[20:], labels=LABELS[20:])
+    else:
+        for name, rows in (("train_32x32", range(19, -1, -1)), ("valid_32x32", range(20, 24))):
+            write_tar(
+                folder / f"{name}.tar", {f"{name}/{i:07}.png": encoded(IMAGES[i]) for i in rows}
+            )
+    assert_in_order(Loaded(folder, dataset="imagenet32", **NATIVE), IMAGES)
+    as_files = Loaded(folder)
+    assert (
+        f"ImageNet-32 of {authors}" in as_files.source.description
+        and len(as_files.splits["test"]) == 4
+    )
+    keys = {"data.dataset": "imagenet32", "data.path": folder, "model.vocab_size": 256}
+    result = main(*as_flags(toy(keys)), f"--workdir={tmp_path}").result
+    assert f"ImageNet-32 of {authors}" in result["dataset"] and result["examples"] == 4
+    with pytest.raises(vdm.UserError, match=r"train_64x64\.tar"):
+        Loaded(folder, dataset="imagenet64", **NATIVE)
+
+
+def test_a_named_set_can_be_resized_and_says_so():
+    loaded = Loaded("", dataset="digits", image_size=4, channels=0, levels=17)
+    assert "resized to 4×4 and so not comparable" in loaded.source.description
+    means = load_digits().images[::6].reshape(-1, 4, 2, 4, 2).mean(axis=(2, 4))
+    assert (
+        np.abs(loaded.field("images", "test")[..., 0] - means).mean() < 1
+    )  # of 16; the filter is wider
+    with pytest.raises(vdm.UserError, match="split_by is set, but has no meaning"):
+        Loaded("", dataset="digits", split_by="patient")
+
+
+class VdmTiles(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        features = {
+            "image": tfds.features.Image(),
+            "label": tfds.features.ClassLabel(names=[*"abc"]),
+        }
+        features = tfds.features.FeaturesDict(features)
+        return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
+
+    def _split_generators(self, dl_manager):
+        return {
+            "train": self._generate_examples(range(20)),
+            "test": self._generate_examples(range(20, 24)),
+        }
+
+    def _generate_examples(self, rows):
+        for i in rows:
+            yield i, {"image": Image.fromarray(IMAGES[i]), "label": int(LABELS[i])}
+
+
+def test_a_tfds_set_is_prepared_and_read_or_streamed(tmp_path):
+    for keys in ({}, {"cache_gb": 1e-6}):
+        loaded = Loaded(tmp_path, dataset="tfds:vdm_tiles", **keys)
+        assert_in_order(loaded, IMAGES)
+    np.testing.assert_array_equal(loaded.field("labels", "train", "test"), LABELS)
+    assert loaded.facts["classes"] == ["a", "b", "c"]
+
+
+@pytest.mark.skipif(bool(importlib.util.find_spec("tensorflow")), reason="it would be downloaded")
+def test_a_tfds_set_that_needs_tensorflow_names_the_extra(tmp_path):
+    flags = (
+        "--mode=data",
+        "--config=folder",
+        f"--config.data.path={tmp_path}",
+        f"--output={tmp_path}/out",
+    )
+    finished = command(*flags, "--config.data.dataset=tfds:kmnist")
+    assert finished.code == 2 and "'.[tfds]'" in finished.stderr

@@ -1,0 +1,143 @@
+"""Writes small data sets in every format, and reads them back as training would."""
+
+import contextlib
+import gzip
+import http.server
+import io
+import json
+import struct
+import tarfile
+import threading
+import zipfile
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+
+import vdm
+from vdm.data.batching import training_batches
+
+IMAGES = np.random.default_rng(0).integers(256, size=(24, 32, 32, 3), dtype=np.uint8)
+LABELS = np.arange(24) % 3
+CAPTIONS = [f'n° {i}, "quoted"; a\nsecond line' if i % 5 == 0 else f"tile {i}" for i in range(24)]
+NAMES = [f"pics/é {i:02}.png" for i in range(24)]
+
+
+def encoded(image, format="PNG", **options):
+    buffer = io.BytesIO()
+    image = Image.fromarray(image) if isinstance(image, np.ndarray) else image
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def write_folder(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def write_tar(path, files, mode="w"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, mode) as tar:
+        for name, content in files.items():
+            data = content.encode() if isinstance(content, str) else content
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+    return path
+
+
+def write_zip(path, files):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return path
+
+
+def idx_bytes(array, compress=False):
+    data = struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape)
+    data += array.astype(np.uint8).tobytes()
+    return gzip.compress(data) if compress else data
+
+
+def npy_bytes(array):
+    buffer = io.BytesIO()
+    np.save(buffer, array)
+    return buffer.getvalue()
+
+
+def write_parquet(path, rows, names=()):
+    cells = [{"bytes": encoded(IMAGES[i]), "path": None} for i in rows]
+    table = pa.table({"image": cells, "label": LABELS[rows], "text": [CAPTIONS[i] for i in rows]})
+    features = {"info": {"features": {"label": {"names": names, "_type": "ClassLabel"}}}}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    table = table.replace_schema_metadata({"huggingface": json.dumps(features)})
+    pq.write_table(table, path, row_group_size=5)
+    return path
+
+
+def pictures():
+    return dict(zip(NAMES, map(encoded, IMAGES), strict=True))
+
+
+def json_lines():
+    rows = zip(NAMES, CAPTIONS, LABELS.tolist(), strict=True)
+    return "".join(json.dumps({"file_name": n, "text": t, "label": y}) + "\n" for n, t, y in rows)
+
+
+class Loaded:
+    def __init__(self, path, **keys):
+        config = vdm.load_config("folder")
+        config.data.update({"path": str(path), **keys})
+        config.model.vocab_size = keys.get("levels") or 256
+        experiment = vdm.Experiment(config)
+        self.source, self.dataset = experiment.task.source, experiment._dataset
+        self.splits, self.facts = self.dataset.splits, self.source.facts()
+        self.skipped = {item["file"]: item["reason"] for item in self.facts.get("skipped", ())}
+
+    def field(self, name, *splits):
+        parts = [self.splits[split] for split in splits or sorted(self.splits)]
+        return np.concatenate([part.columns[name][part.rows] for part in parts])
+
+    def by_name(self, field="images"):
+        return dict(zip(self.field("names"), self.field(field), strict=True))
+
+    def batches(self):
+        with training_batches(self.source, self.splits["train"], 8, 1, range(7), 1) as batches:
+            return np.stack([batch["images"] for batch in batches])
+
+
+@contextlib.contextmanager
+def serving(answer):
+    """`answer(request)` returns the body, an error's code, or None if it has answered itself."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            with contextlib.suppress(ConnectionError):
+                body = answer(self)
+                if isinstance(body, int):
+                    self.send_error(body)
+                elif body is not None:
+                    self.begin(len(body))
+                    self.wfile.write(body)
+
+        def begin(self, length):
+            self.send_response(200)
+            self.send_header("Content-Length", str(length))
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    class Server(http.server.ThreadingHTTPServer):
+        request_queue_size = 128
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -1,0 +1,124 @@
+"""Prepared data on disk. It can always be made again, and so is safe to delete."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import math
+import shutil
+import sqlite3
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from vdm import files, storage
+from vdm.data import columns, preparing, streaming
+from vdm.data.entries import Found
+from vdm.data.preparing import Recipe
+from vdm.data.source import Columns
+from vdm.errors import MachineError, UserError
+from vdm.logs import log
+
+# Raise it when the same files and recipe would give another cache.
+_VERSION = 1
+_SUMMARY = "summary.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Cache:
+    root: Path
+    most_gb: float  # 0 is half of the free space
+    ignore: bool
+
+    def load(
+        self, name: str, signature: str, recipe: Recipe, read: Callable[[Path], Sequence[Found]]
+    ) -> tuple[dict[str, Columns], dict[str, Any]]:
+        """The splits and their summary.
+
+        Args:
+          name: Says where the data is. A cache of the same name and recipe is replaced.
+          signature: Changes whenever the data does.
+          read: Is given a folder to unpack into.
+        """
+        key = hashlib.sha256(ascii((_VERSION, name, recipe, self.most_gb)).encode()).hexdigest()
+        folder = self.root / key[:24]
+        lock = filelock.FileLock(folder.with_suffix(".lock"))
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            log.info("Waiting for another job that is preparing the same data")
+            lock.acquire()
+        try:
+            summary = None if self.ignore else _summary_if_current(folder, signature)
+            summary = summary or self._build(folder, signature, recipe, read)
+            return _splits(folder, summary, recipe), summary
+        finally:
+            lock.release()
+
+    def _build(
+        self, folder: Path, signature: str, recipe: Recipe, read: Callable[[Path], Sequence[Found]]
+    ) -> dict[str, Any]:
+        """Beside the old one, which stays if this fails, and which a running job has open."""
+        partial = folder.with_suffix(".partial")
+        storage.remove_dir(partial)
+        partial.mkdir()
+        log.info(f"Preparing the data, once, into {folder}")
+        try:
+            most_bytes = self.most_gb * 1e9 or shutil.disk_usage(partial).free / 2
+            summary = preparing.prepare(read(partial), recipe, partial, most_bytes)
+            for file in partial.iterdir():
+                files.flush_to_disk(file)
+            sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
+            summary |= {"signature": signature, "files": sizes}
+            storage.write_json(partial / _SUMMARY, summary)
+            storage.remove_dir(folder)
+            partial.rename(folder)
+        except (OSError, sqlite3.OperationalError) as error:
+            kind = UserError if isinstance(error, PermissionError) else MachineError
+            raise kind(f"Couldn't prepare the data in {self.root}: {error}.") from error
+        finally:
+            storage.remove_dir(partial)
+        return summary
+
+
+def _summary_if_current(folder: Path, signature: str) -> dict[str, Any] | None:
+    if not (folder / _SUMMARY).exists():
+        return None
+    try:
+        summary = json.loads((folder / _SUMMARY).read_bytes())
+        if any((folder / name).stat().st_size != size for name, size in summary["files"].items()):
+            raise ValueError("a file has another size")
+    except (ValueError, FileNotFoundError) as error:
+        log.warning(f"The cache {folder} is damaged ({error}), and is made again.")
+        return None
+    return summary if summary["signature"] == signature else None
+
+
+def _splits(folder: Path, summary: dict[str, Any], recipe: Recipe) -> dict[str, Columns]:
+    target, table = recipe.target, columns.Table(folder / preparing.DATABASE)
+    if summary["is_streamed"]:
+        size = summary["slots"] * math.prod(target.shape) * target.dtype.itemsize
+        log.info(f"The prepared data would take {size / 1e9:.3g} GB, so it is streamed.")
+        pixels: Callable[[np.ndarray], np.ndarray] = streaming.Stream(table, target)
+    else:
+        shape = (summary["slots"], *target.shape)
+        mapped = np.memmap(folder / preparing.PIXELS, target.dtype, "r", shape=shape)
+        pixels = np.asarray(mapped).__getitem__
+
+    splits: dict[str, Columns] = {}
+    for split, fingerprint in summary["fingerprints"].items():
+        slots, _, keys, labels = np.asarray(np.load(folder / f"{split}.npy", mmap_mode="r")).T
+        fields: dict[str, Any] = {
+            "images": columns.Lazy(pixels, slots, target.shape, target.dtype, fingerprint),
+            "names": columns.Lazy(functools.partial(table.texts, "name"), slots),
+            "groups": keys,
+        }
+        if summary["classes"]:
+            fields["labels"] = labels
+        if summary["captioned"]:
+            fields["captions"] = columns.Lazy(functools.partial(table.texts, "caption"), slots)
+        splits[split] = fields
+    return splits

@@ -1,0 +1,157 @@
+"""From a catalog to the index of a cache: each split's examples, in order, with their labels.
+
+A split is in the order of its images' hashes. So batches depend on the images alone, and not on
+their names or on the format that they came in.
+"""
+
+import dataclasses
+import hashlib
+import sqlite3
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vdm.data import labelling, splitting
+from vdm.data.catalog import Described
+from vdm.data.entries import Skipped
+from vdm.data.findings import Findings
+from vdm.errors import UserError
+
+SPLITS = ("train", "validation", "test")
+_IS_FOR_EVALUATION = "part OR (split != 'train' AND mark IS NOT NULL AND mark != 'train')"
+_SCHEMA = """
+CREATE TABLE kept.examples (
+    slot INTEGER PRIMARY KEY, name, caption, address, digest, key, part, mark, folders, label, split
+);
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Splitting:
+    test_share: float = 0.1
+    split_by: str = ""
+    use_splits: bool = True
+    keep_order: bool = False  # that of the names, for a data set whose order is known
+
+
+def write_index(
+    database: sqlite3.Connection,
+    described: Iterable[Described | Skipped],
+    folder: Path,
+    options: Splitting,
+    findings: Findings,
+    named_roles: Sequence[str],
+) -> dict[str, Any]:
+    """Writes the table `kept.examples` and an array for each split. Returns their summary."""
+    database.executescript(_SCHEMA)
+    database.executemany(
+        "INSERT INTO examples VALUES (?,?,?,?,?,?,?,?,?,?,NULL)",
+        _rows(described, options, findings),
+    )
+    findings.require_few_damaged(_count(database, "1"))
+    for role in named_roles:
+        if not _count(database, f"{role} IS NOT NULL"):
+            raise UserError(f"data.{role}_column is set, but no example has a column of that name.")
+    _assign_splits(database, options, findings)
+    numbers, classes = _assign_labels(database, findings.class_names)
+
+    fingerprints, order = {}, "name" if options.keep_order else "digest, label, caption, name"
+    for split in SPLITS:
+        query = f"SELECT slot, digest, key, label FROM examples WHERE split = ? ORDER BY {order}"
+        rows = (
+            (*row[:3], numbers.get(row[3], labelling.NO_LABEL))
+            for row in database.execute(query, (split,))
+        )
+        index = np.fromiter(rows, np.dtype((np.int64, 4)), _count(database, f"split = '{split}'"))
+        if len(index):
+            np.save(folder / f"{split}.npy", index)
+            fingerprints[split] = hashlib.sha256(index[:, 1].tobytes()).hexdigest()
+    captioned = _count(database, "caption IS NOT NULL AND split IS NOT NULL")
+    return {"fingerprints": fingerprints, "classes": classes, "captioned": captioned}
+
+
+def _rows(
+    described: Iterable[Described | Skipped], options: Splitting, findings: Findings
+) -> Iterable[Sequence[Any]]:
+    for image in described:
+        if isinstance(image, Skipped):
+            findings.skip(image)
+            continue
+        facts = image.facts
+        if options.split_by and not facts.get("group"):
+            raise UserError(
+                f"data.split_by is {options.split_by}, but {image.name} has no value for it. Name "
+                "a column that every example has, or `folder`."
+            )
+        key = splitting.digest(facts["group"].encode()) if options.split_by else image.digest
+        texts = (image.name, facts.get("caption"), image.address)
+        marks = (image.part, facts.get("split"), "/".join(image.folders), facts.get("label"))
+        yield image.slot, *texts, image.digest, key, *marks
+
+
+def _assign_splits(database: sqlite3.Connection, options: Splitting, findings: Findings) -> None:
+    counts = dict(
+        database.execute("SELECT mark, count(*) FROM examples WHERE part = 0 GROUP BY mark")
+    )
+    meanings = splitting.meanings(counts, has_eval_path=_count(database, "part = 1") > 0)
+    database.execute("UPDATE examples SET split = 'test' WHERE part = 1")
+    for mark, split in meanings.items():
+        database.execute(
+            "UPDATE examples SET split = ? WHERE part = 0 AND mark IS ?", (split, mark)
+        )
+    for name, mark in database.execute("SELECT name, mark FROM examples WHERE split IS NULL"):
+        reason = "data.eval_path takes its split's place" if mark else "it is in none of the splits"
+        findings.skip(Skipped(name, reason, is_damaged=False))
+    if meanings.get(None) == "train" and len(meanings) > 1:
+        findings.warn(
+            "Some images are held out for their folder's or file's name, though nothing is named "
+            "train. If that name is a label, set --config.data.use_splits=False."
+        )
+    if options.split_by:
+        (groups,) = database.execute("SELECT count(DISTINCT key) FROM examples").fetchone()
+        findings.tell(f"data.split_by={options.split_by} gives {groups:,} groups.")
+    if meanings.get("validation") == "test":
+        findings.tell("The validation split serves as the test split, since there is no other.")
+
+    twins = "split != 'train' AND {0} IN (SELECT {0} FROM examples WHERE split = 'train')"
+    if "hash" in meanings.values():
+        limit = splitting.held_out_below(options.test_share)
+        if not _count(database, f"split = 'hash' AND key >= {limit}"):
+            limit = 0  # so few that none would be left to train on
+        database.execute(
+            f"UPDATE examples SET split = CASE WHEN key < {limit} THEN 'test' ELSE 'train' END "
+            "WHERE split = 'hash'"
+        )
+        # Equal images in two groups.
+        for (name,) in database.execute(
+            f"SELECT name FROM examples WHERE {twins.format('digest')}"
+        ):
+            findings.skip(
+                Skipped(name, "it is held out, but a copy is trained on", is_damaged=False)
+            )
+        database.execute(f"UPDATE examples SET split = NULL WHERE {twins.format('digest')}")
+    elif copies := _count(database, twins.format("digest")):
+        findings.warn(f"{copies:,} evaluation images have a copy in the training split.")
+    elif options.split_by and (shared := _count(database, twins.format("key"))):
+        findings.warn(
+            f"{shared:,} evaluation images share their {options.split_by} with training ones."
+        )
+
+
+def _assign_labels(database: sqlite3.Connection, names: Sequence[str]) -> tuple[Any, list[str]]:
+    if not _count(database, "label IS NOT NULL"):
+        paths = database.execute(
+            f"SELECT DISTINCT {_IS_FOR_EVALUATION}, folders FROM examples WHERE split IS NOT NULL"
+        )
+        by_folder = labelling.of_folders(paths.fetchall())
+        if by_folder:
+            database.create_function("label_of", 2, lambda *key: by_folder.get(key))
+            database.execute(f"UPDATE examples SET label = label_of({_IS_FOR_EVALUATION}, folders)")
+    labels = database.execute("SELECT DISTINCT label FROM examples WHERE label IS NOT NULL")
+    return labelling.numbered([label for (label,) in labels], names)
+
+
+def _count(database: sqlite3.Connection, condition: str) -> int:
+    return database.execute(f"SELECT count(*) FROM examples WHERE {condition}").fetchone()[0]

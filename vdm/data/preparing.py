@@ -1,0 +1,143 @@
+"""Decodes every image once, in threads, and writes a cache's files."""
+
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from vdm.data import indexing, splitting
+from vdm.data.catalog import Catalog
+from vdm.data.entries import Entry, Found, Reading, Row, Sidecar, Skipped, Unusable
+from vdm.data.findings import Findings
+from vdm.data.pixels import Prepared, Target
+from vdm.errors import UserError
+from vdm.progress import progress
+
+PIXELS, DATABASE = "pixels.bin", "examples.sqlite"
+THREADS = min(
+    32, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+)
+# A thread gets this many images at a time, or as many as make this many bytes.
+_CHUNK, _CHUNK_BYTES = 32, 2**23
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """All that decides what a cache holds, the files aside."""
+
+    target: Target
+    reading: Reading
+    splitting: indexing.Splitting
+    max_damaged: float
+
+
+def prepare(
+    parts: Sequence[Found], recipe: Recipe, folder: Path, most_bytes: float
+) -> dict[str, Any]:
+    """Returns the summary. Past `most_bytes`, no pixels are kept, and the data will be streamed."""
+    findings = Findings(recipe.target, recipe.max_damaged)
+    with (
+        contextlib.closing(sqlite3.connect(folder / "catalog.sqlite")) as database,
+        (folder / PIXELS).open("wb") as file,
+        progress("Preparing", None, "images") as bar,
+    ):
+        database.execute("ATTACH ? AS kept", (str(folder / DATABASE),))
+        database.executescript("PRAGMA journal_mode = OFF; PRAGMA main.synchronous = OFF;")
+        catalog = Catalog(database, recipe.reading, recipe.splitting.use_splits)
+        pixels = _Pixels(file, most_bytes)
+        for part, found in enumerate(parts):
+            entries = _entries_only(found, part, catalog, findings)
+            for entry, outcome in _decoded(entries, recipe.target):
+                if isinstance(outcome, Unusable):
+                    findings.skip(Skipped(entry.name, str(outcome)))
+                    catalog.add_unusable(part, entry.name)
+                    continue
+                data = outcome.image.tobytes()
+                catalog.add_image(pixels.count, part, entry, splitting.digest(data))
+                pixels.add(entry, data)
+                findings.see(outcome)
+                bar.advance(1)
+        findings.excuse(catalog.unusable_but_unlisted())
+        named = [role for role in ("label", "caption") if getattr(recipe.reading, f"{role}_column")]
+        index = indexing.write_index(
+            database, catalog.described(), folder, recipe.splitting, findings, named
+        )
+        database.commit()
+    (folder / "catalog.sqlite").unlink()
+    return {**index, **findings.summary(), "slots": pixels.count, "is_streamed": pixels.is_streamed}
+
+
+class _Pixels:
+    def __init__(self, file: IO[bytes], most_bytes: float) -> None:
+        self.count, self.is_streamed = 0, False
+        self._file, self._most_bytes = file, most_bytes
+        self._unreachable: str | None = None
+
+    def add(self, entry: Entry, data: bytes) -> None:
+        self.count += 1
+        self._unreachable = self._unreachable or (None if entry.address else entry.name)
+        if self.count * len(data) <= self._most_bytes:
+            self._file.write(data)
+        elif self._unreachable:
+            raise UserError(
+                f"The data is too large for a cache of {self._most_bytes / 1e9:.3g} GB, and can't "
+                f"be streamed, since {self._unreachable} is in a compressed file. Unpack that, "
+                "raise data.cache_gb, or set data.cache_dir to a larger disk."
+            )
+        elif not self.is_streamed:
+            self.is_streamed = True
+            self._file.truncate(0)
+
+
+def _entries_only(found: Found, part: int, catalog: Catalog, findings: Findings) -> Iterator[Entry]:
+    for item in found:
+        if isinstance(item, Entry):
+            yield item
+        elif isinstance(item, Row):
+            if repeated := catalog.add_row(part, item):
+                findings.skip(repeated)
+        elif isinstance(item, Sidecar):
+            catalog.add_sidecar(part, item)
+        elif isinstance(item, Skipped):
+            findings.skip(item)
+            catalog.add_unusable(part, item.file)
+        else:
+            findings.add(item)
+
+
+def _decoded(
+    entries: Iterable[Entry], target: Target
+) -> Iterator[tuple[Entry, Prepared | Unusable]]:
+    """In order, with only a few chunks in memory."""
+
+    def decode(entry: Entry) -> tuple[Entry, Prepared | Unusable]:
+        try:
+            content = entry.content() if callable(entry.content) else entry.content
+            return entry, target.prepare(entry.name, content, entry.window)
+        except Unusable as error:
+            return entry, error.with_traceback(None)
+
+    under_way: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
+    with concurrent.futures.ThreadPoolExecutor(THREADS) as threads:
+        for chunk in _chunks(entries):
+            under_way.append(threads.submit(lambda some: [*map(decode, some)], chunk))
+            if len(under_way) > THREADS:
+                yield from under_way.popleft().result()
+        while under_way:
+            yield from under_way.popleft().result()
+
+
+def _chunks(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    chunk, size = [], 0
+    for entry in entries:
+        chunk.append(entry)
+        size += len(entry.content) if isinstance(entry.content, bytes) else 0
+        if len(chunk) == _CHUNK or size > _CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    yield chunk

@@ -1,0 +1,80 @@
+"""Another source, brought to the config's shape or with the config's augmentations."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from vdm.data import augment
+from vdm.data.dataset import fingerprint
+from vdm.data.entries import Entry, Found
+from vdm.data.source import Columns, Source
+from vdm.data.sources.files import Files
+from vdm.errors import UserError
+
+
+class Reshaped(Files):
+    keeps_order = True
+
+    def __init__(self, data: ConfigDict, source: Source) -> None:
+        super().__init__(data, source.image_shape, source.levels)
+        self._source = source
+
+    def augment(self, batch: Columns, uniforms: np.ndarray) -> Columns:
+        return self._source.augment(batch, uniforms)
+
+    def load(self) -> Mapping[str, Columns]:
+        self._splits = self._source.load()
+        if others := sorted(self._splits["train"].keys() - {"images", "labels"}):
+            raise UserError(
+                f"Converting {self._name()} would lose its {others[0]}. Set data.image_size and "
+                "data.channels to 0."
+            )
+        try:
+            return super().load()
+        finally:
+            del self._splits
+
+    def _name(self) -> str:
+        return self._source.description
+
+    def _whereabouts(self) -> tuple[str, str]:
+        return fingerprint(self._splits.values(), ("images", "labels")), ""
+
+    def _read(self, scratch: Path) -> Sequence[Found]:
+        return [self._entries()]
+
+    def _entries(self) -> Found:
+        for split, columns in self._splits.items():
+            for i, image in enumerate(columns["images"]):
+                label = {"label": str(columns["labels"][i])} if "labels" in columns else {}
+                window = (0, self._source.levels - 1)
+                yield Entry(
+                    f"{split}[{i:09}]", image, facts={"split": split, **label}, window=window
+                )
+
+
+class Augmented(Source):
+    def __init__(self, source: Source, flip: bool, turn: bool) -> None:
+        self.image_shape, self.levels = source.image_shape, source.levels
+        self._source, self._flip, self._turn = source, flip, turn
+        if turn and self.image_shape[0] != self.image_shape[1]:
+            raise UserError(f"data.turn needs square images, and these are {self.image_shape}.")
+
+    @property
+    def description(self) -> str:
+        used = " and ".join(["flips"] * self._flip + ["turns"] * self._turn)
+        return f"{self._source.description}, trained with {used}"
+
+    def facts(self) -> Mapping[str, Any]:
+        return self._source.facts()
+
+    def load(self) -> Mapping[str, Columns]:
+        return self._source.load()
+
+    def augment(self, batch: Columns, uniforms: np.ndarray) -> Columns:
+        """With the last three numbers, which none of our sources uses for itself."""
+        batch = self._source.augment(batch, uniforms)
+        return augment.flip_and_turn(batch, uniforms[:, -3:], self._flip, self._turn)

@@ -1,0 +1,140 @@
+"""`files`: whatever `data.path` holds. Also the base of other sources that need preparing."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ml_collections import ConfigDict
+
+from vdm import files, storage
+from vdm.data.entries import Found, Reading
+from vdm.data.source import Columns, Source
+from vdm.errors import UserError
+from vdm.logs import log
+
+_SKIPPED_SHOWN = 10
+_RESHAPING = ("resized", "enlarged", "cropped")
+
+
+class Files(Source):
+    """Reading and preparing are imported only by `load`, so that a config is checked quickly."""
+
+    keeps_order: ClassVar[bool] = False
+
+    def __init__(
+        self, data: ConfigDict, shape: tuple[int, int, int] = (0, 0, 3), levels: int = 256
+    ) -> None:
+        """`shape` and `levels` are the data set's own, for where the config gives none."""
+        self._data, self._summary = data, dict[str, Any]()
+        height = data.image_size or shape[0]
+        width = data.image_width or data.image_size or shape[1]
+        self.image_shape = (height, width, data.channels or shape[2])
+        self.levels = data.levels or levels
+        self._own = (shape[2], levels) if shape[0] else None
+        if not height:
+            raise UserError(
+                f"data.dataset is {data.dataset}, so set the size that its images are brought to, "
+                "as in --config.data.image_size=32."
+            )
+
+    @property
+    def description(self) -> str:
+        name = " and ".join(self._summary.get("names", ())) or self._name()
+        if self._own and self._own != (self.image_shape[-1], self.levels):
+            name += f" in {self.image_shape[-1]} channels of {self.levels} levels"
+        if any(change in self._summary.get("changes", ()) for change in _RESHAPING):
+            height, width, _ = self.image_shape
+            return (
+                f"{name}, resized to {height}×{width} and so not comparable with published figures"
+            )
+        return name
+
+    def facts(self) -> Mapping[str, Any]:
+        names = ("skipped", "warnings", "ignored", "changes", "classes", "captioned", "is_streamed")
+        return {name: self._summary[name] for name in names}
+
+    def load(self) -> Mapping[str, Columns]:
+        from vdm.data.cache import Cache
+        from vdm.data.indexing import Splitting
+        from vdm.data.pixels import Target
+        from vdm.data.preparing import Recipe
+
+        data = self._data
+        target = Target(self.image_shape, self.levels, data.value_range)
+        splitting = Splitting(data.test_share, data.split_by, data.use_splits, self.keeps_order)
+        recipe = Recipe(target, self._reading(), splitting, data.max_damaged)
+        cache = Cache(self._cache_dir("prepared"), data.cache_gb, data.ignore_cache)
+        splits, self._summary = cache.load(*self._whereabouts(), recipe, self._read)
+        self._report()
+        return splits
+
+    def _name(self) -> str:
+        return Path(self._data.path).name
+
+    def _paths(self) -> dict[str, Path]:
+        if not self._data.path:
+            raise UserError("Name your data with --config.data.path=PATH.")
+        named = {f"data.{key}": self._data[key] for key in ("path", "eval_path") if self._data[key]}
+        if remote := [key for key, path in named.items() if "://" in path]:
+            raise UserError(f"{remote[0]} must be local. Download the data, or mount its bucket.")
+        return {key: Path(path) for key, path in named.items()}
+
+    def _whereabouts(self) -> tuple[str, str]:
+        """A name for the data, and a signature that changes when it does."""
+        from vdm.data.formats import folders, reading
+
+        names, signatures = [], []
+        for key, path in self._paths().items():
+            next(folders.listing(path, key), None)  # which names the key if the path is wrong
+            table = reading.lone_table(path)
+            if table and reading.lists_urls(table, self._reading()):
+                # By content, so that a copy of the list has the same dead links.
+                with table.open("rb") as file:
+                    names.append(hashlib.file_digest(file, "sha256").hexdigest())
+            else:
+                names.append(str(path.resolve()))
+                signatures.append(folders.signature(table.parent if table else path, key))
+        return " ".join(names), " ".join(signatures)
+
+    def _read(self, scratch: Path) -> Sequence[Found]:
+        from vdm.data.formats.reading import Reader
+        from vdm.data.formats.urls import Downloader
+
+        data = self._data
+        downloader = Downloader(
+            self._cache_dir("downloads"), data.download_seconds, data.ignore_cache
+        )
+        return [
+            Reader(self._reading(), downloader, scratch).read(p) for p in self._paths().values()
+        ]
+
+    def _reading(self) -> Reading:
+        data = self._data
+        columns = (data.image_column, data.caption_column, data.label_column, data.split_by)
+        return Reading(*columns, self.image_shape[-1], data.channel_axis, data.value_range)
+
+    def _cache_dir(self, name: str) -> Path:
+        """Marked, so that it is never taken for data."""
+        from vdm.data.formats.folders import CACHE_MARK
+
+        folder = storage.writable_dir(
+            Path(self._data.cache_dir or files.cache_dir(), name), "data.cache_dir"
+        )
+        assert isinstance(folder, Path)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / CACHE_MARK).touch()
+        return folder
+
+    def _report(self) -> None:
+        summary = self._summary
+        for remark in summary["remarks"]:
+            log.info(remark)
+        for warning in summary["warnings"]:
+            log.warning(warning)
+        if skipped := summary["skipped"]:
+            lines = [f"{item['file']}: {item['reason']}" for item in skipped[:_SKIPPED_SHOWN]]
+            lines += ["--mode=data lists them all."] * (len(skipped) > _SKIPPED_SHOWN)
+            dead = sum(item["reason"].startswith("dead link") for item in skipped)
+            among = f", of which {dead:,} are dead links" if dead else ""
+            log.warning("\n  ".join([f"Skipped {len(skipped):,}{among}:", *lines]))
