@@ -110,3 +110,16 @@ def test_a_missing_label_renumbers_no_other_and_unlisted_damage_stops_nothing(tm
     files["metadata.csv"] = table().replace("tile 1,1", "tile 1,NA").replace(",2\n", ",10\n")
     labels = Loaded(write_folder(tmp_path, pictures() | files)).by_name("labels")
     assert [labels[name] for name in NAMES[:5]] == [0, -1, 10, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (table().replace("tile 1,1", "tile 1,?"), "'?' is no class number"),
+        ("file_name\n", "no rows"),
+    ],
+    ids=["a stray label", "an empty table"],
+)
+def test_a_table_that_changes_meaning_gets_a_warning(content, words, tmp_path, caplog):
+    Loaded(write_folder(tmp_path, pictures() | {"metadata.csv": content}))
+    assert words in caplog.text

@@ -136,7 +136,8 @@ def facts_in(record: Mapping[str, Any], roles: Mapping[str, str]) -> dict[str, s
         text = "" if value is None else str(value).replace("\r\n", "\n").strip()
         is_missing = not text or (role != "caption" and text in _MISSING)
         if not is_missing and role != "image":
-            facts[role] = text.encode(errors="replace").decode()  # JSON can hold half a character
+            whole = text.encode(errors="replace").decode()  # JSON can hold half a character
+            facts[role] = unicodedata.normalize("NFC", whole)
     return facts
 
 

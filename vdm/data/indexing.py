@@ -55,7 +55,7 @@ def write_index(
         if not _count(database, f"{role} IS NOT NULL"):
             raise UserError(f"data.{role}_column is set, but no example has a column of that name.")
     _assign_splits(database, options, findings)
-    numbers, classes = _assign_labels(database, findings.class_names)
+    numbers, classes = _assign_labels(database, findings)
 
     fingerprints, order = {}, "name" if options.keep_order else "digest, label, caption, name"
     for split in SPLITS:
@@ -140,7 +140,7 @@ def _assign_splits(database: sqlite3.Connection, options: Splitting, findings: F
         )
 
 
-def _assign_labels(database: sqlite3.Connection, names: Sequence[str]) -> tuple[Any, list[str]]:
+def _assign_labels(database: sqlite3.Connection, findings: Findings) -> tuple[Any, list[str]]:
     if not _count(database, "label IS NOT NULL"):
         paths = database.execute(
             f"SELECT DISTINCT {_IS_FOR_EVALUATION}, folders FROM examples WHERE split IS NOT NULL"
@@ -149,8 +149,15 @@ def _assign_labels(database: sqlite3.Connection, names: Sequence[str]) -> tuple[
         if by_folder:
             database.create_function("label_of", 2, lambda *key: by_folder.get(key))
             database.execute(f"UPDATE examples SET label = label_of({_IS_FOR_EVALUATION}, folders)")
-    labels = database.execute("SELECT DISTINCT label FROM examples WHERE label IS NOT NULL")
-    return labelling.numbered([label for (label,) in labels], names)
+    found = database.execute("SELECT DISTINCT label FROM examples WHERE label IS NOT NULL")
+    labels = [label for (label,) in found]
+    if (
+        0
+        < len(odd := [label for label in labels if not labelling.is_number(label)])
+        < len(labels) / 2
+    ):
+        findings.warn(f"The label {odd[0]!r} is no class number, so all labels are taken as names.")
+    return labelling.numbered(labels, findings.class_names)
 
 
 def _count(database: sqlite3.Connection, condition: str) -> int:

@@ -28,11 +28,13 @@ def of_folders(paths: Sequence[tuple[int, str]]) -> dict[tuple[int, str], str]:
     return labels
 
 
+def is_number(label: str) -> bool:
+    return bool(re.fullmatch(r"-?\d+(\.0+)?", label)) and float(label) < _LARGEST_CLASS
+
+
 def numbered(labels: Sequence[str], names: Sequence[str]) -> tuple[Mapping[str, int], list[str]]:
     """Each label's number, and each number's name. `names` are those that the data has for them."""
-    if all(
-        re.fullmatch(r"-?\d+(\.0+)?", label) and float(label) < _LARGEST_CLASS for label in labels
-    ):
+    if all(map(is_number, labels)):
         numbers = {label: max(NO_LABEL, int(float(label))) for label in labels}
         count = max(numbers.values(), default=-1) + 1
         return numbers, [*names, *map(str, range(len(names), count))]

@@ -68,7 +68,7 @@ def found_in(
 
 def rows_of(table: str, records: tables.Records, root: Path | None) -> Found:
     """A row only ever picks among the files that were listed, so none can reach outside."""
-    scope = posixpath.dirname(table)
+    scope, record = posixpath.dirname(table), None
     for record in records:
         given = tidy(record.image)
         if root and PurePosixPath(given).is_relative_to(root / scope):
@@ -79,6 +79,8 @@ def rows_of(table: str, records: tables.Records, root: Path | None) -> Found:
             yield Skipped(record.image, f"{table} names it, but it is outside that table's folder")
         else:
             yield Row(posixpath.join(scope, posixpath.normpath(given)), record.facts, table, scope)
+    if record is None:
+        yield Note(f"{table} has no rows, and is passed over.")
 
 
 def is_outside(name: str) -> bool:
