@@ -148,8 +148,7 @@ class World:
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
-            # A shell's background job ignores Ctrl-C, and would pass that on.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            preexec_fn=heed_signals,
         )
         self.processes.append(process)
         return process
@@ -380,3 +379,9 @@ def test_a_missing_provider_is_named(world, words):
     world.environment["PATH"] = str(world.root / "empty")
     code, _, err = world.run(*words, "--", "--workdir", "gs://bucket")
     assert code == 2 and "isn't on PATH" in err
+
+
+def heed_signals():
+    """A background job ignores Ctrl-C, and nohup a hang-up. Both would pass that on."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
