@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -144,5 +145,6 @@ def reason(error: BaseException) -> str:
     while error.__cause__ is not None and not getattr(error, "strerror", None):
         error = error.__cause__
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    # tensorstore ends its messages with long notes in brackets.
-    return text.splitlines()[0].partition(" [source locations=")[0].rstrip(".")
+    if code := re.search(r"os_error_code='(\d+)'", text):  # in one of tensorstore's long messages
+        return os.strerror(int(code[1]))
+    return text.splitlines()[0].rstrip(".")

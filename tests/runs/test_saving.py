@@ -176,10 +176,10 @@ def test_a_full_disk_is_reported_and_costs_no_checkpoint(tmp_path):
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (20_000, 20_000))
     failed = finish(process)
     (run,) = tmp_path.glob("*/*")
-    (step,) = steps_in(run)
+    (step,) = checkpoints.saved_steps(run / "checkpoints")
     assert (failed.code, failed.stdout) == (1, "") and "Traceback" not in failed.stderr
     message = failed.stderr.splitlines()[-1]
-    assert f"Couldn't save step {step + 100}" in message and "File too large" in message
+    assert f"Couldn't save step {step + 100} in {run}: File too large." in message
     assert f"The checkpoint of step {step} is intact" in message
 
     shorter = toy(changes | {"training.num_steps_train": step + 150})

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import ctypes
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +14,9 @@ from vdm.runs import checkpoints
 from vdm.runs.checkpoints import Arrays, Report
 from vdm.runs.lease import Lease
 from vdm.storage import Place
+
+# After one array has failed, orbax goes on writing the others.
+_SECONDS_TO_SETTLE = 1
 
 
 class Saver:
@@ -82,6 +86,7 @@ class Saver:
         except MachineError:
             raise  # the lease is lost, and the folder may be another job's by now
         except Exception as error:  # tensorstore reports a full disk as a ValueError
+            time.sleep(_SECONDS_TO_SETTLE)
             try:
                 self._lease.verify()
                 if not checkpoints.is_whole(step_dir):
