@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import hashlib
-import json
 import math
 import shutil
 import sqlite3
@@ -88,7 +87,7 @@ def _summary_if_current(folder: Path, signature: str) -> dict[str, Any] | None:
     if not (folder / _SUMMARY).exists():
         return None
     try:
-        summary = json.loads((folder / _SUMMARY).read_bytes())
+        summary = storage.read_json(folder / _SUMMARY)
         if any((folder / name).stat().st_size != size for name, size in summary["files"].items()):
             raise ValueError("a file has another size")
     except (ValueError, FileNotFoundError) as error:

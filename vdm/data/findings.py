@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from vdm.data.entries import Classes, Note, Skipped, Window
-from vdm.data.pixels import Prepared, Target
+from vdm.data.pixels import Prepared
 from vdm.errors import UserError
 
 # Reading stops early if none of this many images can be used.
@@ -19,9 +19,9 @@ _EVENTS = {
 
 
 class Findings:
-    def __init__(self, target: Target, max_damaged: float) -> None:
+    def __init__(self, max_damaged: float) -> None:
         self.class_names: list[str] = []
-        self._target, self._max_damaged = target, max_damaged
+        self._max_damaged = max_damaged
         self._skipped: list[Skipped] = []
         self._notes = collections.Counter[Note]()
         self._events = collections.Counter[str]()

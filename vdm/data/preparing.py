@@ -40,7 +40,7 @@ def prepare(
     parts: Sequence[Found], recipe: Recipe, folder: Path, most_bytes: float
 ) -> dict[str, Any]:
     """Returns the summary. Past `most_bytes`, no pixels are kept, and the data will be streamed."""
-    findings = Findings(recipe.target, recipe.max_damaged)
+    findings = Findings(recipe.max_damaged)
     with (
         contextlib.closing(sqlite3.connect(folder / "catalog.sqlite")) as database,
         (folder / PIXELS).open("wb") as file,

@@ -12,7 +12,7 @@ from vdm.errors import UserError
 from vdm.logs import log
 from vdm.restoring.checkpoint import MODEL_KEYS, Checkpoint
 from vdm.restoring.locating import find_checkpoint
-from vdm.runs.checkpoints import Arrays, arrays_of, filled
+from vdm.runs.checkpoints import Arrays, arrays_of, filled, fitting, require_not_past
 from vdm.runs.identity import Identity, Origin
 from vdm.tasks.task import Variables
 from vdm.training import signals
@@ -51,11 +51,7 @@ class Starter:
             return self._initial_state(self._fine_tuned(source)), source.location
         state = self._continued(source, strict=how == _BRANCH)
         source.changes(identity)
-        if state.step > self.config.training.num_steps_train:
-            raise UserError(
-                f"{source.location} is at step {state.step}, past training.num_steps_train "
-                f"({self.config.training.num_steps_train}). Raise that to train on."
-            )
+        require_not_past(source.location, int(state.step), self.config.training.num_steps_train)
         return state, source.location
 
     @property
@@ -88,9 +84,8 @@ class Starter:
         is_same_optimizer = _last_part(optimizer) == _last_part(self.config.optimizer.name)
         wanted = arrays_of(self.rule.shapes)
         carried = {
-            path: stored[path].astype(spec.dtype)
-            for path, spec in wanted.items()
-            if path in stored and stored[path].shape == spec.shape
+            path: x
+            for path, x in fitting(stored, wanted).items()
             if path[0] != "health" and (path[0] != "opt_state" or is_same_optimizer)
         }
         anew = {"/".join(path[: 1 + (path[0] == "emas")]) for path in wanted.keys() - carried}
@@ -102,11 +97,7 @@ class Starter:
         which = self.config.training.init_weights
         stored, _ = source.model((source.only_weights or "ema") if which == "auto" else which)
         wanted = arrays_of(self.rule.variable_shapes)
-        loaded = {
-            path: stored[path].astype(spec.dtype)
-            for path, spec in wanted.items()
-            if path in stored and stored[path].shape == spec.shape
-        }
+        loaded = fitting(stored, wanted)
         if not any(path[0] == "params" for path in loaded):
             raise UserError(
                 f"No parameter of {source.location} has the name and shape of one in this model. "

@@ -36,6 +36,23 @@ def arrays_of(state: Any) -> Arrays:
     return traverse_util.flatten_dict(serialization.to_state_dict(state))
 
 
+def fitting(stored: Arrays, wanted: Arrays) -> Arrays:
+    """The stored arrays that have a wanted one's path and shape, in its type."""
+    return {
+        path: stored[path].astype(spec.dtype)
+        for path, spec in wanted.items()
+        if path in stored and stored[path].shape == spec.shape
+    }
+
+
+def require_not_past(where: str, step: int, last_step: int) -> None:
+    if step > last_step:
+        raise UserError(
+            f"{where} is at step {step}, past training.num_steps_train ({last_step}). "
+            "Raise that to train on."
+        )
+
+
 def filled(target: Any, arrays: Arrays) -> Any:
     """`target` with the arrays at these paths replaced."""
     tree = serialization.to_state_dict(target)

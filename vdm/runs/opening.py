@@ -68,7 +68,7 @@ def open_run(
             log.info(f"{run_dir} has finished, at step {last_step}. --fresh trains it anew.")
             return start, carry, Keeper()
     else:
-        state, started_from = first = first or first_state()
+        state, started_from = first or first_state()
         carry = blank._replace(state=state)
         start = Start(str(run_dir), int(state.step), is_attended=int(state.step) < last_step)
 
@@ -108,19 +108,15 @@ def open_run(
 def _resumed(
     run_dir: str, saved: resuming.Saved, blank: Carry, last_step: int
 ) -> tuple[Start, Carry]:
-    if saved.step > last_step:
-        raise UserError(
-            f"{run_dir} is at step {saved.step}, past training.num_steps_train ({last_step}). "
-            "Raise that to train on."
-        )
+    checkpoints.require_not_past(run_dir, saved.step, last_step)
     wanted = checkpoints.arrays_of(blank.state)
+    state = checkpoints.fitting(saved.arrays, wanted)
     for path, spec in wanted.items():
-        if path not in saved.arrays or saved.arrays[path].shape != spec.shape:
+        if path not in state:
             raise UserError(
                 f"{run_dir} has no {'/'.join(path)} of shape {spec.shape}, though its config is "
                 "the same. Some code that builds the model has changed. --fresh starts a new run."
             )
-    state = {path: saved.arrays[path].astype(spec.dtype) for path, spec in wanted.items()}
     sums = {
         path: np.asarray(saved.arrays.get(("metrics", *path), zero), zero.dtype)
         for path, zero in checkpoints.arrays_of(blank.metrics).items()

@@ -107,8 +107,7 @@ class Reader:
 
         if parquet.has_images(file):
             return parquet.read(file, self.reading)
-        first = itertools.islice(parquet.records(file, self.reading), 20)
-        if not any(tables.is_url(record.image) for record in first):
+        if not _are_urls(parquet.records(file, self.reading)):
             raise UserError(f"{file.name} holds no images or URLs. Save a list of files as CSV.")
         return self.downloader.read(parquet.records(file, self.reading))
 
@@ -130,8 +129,11 @@ def lone_table(path: Path) -> Path | None:
 
 
 def lists_urls(table: Path, reading: Reading) -> bool:
-    first = itertools.islice(tables.records(table.open("rb"), table.name, reading), 20)
-    return any(tables.is_url(record.image) for record in first)
+    return _are_urls(tables.records(table.open("rb"), table.name, reading))
+
+
+def _are_urls(records: tables.Records) -> bool:
+    return any(tables.is_url(record.image) for record in itertools.islice(records, 20))
 
 
 def _with_kinds(path: Path) -> Iterator[tuple[File, str | OSError | None]]:
