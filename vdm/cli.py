@@ -18,7 +18,7 @@ from vdm import cluster, files, flags, logs
 from vdm.config.overrides import Overrides
 from vdm.errors import DivergedError, Interrupted, MachineError, Stopped, UserError
 from vdm.logs import log
-from vdm.training import signals
+from vdm.training import machine, signals
 
 if TYPE_CHECKING:
     from vdm.modes.request import Request
@@ -28,6 +28,7 @@ _FAILED, _MISTAKE, _DIVERGED, _STOPPED = 1, 2, 3, 75
 
 
 def run() -> NoReturn:
+    machine.keep_freed_memory()
     # Libraries in C, such as gloo, print on stdout too. The result keeps the real one to itself.
     sys.stdout = open(os.dup(1), "w", encoding="utf-8")  # noqa: SIM115
     os.dup2(2, 1)

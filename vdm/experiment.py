@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import time
 from typing import Any
 
@@ -10,6 +11,7 @@ from clu import parameter_overview
 from ml_collections import ConfigDict
 
 from vdm import files, logs, storage
+from vdm.config import rules
 from vdm.config.loading import ConfigLike, keys_of, resolve
 from vdm.data.dataset import Dataset, load_dataset
 from vdm.errors import UserError
@@ -18,7 +20,7 @@ from vdm.evaluation.sampling import Sampler, snapshot_size
 from vdm.job import Job
 from vdm.logs import log
 from vdm.loop import intervals
-from vdm.restoring import MODEL_KEYS, Checkpoint, find_on_leader
+from vdm.restoring import MODEL_KEYS, Checkpoint, find_on_leader, posthoc
 from vdm.runs import code
 from vdm.runs.finding import Destination, InDirectory
 from vdm.runs.identity import Identity
@@ -71,7 +73,12 @@ class Experiment:
         evals_dir = hosts.writable_dir(logdir, "--output") / "evals"
         devices.share(config.training.batch_size_eval, "training.batch_size_eval")
         checkpoint = find_on_leader(checkpoint_dir)
-        variables, step = checkpoint.variables(self._rule.variable_shapes, config.weights)
+        weights, choice = config.weights, {}
+        if weights == rules.POSTHOC:
+            checkpoint = checkpoint.with_posthoc(posthoc.CANDIDATES)
+            losses = self._posthoc_losses(checkpoint)
+            weights, choice = min(losses, key=losses.__getitem__), {"on_validation": losses}
+        variables, step = checkpoint.variables(self._rule.variable_shapes, weights)
         split = choose_split(config, self._dataset, in_training=False)
         if split == "validation":
             checkpoint.require_unseen(config.data.validation_size, self._dataset.fingerprint)
@@ -79,9 +86,9 @@ class Experiment:
 
         evaluation = self._evaluator(split)(devices.replicate(variables))
         result = {"checkpoint": checkpoint.location, "step": step, "changes": changes}
-        result |= {**evaluation.subject, **evaluation.scalars}
+        result |= {**evaluation.subject, "weights": weights, **evaluation.scalars, **choice}
         if hosts.is_leader():
-            name = f"{time.strftime('%Y%m%d-%H%M%S')}-step={step}-{split}-{config.weights}"
+            name = f"{time.strftime('%Y%m%d-%H%M%S')}-step={step}-{split}-{weights}"
             _keep_evaluation(storage.new_dir(evals_dir / name), evaluation, result)
         return result
 
@@ -105,6 +112,22 @@ class Experiment:
             "remat": plan.remat,
         }
 
+    def _posthoc_losses(self, checkpoint: Checkpoint) -> dict[str, float]:
+        """Of each candidate width, on validation data and on the same noise."""
+        if "validation" not in self._dataset.splits:
+            raise UserError(
+                "weights=posthoc chooses on validation data, and the run has none "
+                "(data.validation_size). Name a width, as in weights=posthoc_0.05."
+            )
+        checkpoint.require_unseen(self.config.data.validation_size, self._dataset.fingerprint)
+        evaluator, losses = self._evaluator("validation"), {}
+        for name in (f"{rules.POSTHOC}_{width}" for width in posthoc.CANDIDATES):
+            variables, _ = checkpoint.variables(self._rule.variable_shapes, name)
+            loss = evaluator(devices.replicate(variables)).scalars[f"eval_{self.task.loss_name}"]
+            losses[name] = loss if math.isfinite(loss) else math.inf
+            log.info(f"{name}: {loss:.5g} on validation data")
+        return losses
+
     def _train(self, destination: Destination, checkpoint: Checkpoint | None) -> dict[str, Any]:
         with signals.handled(), logs.recording() as log_into:
             return signals.watched(self._job).run(destination, checkpoint, log_into)
@@ -113,6 +136,10 @@ class Experiment:
         """What can be the user's mistake shows here, before any directory is made."""
         config, training, rule = self.config, self.config.training, self._rule
         self._check_batches()
+        if rules.is_posthoc(config.weights):
+            raise UserError(f"weights={config.weights} is rebuilt after training. Leave it out.")
+        if config.optimizer.power_emas and not training.keep_every:
+            log.warning("Set training.keep_every, or few widths of EMA can be rebuilt later.")
         if config.wandb.project:
             wandb.require_installed()
         split = choose_split(config, self._dataset, in_training=True)

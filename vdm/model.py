@@ -20,7 +20,7 @@ from vdm.restoring import MODEL_KEYS, Checkpoint, find_on_leader
 from vdm.runs import code
 from vdm.runs.identity import Identity
 from vdm.tasks import build_task
-from vdm.tasks.variational import VariationalTask
+from vdm.tasks.variational.task import VariationalTask
 from vdm.training import devices, memory
 
 
@@ -36,7 +36,7 @@ def load(
     Args:
       config: Keys to lay over the checkpoint's own config: a `ConfigDict`, a nested dict, a config
         file or a recipe's name. google-research/vdm's checkpoints have none, and need one.
-      weights: 'ema', 'raw' or 'ema_RATE'. By default the config's, which is 'ema' unless set.
+      weights: 'ema', 'raw', or another value of the key `weights`. By default the config's.
       trust_code: Let the checkpoint run the user's files that it names.
     """
     found = find_on_leader(checkpoint)
@@ -102,7 +102,7 @@ class Model:
         conditioning = _per_example(
             "conditioning", 0 if conditioning is None else conditioning, len(z)
         )
-        return np.array(self._predict_noise(self._params, z, gamma, conditioning))
+        return np.array(self._predict_noise(self._on_one_device, z, gamma, conditioning))
 
     def gamma(self, t: ArrayLike) -> np.ndarray:
         """γ = log(σ²/α²) at times in [0, 1]."""
@@ -132,8 +132,8 @@ class Model:
         return devices.replicate(self._variables)
 
     @functools.cached_property
-    def _params(self) -> Any:
-        return jax.device_put(self._variables.params)
+    def _on_one_device(self) -> Any:
+        return jax.device_put(self._variables)
 
     @functools.cached_property
     def _predict_noise(self) -> Any:

@@ -1,8 +1,10 @@
 import jax
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 
 import vdm
+from vdm.nets import kernels
 from vdm.nets.unet import UNet
 
 
@@ -11,13 +13,13 @@ def random_network(shape, **options):
     net = UNet(**{"width": 8, "depth": 1, "gamma_min": -13.3, "gamma_max": 5.0, **options})
     rng = np.random.default_rng(0)
     z, scalar = rng.normal(size=(2, *shape)).astype(np.float32), np.zeros(2, np.float32)
-    shapes = jax.eval_shape(lambda: net.init(jax.random.key(0), z, scalar, scalar, False))
+    shapes = jax.eval_shape(lambda: net.init(jax.random.key(0), z, scalar, scalar))
     variables = jax.tree.map(lambda x: 0.3 * rng.normal(size=x.shape), shapes)
-    apply = jax.jit(net.apply, static_argnums=4)
+    apply = jax.jit(net.apply)
 
     def predict(z=z, gamma=0.0, conditioning=0.0, training=False):
-        rngs = {"dropout": jax.random.key(0)}
-        return apply(variables, z, scalar + gamma, scalar + conditioning, training, rngs=rngs)
+        keys = jax.random.split(jax.random.key(0), 2) if training else None
+        return apply(variables, z, scalar + gamma, scalar + conditioning, keys)
 
     return predict, z
 
@@ -46,3 +48,24 @@ def test_examples_do_not_see_each_other_and_dropout_acts_only_in_training():
     plain, _ = random_network((4, 4, 1), attention_everywhere=True)
     np.testing.assert_array_equal(predict(), plain())
     assert np.abs(predict(training=True) - predict()).max() > 0.01
+
+
+def test_a_scan_over_blocks_gives_the_unrolled_gradient_in_a_program_of_fixed_length():
+    z, scalar = np.random.default_rng(0).normal(size=(2, 3, 3, 1)), np.zeros(2)
+    keys = jax.random.split(jax.random.key(0), 2)
+
+    def traced(backend, depth, **options):
+        net = UNet(4, depth, -13.3, 5.0, dropout=0.3, **options)
+        rng, shapes = np.random.default_rng(0), jax.eval_shape(net.init, keys[0], z, scalar, scalar)
+        variables = jax.tree.map(lambda x: 0.3 * rng.normal(size=x.shape), shapes)
+        gradient = jax.grad(lambda v: (net.apply(v, z, scalar, scalar, keys) ** 2).sum())
+        with kernels.traced_for(backend):
+            return jax.jit(gradient).trace(variables), variables
+
+    shallow, deep = (str(traced("tpu", n, attention_everywhere=True)[0].jaxpr) for n in (5, 9))
+    assert shallow.count("conv_general_dilated") == deep.count("conv_general_dilated")
+    scanned, unrolled = (
+        ravel_pytree(program.lower().compile()(variables))[0]
+        for program, variables in (traced("tpu", 5, remat=True), traced("plain", 5))
+    )
+    assert np.linalg.norm(scanned - unrolled) < 1e-4 * np.linalg.norm(unrolled)

@@ -41,7 +41,7 @@ def test_a_checkpoint_gives_what_the_originals_code_gave(name):
 
     def bound(model):
         inputs = (expected, expected["t"], expected["eps"], expected["eps"])
-        return jax.jit(model._task.bound)(model._variables.params, *inputs)
+        return jax.jit(model._task.bound)(model._variables, *inputs)
 
     continuous = bound(model)
     discrete = bound(vdm.load(folder, {"model": keys | {"sm_n_timesteps": 10}}))

@@ -11,6 +11,7 @@ import pytest
 
 import vdm
 from tests.support import (
+    EVERY_OPTION,
     PARTS,
     ROOT,
     as_flags,
@@ -202,7 +203,12 @@ QUICK = (f"--config.model.network={PARTS}:Tiny", "--config.training.precision=fl
 
 
 @pytest.mark.parametrize(
-    ("kills", "flags"), [(3, QUICK), pytest.param(20, (), marks=pytest.mark.slow)]
+    ("kills", "flags"),
+    [
+        (3, QUICK),
+        pytest.param(20, (), marks=pytest.mark.slow),
+        pytest.param(3, as_flags(EVERY_OPTION)[1:], marks=pytest.mark.slow, id="every option"),
+    ],
 )
 def test_a_run_that_is_killed_again_and_again_ends_the_same(kills, flags):
     script = [sys.executable, ROOT / "scripts/check-resume", f"--kills={kills}", *flags]

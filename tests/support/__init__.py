@@ -29,6 +29,18 @@ _TOY_DATA = {
 }
 _TOY_MODEL = {"model.vocab_size": 16, "model.network": f"{PARTS}:Tiny", "model.sm_n_embd": 8}
 
+EVERY_OPTION = {
+    "model.network": "gated",
+    "model.sm_n_layer": 1,
+    "model.prediction": "v",
+    "model.linear_start": True,
+    "model.level_grid": True,
+    "model.gamma_type": "learnable_pinned",
+    "model.importance_sampling": "adaptive",
+    "optimizer.name": "soap",
+    "optimizer.power_emas": (0.05, 0.1),
+}
+
 # The digits recipe, cut to seconds.
 QUICK_DIGITS = [
     "--config=configs/digits.py",

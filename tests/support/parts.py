@@ -163,3 +163,25 @@ def endless(denoiser, schedule, times, z, keys, marker):
 
 def halving(learning_rate, by=2.0):
     return optax.sgd(learning_rate / by)
+
+
+class ExactVelocity(Exact):
+    def __call__(self, z, gamma, conditioning, training):
+        eps, gamma = super().__call__(z, gamma, conditioning, training), gamma[:, None, None, None]
+        alpha, sigma = jnp.sqrt(nn.sigmoid(-gamma)), jnp.sqrt(nn.sigmoid(gamma))
+        return alpha * eps - sigma * (z - sigma * eps) / alpha
+
+
+@dataclasses.dataclass
+class RandomBytes(vdm.Source):
+    levels: int = 256
+    image_shape: tuple = (4, 4, 1)
+    train: int = 40
+    test: int = 37
+
+    def load(self):
+        rng = np.random.default_rng(0)
+        return {
+            name: {"images": rng.integers(self.levels, size=(n, *self.image_shape))}
+            for name, n in (("train", self.train), ("test", self.test))
+        }

@@ -7,6 +7,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from vdm import plugins
+from vdm.config import keys
 from vdm.config.schema import COMMON_KEYS
 from vdm.errors import UserError, suggestion
 
@@ -15,15 +16,11 @@ OPTIMIZERS = tuple(
     "adabelief adadelta adafactor adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb lars "
     "lion novograd radam rmsprop sgd sign_sgd signum sm3 yogi".split()
 )
+POWER, POSTHOC = "power_", "posthoc"
 
 
 def check(config: ConfigDict) -> None:
-    names = ["raw", *ema_rates(config)]
-    if config.weights not in names:
-        raise UserError(
-            f"weights must be one of {', '.join(names)}, not {config.weights!r}."
-            f"{suggestion(config.weights, names)}"
-        )
+    _check_weights(config)
     window = config.data.value_range
     if window and not (len(window) == 2 and window[0] < window[1]):
         raise UserError(f"data.value_range must be (black, white), the lower first, not {window}.")
@@ -45,6 +42,36 @@ def ema_rates(config: ConfigDict) -> dict[str, float]:
     return {"ema": config.optimizer.ema_rate, **extra}
 
 
+def power_widths(config: ConfigDict) -> dict[str, float]:
+    """By the names that `weights` takes."""
+    return {f"{POWER}{width!r}": width for width in config.optimizer.power_emas}
+
+
+def posthoc_width(weights: str) -> float | None:
+    """That of `posthoc_WIDTH`."""
+    if not weights.startswith(f"{POSTHOC}_"):
+        return None
+    width = keys.parse_literal(weights.removeprefix(f"{POSTHOC}_"))
+    return keys.checked(f"The width in {weights}", COMMON_KEYS["optimizer.power_emas"], [width])[0]
+
+
+def _check_weights(config: ConfigDict) -> None:
+    names = ["raw", *ema_rates(config), *power_widths(config)]
+    if is_posthoc(config.weights):
+        posthoc_width(config.weights)
+        if not config.optimizer.power_emas:
+            raise UserError(f"weights={config.weights} needs a run with optimizer.power_emas.")
+    elif config.weights not in names:
+        raise UserError(
+            f"weights must be one of {', '.join(names)}, not {config.weights!r}."
+            f"{suggestion(config.weights, names)}"
+        )
+
+
+def is_posthoc(weights: str) -> bool:
+    return weights.partition("_")[0] == POSTHOC
+
+
 def lr_schedule(name: str, lr_decay: bool) -> str:
     if name == "auto":
         return "linear" if lr_decay else "constant"
@@ -55,8 +82,10 @@ def optimizer(config: ConfigDict) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The function that makes the optimiser, and the config's arguments for it."""
     import optax
 
-    name = config.optimizer.name
-    make = plugins.find("optimizer.name", name, {n: getattr(optax, n) for n in OPTIMIZERS})
+    from vdm.training.soap import soap
+
+    ours = {name: getattr(optax, name) for name in OPTIMIZERS} | {"soap": soap}
+    make = plugins.find("optimizer.name", config.optimizer.name, ours)
     takes, shared = inspect.signature(make).parameters, COMMON_KEYS["optimizer.args"].members
     args = {
         arg: value

@@ -28,8 +28,9 @@ COMMON_KEYS: dict[str, Key] = {
     ),
     "weights": _Setting(
         "ema",
-        "The weights that evaluation, sampling and exports use: `ema`, `raw`, or `ema_RATE` for "
-        "one of `optimizer.extra_ema_rates`.",
+        "The weights that evaluation, sampling and exports use: `ema`, `raw`, `ema_RATE` for "
+        "one of `optimizer.extra_ema_rates`, `power_WIDTH` for one of `optimizer.power_emas`, or "
+        "[`posthoc_WIDTH` and `posthoc`](stability.md#choosing-an-ema-afterwards).",
     ),
     "data.dataset": Key(
         "cifar10",
@@ -203,7 +204,7 @@ COMMON_KEYS: dict[str, Key] = {
     ),
     "optimizer.name": Key(
         "adamw",
-        "`adamw`, `adam`, [another of optax's](stability.md#optimisers), or your own.",
+        "`adamw`, `soap`, [another of optax's](stability.md#optimisers), or your own.",
         is_part=True,
     ),
     "optimizer.args": Key(
@@ -230,6 +231,13 @@ COMMON_KEYS: dict[str, Key] = {
     "optimizer.ema_rate": Key(0.9999, "Decay of the weights' average.", at_least=0, below=1),
     "optimizer.extra_ema_rates": Key(
         (), "Decays of more averages, kept beside that one.", at_least=0, below=1
+    ),
+    "optimizer.power_emas": Key(
+        (),
+        "Widths of power averages to keep, such as `0.05,0.1`, as shares of the steps so far. Any "
+        "other width can be rebuilt from the checkpoints of `training.keep_every`.",
+        at_least=0.001,
+        at_most=0.28,  # equal weights for all steps have 0.289
     ),
     "optimizer.ema_warmup": Key(
         True, "Hold each decay under (1 + step)/(10 + step), to forget the initial weights."

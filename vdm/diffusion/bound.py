@@ -33,21 +33,23 @@ def variational_bound(
     eps: jax.Array,
     eps_0: jax.Array,
     timesteps: int = 0,
+    gamma_0: float | None = None,
 ) -> Bound:
     """One draw of the bound for each example.
 
     Args:
       examples: Whole-number levels, [n, …].
-      t: A uniform number for each example.
+      t: Each example's time. The bound is the mean over a uniform one.
       eps, eps_0: Standard normal noise for z_t and for z₀.
       timesteps: T, or 0 for continuous time.
+      gamma_0: The schedule's γ(0), if it is a constant.
     """
     chex.assert_equal_shape([examples, eps, eps_0])
     chex.assert_shape(t, examples.shape[:1])
     x = levels.values(examples)
     start, end = schedule(jnp.zeros(())), schedule(jnp.ones(()))
 
-    reconstruction = -levels.log_prob(examples, eps_0, start.gamma)
+    reconstruction = -levels.log_prob(examples, eps_0, start.gamma if gamma_0 is None else gamma_0)
     # σ₁² − 1 − log σ₁², written in α₁² = 1 − σ₁² so that nothing near 1 is subtracted.
     latent = 0.5 * (end.alpha**2 * (x**2 - 1) + jax.nn.softplus(-end.gamma))
 

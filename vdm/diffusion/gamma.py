@@ -1,4 +1,4 @@
-"""The γ(t) schedules of Kingma et al. (2021), with google-research/vdm's parameter names.
+"""The γ(t) schedules of Kingma et al. (2021). google-research/vdm's keep its parameters' names.
 
 Each maps times of shape [n] to γ of shape [n], element by element, and rises with t.
 """
@@ -32,6 +32,33 @@ class ScalarGamma(nn.Module):
         return b + jnp.abs(w) * t
 
 
+class PinnedGamma(nn.Module):
+    """`b + |w|·shape(t)`, for a shape that rises from exactly 0 to exactly 1 (appendix I.2).
+
+    The shape is piecewise linear. Its pieces shorten toward t = 1, where the best one is steep.
+    """
+
+    gamma_min: float
+    gamma_max: float
+    pieces: int = 32
+
+    def setup(self) -> None:
+        self.ends = ScalarGamma(self.gamma_min, self.gamma_max)
+        self.log_slopes = self.param("log_slopes", initializers.zeros, (self.pieces,))
+
+    def __call__(self, t: jax.Array) -> jax.Array:
+        return self.line(self.shape(t))
+
+    def line(self, shaped: jax.Array) -> jax.Array:
+        return self.ends(shaped)
+
+    def shape(self, t: jax.Array) -> jax.Array:
+        knots = 1 - jnp.linspace(1, 0, self.pieces + 1) ** 2
+        rises = jax.nn.softmax(self.log_slopes) * jnp.diff(knots)
+        heights = jnp.cumulative_sum(rises, include_initial=True)
+        return jnp.interp(t, knots, heights / heights[-1])
+
+
 class NetworkGamma(nn.Module):
     """A line plus a monotone network of one hidden layer. Its ends aren't pinned."""
 
@@ -63,4 +90,9 @@ class _MonotoneDense(nn.Module):
         return y + self.param("bias", self.bias_init, (self.features,)) if self.bias_init else y
 
 
-GAMMAS = {"fixed": FixedGamma, "learnable_scalar": ScalarGamma, "learnable_nnet": NetworkGamma}
+GAMMAS = {
+    "fixed": FixedGamma,
+    "learnable_scalar": ScalarGamma,
+    "learnable_nnet": NetworkGamma,
+    "learnable_pinned": PinnedGamma,
+}

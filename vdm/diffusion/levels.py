@@ -1,9 +1,17 @@
 """VDM's map from discrete levels to values, and its decoder back (Kingma et al. 2021, §3.3)."""
 
 import dataclasses
+import functools
+import math
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+# With levels this many deviations apart and |ε| ≤ 6, those more than three away weigh under e^−32.
+_NEAR, _DEVIATIONS_APART = 3, 4
+# In squared spacings. At the wide one, the grid moves a mean by under 0.005 spacings.
+_LEAST_VARIANCE, _WIDE_VARIANCE = 1e-4, 0.35
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,13 +26,46 @@ class Levels:
     def values(self, levels: jax.Array) -> jax.Array:
         return 2 * (jnp.asarray(levels, float) + 0.5) / self.count - 1
 
-    def log_prob(self, levels: jax.Array, eps: jax.Array, gamma_0: jax.Array) -> jax.Array:
-        """log p(levels | y) for each value, where y was drawn with the noise `eps`."""
-        # (y − x_k)/e^(γ₀/2), from the whole number of levels between them: forming y first would
-        # round away the low bits of the noise.
-        gaps = jnp.asarray(levels, float)[..., None] - jnp.arange(self.count)
-        distances = eps[..., None] + gaps * (2 / self.count * jnp.exp(-gamma_0 / 2))
-        return -jax.nn.logsumexp(0.5 * (eps[..., None] ** 2 - distances**2), axis=-1)
+    def log_prob(self, levels: jax.Array, eps: jax.Array, gamma_0: ArrayLike) -> jax.Array:
+        """log p(levels | y) for each value, where y was drawn with the noise `eps`.
+
+        A `gamma_0` that is a Python float spares compiling the form that it doesn't need.
+        """
+        levels, spacing = jnp.asarray(levels, float), 2 / self.count
+
+        # (y − x_k)/e^(γ₀/2) comes from the whole number of levels between them: forming y first
+        # would round away the low bits of the noise.
+        def among(others: jax.Array, eps: jax.Array, gamma_0: ArrayLike) -> jax.Array:
+            gaps = (levels - others) * (spacing * jnp.exp(-gamma_0 / 2))
+            exists = (others >= 0) & (others < self.count)
+            return -jax.nn.logsumexp(-gaps * (eps + gaps / 2), axis=0, where=exists)
+
+        def steps(first: int, last: int) -> jax.Array:
+            return jnp.arange(first, last + 1).reshape(-1, *[1] * levels.ndim)
+
+        near = functools.partial(among, levels + steps(-_NEAR, _NEAR))
+        every = functools.partial(among, steps(0, self.count - 1))
+        is_narrow = gamma_0 <= 2 * math.log(spacing / _DEVIATIONS_APART)
+        if isinstance(is_narrow, bool):
+            return (near if is_narrow else every)(eps, gamma_0)
+        # Without `checkpoint`, either branch would fill in the other's residuals.
+        return jax.lax.cond(is_narrow, jax.checkpoint(near), jax.checkpoint(every), eps, gamma_0)
+
+    def posterior_mean(self, mean: jax.Array, variance: jax.Array) -> jax.Array:
+        """The mean of the levels' values, each weighted by a normal density at it.
+
+        Where that density is wide, this is the density's own mean, held within the levels.
+        """
+        mean, variance = (mean + 1) * self.count / 2 - 0.5, variance * (self.count / 2) ** 2
+        inside = jnp.clip(mean, 0, self.count - 1)
+        nearest = jnp.round(inside)
+        total, pull, precision = 1.0, 0.0, 1 / (variance + _LEAST_VARIANCE)
+        for step in (-2, -1, 1, 2):
+            exists = (nearest + step >= 0) & (nearest + step < self.count)
+            exponent = step * (mean - nearest - step / 2) * precision
+            weight = jnp.exp(jnp.where(exists, exponent, -jnp.inf))
+            total, pull = total + weight, pull + step * weight
+        return self.values(jnp.where(variance < _WIDE_VARIANCE, nearest + pull / total, inside))
 
     def most_likely(self, y: jax.Array) -> jax.Array:
         nearest = jnp.floor((y + 1) * self.count / 2)

@@ -3,15 +3,19 @@
 It never changes resolution, so it takes images of any height and width.
 """
 
-import functools
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from vdm.nets import kernels
+from vdm.nets.features import time_embedding, with_fourier_features
+
 _ZEROS = nn.initializers.zeros
+# Fewer blocks in a row than this compile about as quickly unrolled, and run faster.
+_FEWEST_SCANNED = 5
 
 
 class UNet(nn.Module):
@@ -26,6 +30,7 @@ class UNet(nn.Module):
       remat: Recompute each block in the backward pass.
       dtype: The type of the layers' products and activations. z's features, the norms'
         statistics, the softmax and the final sum with z are computed in float32.
+      outputs: Channels to return, which start at zero. With 0, it returns z plus a correction.
     """
 
     width: int
@@ -37,82 +42,156 @@ class UNet(nn.Module):
     attention_everywhere: bool = False
     remat: bool = False
     dtype: Any = jnp.float32
+    outputs: int = 0
 
     @nn.compact
     def __call__(
-        self, z: jax.Array, gamma: jax.Array, conditioning: jax.Array, training: bool
+        self,
+        z: jax.Array,
+        gamma: jax.Array,
+        conditioning: jax.Array,
+        dropout_keys: jax.Array | None = None,
     ) -> jax.Array:
-        """z is [n, height, width, channels]; γ and the conditioning are [n]."""
-        dense, conv = _layers(self.dtype)
+        """z is [n, height, width, channels]. γ and the keys are [n], the conditioning [n, …]."""
         time = 1000 * (gamma - self.gamma_min) / (self.gamma_max - self.gamma_min)
-        cond = jnp.concatenate([time_embedding(time, self.width), conditioning[:, None]], axis=-1)
-        cond = nn.swish(dense(4 * self.width, name="dense0")(cond))
-        cond = nn.swish(dense(4 * self.width, name="dense1")(cond))
+        cond = jnp.column_stack([time_embedding(time, self.width), conditioning])
+        for name in ("dense0", "dense1"):
+            cond = nn.swish(nn.Dense(4 * self.width, dtype=self.dtype, name=name)(cond))
 
-        block_class = nn.remat(ResidualBlock) if self.remat else ResidualBlock
-        attention_class = nn.remat(Attention) if self.remat else Attention
+        shared = (cond, dropout_keys if self.dropout else None)
+        inputs = with_fourier_features(z, self.fourier_frequencies).astype(self.dtype)
+        first = _Conv(self.width, name="conv_in")(inputs)
+        h, skips = self._stages("down", [None] * self.depth, first, *shared)
+        h = self._stage("mid", 1, True, h, None, *shared)
+        h = self._stage("mid", 2, False, h, None, *shared)
+        h, _ = self._stages("up", [*reversed(skips), first], h, *shared)
 
-        def stage(h: jax.Array, path: str, number: int, attend: bool) -> jax.Array:
-            dropout = self.dropout if training else 0.0
-            h = block_class(self.width, dropout, name=f"{path}.block_{number}")(h, cond)
-            return attention_class(name=f"{path}.attn_{number}")(h) if attend else h
+        h = _Conv(self.outputs or z.shape[-1], _ZEROS, name="conv_out")(_norm(0)(h))
+        return h.astype(z.dtype) if self.outputs else z + h
 
-        inputs = with_fourier_features(z, self.fourier_frequencies)
-        skips = [conv(self.width, name="conv_in")(inputs)]
-        for i in range(self.depth):
-            skips.append(stage(skips[-1], "down", i, self.attention_everywhere))
-        h = stage(skips[-1], "mid", 1, attend=True)
-        h = stage(h, "mid", 2, attend=False)
-        for i, skip in enumerate(reversed(skips)):
-            h = stage(jnp.concatenate([h, skip], axis=-1), "up", i, self.attention_everywhere)
+    @nn.nowrap
+    def _stages(
+        self, path: str, skips: Sequence[Any], h: jax.Array, cond: jax.Array, keys: Any
+    ) -> tuple[jax.Array, list[jax.Array]]:
+        """One stage for each skip. Gives the last one's output, and every one's."""
+        attend = self.attention_everywhere
+        may_scan = kernels.is_fast_in_loops(h) and not self.is_initializing()
+        if len(skips) < _FEWEST_SCANNED or not may_scan:
+            outputs = []
+            for i, skip in enumerate(skips):
+                outputs.append(h := self._stage(path, i, attend, h, skip, cond, keys))
+            return h, outputs
 
-        h = nn.swish(_group_norm(h))
-        return z + conv(z.shape[-1], kernel_init=_ZEROS, name="conv_out")(h)
+        def stage(h: jax.Array, own: Any) -> tuple[jax.Array, jax.Array]:
+            block, attention, skip, keys = own
+            h = self._block(parent=None).apply({"params": block}, h, skip, cond, keys)
+            if attend:
+                h = self._attention(parent=None).apply({"params": attention}, h)
+            return h, h
+
+        # The parameters are stacked here, so that the stored ones are the same without a scan.
+        params = self.variables["params"]
+        each = [
+            (params[name], params.get(f"{path}.attn_{i}"), skip, _keys_of(name, keys))
+            for i, skip in enumerate(skips)
+            for name in [f"{path}.block_{i}"]
+        ]
+        h, stacked = jax.lax.scan(stage, h, jax.tree.map(lambda *x: jnp.stack(x), *each))
+        return h, list(jnp.unstack(stacked))
+
+    @nn.nowrap
+    def _stage(
+        self, path: str, i: int, attend: bool, h: jax.Array, skip: Any, cond: jax.Array, keys: Any
+    ) -> jax.Array:
+        name = f"{path}.block_{i}"
+        h = self._block(name=name)(h, skip, cond, _keys_of(name, keys))
+        return self._attention(name=f"{path}.attn_{i}")(h) if attend else h
+
+    @nn.nowrap
+    def _block(self, **place: Any) -> Any:
+        return (nn.remat(_Block) if self.remat else _Block)(self.width, self.dropout, **place)
+
+    @nn.nowrap
+    def _attention(self, **place: Any) -> Any:
+        return (nn.remat(_Attention) if self.remat else _Attention)(**place)
 
 
-class ResidualBlock(nn.Module):
+class _Block(nn.Module):
     width: int
     dropout: float
 
     @nn.compact
-    def __call__(self, x: jax.Array, cond: jax.Array) -> jax.Array:
-        dense, conv = _layers(x.dtype)
-        h = conv(self.width, name="conv1")(nn.swish(_group_norm(x)))
-        shift = dense(self.width, use_bias=False, kernel_init=_ZEROS, name="cond_proj")(cond)
-        h = nn.swish(_group_norm(h + shift[:, None, None]))
-        h = nn.Dropout(self.dropout, deterministic=False)(h)
-        h = conv(self.width, kernel_init=_ZEROS, name="conv2")(h)
-        if x.shape[-1] != self.width:
-            x = dense(self.width, name="nin_shortcut")(x)
+    def __call__(
+        self, x: jax.Array, skip: jax.Array | None, cond: jax.Array, keys: jax.Array | None
+    ) -> jax.Array:
+        if skip is not None:
+            x = jnp.concatenate([x, skip], axis=-1)
+        h = _Conv(self.width, name="conv1")(_norm(0)(x))
+        project = nn.Dense(self.width, False, x.dtype, kernel_init=_ZEROS, name="cond_proj")
+        h = _norm(1)(h + project(cond)[:, None, None])
+        if keys is not None:
+            h = kernels.drop(h, keys, self.dropout)
+        h = _Conv(self.width, _ZEROS, name="conv2")(h)
+        if skip is not None:
+            x = nn.Dense(self.width, dtype=x.dtype, name="nin_shortcut")(x)
         return x + h
 
 
-class Attention(nn.Module):
+class _Attention(nn.Module):
     """One head over all pixels."""
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         count, _, _, width = x.shape
-        dense, _ = _layers(x.dtype)
-        pixels = _group_norm(x).reshape(count, -1, width)
-        q, k, v = (dense(width, name=name)(pixels) for name in "qkv")
-        q = q / math.sqrt(width)
-        weights = jax.nn.softmax(jnp.einsum("nqc,nkc->nqk", q, k, preferred_element_type="float32"))
-        h = dense(width, kernel_init=_ZEROS, name="proj_out")(weights.astype(v.dtype) @ v)
+        pixels = _norm(0, swish=False)(x).reshape(count, -1, width)
+        h = kernels.attend(*(nn.Dense(width, dtype=x.dtype, name=name)(pixels) for name in "qkv"))
+        h = nn.Dense(width, dtype=x.dtype, kernel_init=_ZEROS, name="proj_out")(h)
         return x + h.reshape(x.shape)
 
 
-def time_embedding(time: jax.Array, size: int) -> jax.Array:
-    """Sines, then cosines, of `time` at frequencies that fall from 1 to 1/10,000."""
-    angles = time[:, None] * 10_000.0 ** -jnp.linspace(0, 1, size // 2)
-    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
+class _Conv(nn.Module):
+    """Keeps float32 parameters, and computes in its input's type."""
+
+    features: int
+    kernel_init: Any = nn.initializers.lecun_normal()
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        kernel = self.param("kernel", self.kernel_init, (3, 3, x.shape[-1], self.features))
+        bias = self.param("bias", _ZEROS, (self.features,))
+        return kernels.convolve(x, kernel.astype(x.dtype)) + bias.astype(x.dtype)
 
 
-def with_fourier_features(z: jax.Array, frequencies: tuple[float, ...]) -> jax.Array:
-    """Appends fast sines and cosines of each value, which let the network see its last bits."""
-    angles = z[..., None] * (2 * math.pi * jnp.array(frequencies))
-    angles = angles.reshape(*z.shape[:-1], z.shape[-1] * len(frequencies))
-    return jnp.concatenate([z, jnp.sin(angles), jnp.cos(angles)], axis=-1)
+class _Norm(nn.Module):
+    swish: bool
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        channels = x.shape[-1]
+        scale = self.param("scale", nn.initializers.ones, (channels,))
+        bias = self.param("bias", _ZEROS, (channels,))
+        kernel = kernels.norm_and_swish if self.swish else kernels.normalise
+        return kernel(x, scale, bias, norm_groups(channels))
+
+
+def _norm(number: int, swish: bool = True) -> _Norm:
+    return _Norm(swish, name=f"GroupNorm_{number}")
+
+
+class _KeyAt(nn.Module):
+    names: tuple[str, ...]
+
+    @nn.compact
+    def __call__(self) -> jax.Array:
+        if self.names:
+            return _KeyAt(self.names[1:], name=self.names[0])()
+        return self.make_rng("dropout")
+
+
+def _keys_of(block: str, keys: jax.Array | None) -> Any:
+    """From each example's key, the one that an `nn.Dropout` in that block would draw."""
+    layer = _KeyAt((block, "Dropout_0"), parent=None)
+    return None if keys is None else jax.vmap(lambda k: layer.apply({}, rngs={"dropout": k}))(keys)
 
 
 def norm_groups(channels: int) -> int:
@@ -120,13 +199,3 @@ def norm_groups(channels: int) -> int:
     if channels % 32 == 0:
         return 32
     return max(n for n in range(1, min(32, channels // 2) + 1) if channels % n == 0)
-
-
-def _group_norm(x: jax.Array) -> jax.Array:
-    return nn.GroupNorm(norm_groups(x.shape[-1]), epsilon=1e-6, dtype=x.dtype)(x)
-
-
-def _layers(dtype: Any) -> tuple[Any, Any]:
-    """A dense layer and a 3×3 convolution that keep float32 parameters and compute in `dtype`."""
-    conv = functools.partial(nn.Conv, kernel_size=(3, 3), dtype=dtype)
-    return functools.partial(nn.Dense, dtype=dtype), conv

@@ -1,16 +1,19 @@
 """A saved model, and how its arrays fit a config's."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from flax import serialization
 from ml_collections import ConfigDict
 
+from vdm.config import rules
 from vdm.config.loading import ConfigLike, resolve
 from vdm.config.overrides import Overrides
 from vdm.errors import UserError
 from vdm.logs import log
+from vdm.restoring import posthoc
 from vdm.runs.checkpoints import Arrays, arrays_of, filled
 from vdm.runs.identity import Identity
 from vdm.storage import Place
@@ -30,6 +33,7 @@ class Checkpoint:
       id: What that name stands for, wherever it is moved to.
       is_whole_run: The name is a run's, without a step.
       only_weights: Of an export, the name of the one set of weights that it holds.
+      step_dir: Of a run's checkpoint, its directory.
     """
 
     location: str
@@ -42,6 +46,7 @@ class Checkpoint:
     run_dir: Place | None = None
     is_whole_run: bool = False
     only_weights: str | None = None
+    step_dir: Place | None = None
 
     def config_with(
         self, config: ConfigLike | None, overrides: Overrides, trust_code: bool
@@ -68,6 +73,15 @@ class Checkpoint:
     def model(self, weights: str) -> tuple[Arrays, int]:
         """The arrays of the model with those weights, and the step."""
         stored = self.read()
+        if weights == rules.POSTHOC:
+            raise UserError(
+                "Only --mode=eval chooses a width. Name the one that it prints, as in "
+                "weights=posthoc_0.05."
+            )
+        if (width := rules.posthoc_width(weights)) and weights != self.only_weights:
+            weights = f"{rules.POSTHOC}_{width!r}"
+            if not any(path[:2] == ("emas", weights) for path in stored):
+                stored = self.with_posthoc([width]).read()
         raw = self.only_weights or "raw"
         prefixes = {path[1]: path[:2] for path in stored if path[0] == "emas"} | {raw: ("params",)}
         if not any(path[0] == "params" for path in stored):
@@ -84,6 +98,18 @@ class Checkpoint:
         }
         chosen |= {path: x for path, x in stored.items() if path[0] in ("frozen", "stats")}
         return chosen, int(stored["step",])
+
+    def with_posthoc(self, widths: Sequence[float]) -> "Checkpoint":
+        """The same checkpoint, as if it had tracked these averages too."""
+
+        @functools.cache
+        def read() -> Arrays:
+            if self.step_dir is None:
+                raise UserError(f"{self.location} is no run, so no average can be rebuilt from it.")
+            stored = self.read()
+            return stored | posthoc.averages(self.step_dir, stored, widths)
+
+        return dataclasses.replace(self, read=read)
 
     def require_unseen(self, validation_size: int, data_fingerprint: str) -> None:
         """Refuses a validation split that holds examples these weights were trained on.

@@ -41,7 +41,7 @@ def find_on_leader(name: Checkpoint | PlaceLike, for_training: bool = False) -> 
 
     def describe() -> str:
         found.append(find_checkpoint(name, for_training))
-        return json.dumps(vars(found[0]) | {"read": None}, default=str)
+        return json.dumps(vars(found[0]) | {"read": None, "step_dir": None}, default=str)
 
     fields = json.loads(hosts.from_leader(describe))
     fields["run_dir"] = fields["run_dir"] and storage.place(fields["run_dir"])
@@ -109,6 +109,7 @@ def _ours(step_dir: Place, which: str) -> Checkpoint:
         code=description["code"],
         run_dir=run_dir if (run_dir / "run.json").is_file() else None,
         is_whole_run=not which,
+        step_dir=step_dir,
     )
 
 

@@ -1,4 +1,4 @@
-"""What is learned. A task is one file; `Experiment` does the rest."""
+"""What is learned. A task is one file or one folder; `Experiment` does the rest."""
 
 from ml_collections import ConfigDict
 
@@ -6,7 +6,7 @@ from vdm import plugins
 from vdm.data.sources import build_source
 from vdm.errors import UserError
 from vdm.tasks.task import Task
-from vdm.tasks.variational import VariationalTask
+from vdm.tasks.variational.task import VariationalTask
 
 TASKS = {"variational": VariationalTask}
 

@@ -1,6 +1,8 @@
 """FLOPs and memory of a traced function, counted from its shapes without compiling."""
 
+import contextlib
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +15,13 @@ _ELEMENTWISE = frozenset(
     "pow rsqrt select_n sign sin sqrt square sub tanh".split()
 )
 _REDUCTIONS = frozenset("argmax argmin cumsum reduce_max reduce_min reduce_prod reduce_sum".split())
+# Times n³: the symmetric QR algorithm with eigenvectors (Golub and Van Loan, section 8.3).
+_EIGH = 9
+
+
+def once_in(steps: int) -> contextlib.AbstractContextManager[Any]:
+    """Marks work that is done only every `steps` steps, so that a step counts its share."""
+    return jax.named_scope(f"once_in_{steps}")
 
 
 def flops(jaxpr: Any) -> int:
@@ -20,7 +29,7 @@ def flops(jaxpr: Any) -> int:
 
     A `scan`'s body counts once per turn. A `while`'s counts once, since its turns aren't known.
     """
-    return sum(map(_equation_flops, jaxpr.eqns))
+    return sum(_equation_flops(equation) // _period(equation) for equation in jaxpr.eqns)
 
 
 def peak_bytes(jaxpr: Any) -> int:
@@ -67,12 +76,20 @@ def _equation_flops(equation: Any) -> int:
         depth = kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
         # The zeros that dilation puts between the input's values aren't multiplied.
         return 2 * equation.outvars[0].aval.size * depth // math.prod(params["lhs_dilation"])
+    if name == "eigh":
+        matrices = equation.invars[0].aval
+        return _EIGH * matrices.size * matrices.shape[-1]
     if name in _ELEMENTWISE:
         return equation.outvars[0].aval.size
     if name in _REDUCTIONS:
         return equation.invars[0].aval.size
     # Only one branch of a `cond` runs; other equations have one body that counts, or none.
     return max(map(flops, _bodies(equation)), default=0) * params.get("length", 1)
+
+
+def _period(equation: Any) -> int:
+    mark = re.search(r"once_in_(\d+)", str(equation.source_info.name_stack))
+    return int(mark[1]) if mark else 1
 
 
 def _bodies(equation: Any) -> Iterator[Any]:

@@ -16,14 +16,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vdm.errors import UserError
 from vdm.logs import log
-from vdm.training import hosts
+from vdm.training import hosts, machine
 
 _AXIS = "batch"
-# The device file that each kind of accelerator's driver makes, and the extra that lets JAX use it.
-_ACCELERATORS = (
-    ("an NVIDIA GPU", "nvidia[0-9]*", "cuda"),
-    ("a TPU", "accel[0-9]*", "tpu"),
-)
 _DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
 
 
@@ -48,13 +43,12 @@ def describe() -> str:
 def announce(device_files: Path = Path("/dev")) -> None:
     """Logs the devices, as a warning if the machine has an accelerator that isn't among them."""
     line = f"Devices: {describe()} (JAX {jax.__version__})"
-    for accelerator, pattern, extra in _ACCELERATORS:
-        if is_cpu() and any(device_files.glob(pattern)):
-            log.warning(
-                f"{line}, but this machine has {accelerator}, which is unused. Install JAX for it "
-                f"with `pip install '.[{extra}]'` in the checkout, and leave JAX_PLATFORMS unset."
-            )
-            return
+    for accelerator, extra in machine.accelerators(device_files) if is_cpu() else ():
+        log.warning(
+            f"{line}, but this machine has {accelerator}, which is unused. Install JAX for it with "
+            f"`pip install '.[{extra}]'` in the checkout, and leave JAX_PLATFORMS unset."
+        )
+        return
     log.info(line)
 
 

@@ -13,6 +13,7 @@ import psutil
 
 from vdm.errors import UserError
 from vdm.logs import log
+from vdm.nets import kernels
 from vdm.tasks.task import Context, Task, Variables, batch_spec
 from vdm.training import cost, devices, hosts
 from vdm.training.step import StepRule
@@ -61,7 +62,8 @@ def plan_training(rule: StepRule, budget: float, micro_batches: int, remat: str)
     @functools.cache
     def trace(remat: bool) -> tuple[Any, Any]:
         sums = functools.partial(rule.sums, first_place=0, remat=remat)
-        return jax.make_jaxpr(sums, return_shape=True)(state, batch)
+        with kernels.traced_for("plain"):
+            return jax.make_jaxpr(sums, return_shape=True)(state, batch)
 
     plain, sums = trace(False)
     if rule.precision not in cost.dtypes(plain):

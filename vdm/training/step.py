@@ -20,7 +20,7 @@ from vdm.streams import Stream, stream_key
 from vdm.tasks.task import Average, Batch, Context, Label, Task, Tree, Variables, averages
 from vdm.training import loss_scale
 from vdm.training.clipping import Clipper
-from vdm.training.ema import Ema
+from vdm.training.ema import Ema, MovingAverage, PowerEma
 from vdm.training.guard import Fault, Guard
 from vdm.training.optimizer import Optimizer, build_optimizer, where_trained
 from vdm.training.state import TrainState
@@ -39,7 +39,7 @@ class StepRule:
     task: Task
     optimizer: Optimizer
     clipper: Clipper
-    emas: Mapping[str, Ema]
+    emas: Mapping[str, MovingAverage]
     guard: Guard
     seed: int
     batch_size: int  # global
@@ -163,11 +163,15 @@ class StepRule:
 def build_rule(config: ConfigDict, task: Task) -> StepRule:
     optimizer, training = config.optimizer, config.training
     history = optimizer.clip_history if optimizer.adaptive_clip else 0
+    emas: dict[str, MovingAverage] = {
+        **{name: Ema(rate, optimizer.ema_warmup) for name, rate in rules.ema_rates(config).items()},
+        **{name: PowerEma(width) for name, width in rules.power_widths(config).items()},
+    }
     return StepRule(
         task,
         build_optimizer(config),
         Clipper(optimizer.gradient_clip_norm, history, optimizer.clip_percentile),
-        {name: Ema(rate, optimizer.ema_warmup) for name, rate in rules.ema_rates(config).items()},
+        emas,
         Guard(training.max_bad_steps, training.zero_loss),
         training.seed,
         training.batch_size_train,

@@ -1,0 +1,151 @@
+"""The keys that buy more bits per FLOP. None may stop the loss from being a bound."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import vdm
+from tests.support import EVERY_OPTION, PARTS, as_flags, parts, toy, train
+
+ENTROPY = stats.entropy(parts.bumps(16), base=2)
+
+
+@pytest.mark.parametrize(
+    ("source", "levels", "entropy"), [("Independent", 16, ENTROPY), ("RandomBytes", 256, 8)]
+)
+def test_with_every_option_training_nears_the_entropy_from_above(
+    source, levels, entropy, main, tmp_path
+):
+    changes = {
+        "data.dataset": f"{PARTS}:{source}",
+        "data.args": {"levels": levels, "image_shape": (4, 6, 2), "train": 8000, "test": 16_000},
+        "model.vocab_size": levels,
+        "training.num_steps_train": 1000,
+        "training.batch_size_train": 16,
+        "training.batch_size_eval": 500,
+        "training.eval_repeats": 2000,
+        "optimizer.lr_schedule": "linear",
+    }
+    result = main(*as_flags(toy(EVERY_OPTION | changes)), f"--workdir={tmp_path}").result
+    assert result["eval_bpd_stderr"] < 0.02 and result["skipped_steps"] == 0
+    assert entropy - 3 * result["eval_bpd_stderr"] < result["eval_bpd"] < entropy + 0.15
+
+
+def some_inputs(task, count=8):
+    rng = np.random.default_rng(0)
+    shapes = jax.eval_shape(task.init, jax.random.key(0))
+    noise = jax.tree.map(lambda x: 0.2 * rng.standard_normal(x.shape, np.float32), shapes.params)
+    variables = jax.jit(task.init)(jax.random.key(0))
+    variables = variables.replace(params=jax.tree.map(np.add, variables.params, noise))
+    batch = {"images": rng.integers(1, 15, (count, 4, 4, 1)), "conditioning": np.zeros(count)}
+    keys = jax.random.split(jax.random.key(1), count)
+    return variables, batch, vdm.Context(keys, (np.arange(count) + 0.3) / count)
+
+
+def test_two_images_that_give_the_same_z_get_the_same_prediction():
+    task = vdm.Experiment(toy(EVERY_OPTION)).task
+    variables, batch, _ = some_inputs(task)
+    t, eps = np.linspace(0.3, 0.9, 8), np.random.default_rng(1).normal(size=(8, 4, 4, 1))
+    alpha, sigma, gamma = task._after_shape(variables.params)(t).against(eps)
+    z = alpha * ((batch["images"] + 0.5) / 8 - 1) + sigma * eps
+    predicted = jax.jit(task.predict_noise)(variables, z, gamma.ravel(), np.zeros(8))
+
+    bound = jax.jit(task.bound)
+    for shift in (-1, 0, 1):
+        other, other_eps = (
+            batch | {"images": batch["images"] + shift},
+            eps - shift / 8 * alpha / sigma,
+        )
+        expected = np.sum((other_eps - predicted) ** 2, axis=(1, 2, 3))
+        found = bound(variables, other, t, other_eps, eps).squared_error
+        np.testing.assert_allclose(found, expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize("timesteps", [0, 10])
+def test_a_pinned_shape_trains_on_the_square_and_all_else_on_the_bound(timesteps):
+    changes = {"model.gamma_type": "learnable_pinned", "model.sm_n_timesteps": timesteps}
+    task = vdm.Experiment(toy(changes | {"model.importance_sampling": "fixed"})).task
+    variables, batch, context = some_inputs(task)
+
+    def loss(params):
+        return task.loss(variables.replace(params=params), batch, context)
+
+    expected = jax.jit(jax.grad(lambda p: 3 * loss(p).total.sum()))(variables.params)
+    if not timesteps:
+        squares = jax.grad(lambda p: 3 * jnp.sum(loss(p).metrics["bpd_diff"].total ** 2))
+        expected["gamma"]["log_slopes"] = jax.jit(squares)(variables.params)["gamma"]["log_slopes"]
+    found, _ = jax.jit(task.gradient)(variables, batch, context, 3.0)
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-4 * np.abs(b).max())
+
+    ends = variables.params["gamma"]["ends"]
+    pinned = task.schedule(variables.params)(np.array([0.0, 1.0])).gamma
+    np.testing.assert_allclose(pinned, [*ends["b"], *(ends["b"] + ends["w"])], atol=1e-5)
+
+
+def per_example_bounds(changes, run_dir):
+    """Of the exact denoiser, after only the times or the schedule's shape have been learned."""
+    keys = {
+        "data.args": {"image_shape": (8, 8, 3), "train": 2000, "test": 4000},
+        "model.network": f"{PARTS}:Exact",
+        "model.gamma_type": "fixed",
+        "training.num_steps_train": 300,
+        "training.batch_size_train": 32,
+        "training.batch_size_eval": 500,
+        "optimizer.learning_rate": 0.1,
+        "optimizer.lr_schedule": "linear",
+    }
+    train(toy(keys | changes), run_dir)
+    model = vdm.load(run_dir, weights="raw", trust_code=True)
+    return model.bits_per_dim(model._task.source.load()["test"]["images"], draws=1)
+
+
+@pytest.fixture(scope="module")
+def with_linear_gamma(tmp_path_factory):
+    return per_example_bounds({"training.num_steps_train": 0}, tmp_path_factory.mktemp("linear"))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model.gamma_type": "learnable_pinned", "training.freeze": ("gamma/ends",)},
+        {"model.importance_sampling": "adaptive"},
+        {
+            "model.importance_sampling": "fixed",
+            "model.importance_centre": -3.5,
+            "model.importance_deviation": 2.5,
+            "model.network": f"{PARTS}:ExactVelocity",
+            "model.prediction": "v",
+            "model.with_fourier_features": False,
+        },
+    ],
+    ids=["pinned", "adaptive", "fixed and v"],
+)
+def test_the_variance_falls_fourfold_and_the_mean_stays(changes, with_linear_gamma, tmp_path):
+    bounds = per_example_bounds(changes, tmp_path)
+    assert bounds.var() < with_linear_gamma.var() / 4
+    assert bounds.mean() == pytest.approx(ENTROPY, abs=4 * stats.sem(bounds))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"model.level_grid": True, "model.network": f"{PARTS}:Grey"}, "a field named outputs"),
+        ({"model.network": "gated", "model.network_args.kernels": 0}, "must be at least 1"),
+        ({"model.network": "gated", "model.network_args.kernel": 2}, "Did you mean kernels"),
+        ({"model.network": "gated", "model.with_attention": True}, "has no attention"),
+        ({"optimizer.name": "soap", "optimizer.args.refresh_every": 0}, "whole number above 0"),
+    ],
+)
+def test_a_mistake_is_named(changes, words, main):
+    finished = main("--dry_run", *as_flags(toy(changes)))
+    assert finished.code == 2 and words in finished.stderr
+
+
+def test_the_unet_takes_the_closed_form_parts_and_samples(tmp_path):
+    changes = {"model.network": "unet", "model.sm_n_layer": 0, "model.sm_n_timesteps": 5}
+    train(toy(changes | {"model.linear_start": True, "model.level_grid": True}), tmp_path)
+    samples = vdm.load(tmp_path, trust_code=True).sample(64)
+    assert samples.mean() == pytest.approx(parts.bumps(16) @ np.arange(16), abs=1)

@@ -1,0 +1,63 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy import stats
+
+from vdm.training import cost
+from vdm.training.soap import soap
+
+
+def descend(optimizer, loss, params, steps):
+    @jax.jit
+    def step(params, state, number):
+        updates, state = optimizer.update(jax.grad(loss)(params, number), state, params)
+        return optax.apply_updates(params, updates), state
+
+    state = optimizer.init(params)
+    for number in range(steps):
+        params, state = step(params, state, number)
+    return params
+
+
+def test_without_rotations_it_is_adamw():
+    rng = np.random.default_rng(0)
+    shapes = {"a": (4, 5), "b": (4, 5), "bias": (5,), "c": ()}
+    params = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+    def loss(p, _):
+        return ((p["a"] * p["b"] + p["bias"]) ** 2).sum() + p["c"] ** 4
+
+    mask = {name: name != "bias" for name in params}
+    args = {"b1": 0.8, "b2": 0.9, "weight_decay": 0.3, "mask": mask}
+    ours = descend(soap(0.05, longest_axis=3, refresh_every=3, **args), loss, params, 10)
+    theirs = descend(optax.adamw(0.05, **args), loss, params, 10)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), ours, theirs)
+
+
+@pytest.mark.parametrize("axis", [0, 2])
+def test_it_solves_a_regression_whose_correlated_inputs_stall_adam(axis):
+    rng = np.random.default_rng(0)
+    target = rng.normal(size=(8, 3, 8))
+    mixing = np.geomspace(1, 0.01, 8)[:, None] * stats.ortho_group.rvs(8, random_state=rng)
+
+    def loss(weights, step):
+        inputs = jax.random.normal(jax.random.key(step), (16, 8)) @ mixing
+        return jnp.mean(jnp.tensordot(inputs, weights - target, (1, axis)) ** 2)
+
+    def distance(optimizer):
+        return np.mean((descend(optimizer, loss, jnp.zeros(target.shape), 400) - target) ** 2)
+
+    rate = optax.linear_schedule(0.1, 0, 400)
+    assert distance(soap(rate, eps=1e-15)) < 0.1 * distance(optax.adam(rate, 0.95, 0.99, 1e-15))
+
+
+def test_the_eigendecompositions_count_by_how_often_they_run():
+    def flops(every):
+        optimizer, x = soap(1.0, refresh_every=every), np.zeros((50, 50), np.float32)
+        return cost.flops(jax.make_jaxpr(optimizer.update)(x, optimizer.init(x), x))
+
+    # Two decompositions, two changes of basis, and two moments turned along two axes.
+    refresh = (2 * 9 + 2 * 2 + 4 * 2) * 50**3
+    np.testing.assert_allclose(flops(1) - flops(10), 0.9 * refresh, rtol=0.02)

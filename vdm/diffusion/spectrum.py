@@ -1,0 +1,58 @@
+"""A Gaussian model of images, whose denoiser is known in closed form.
+
+Its coefficients are independent in a fixed orthonormal basis: the principal components of the
+channels, and a 2D DCT. With variance P, a coefficient c of y = x + s·ε gives
+E[ε | y] = c·s/(P + s²).
+
+Arrays here are planes, [n, channels, height, width], so that loops run along rows.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import fft
+
+_HIGHEST = jax.lax.Precision.HIGHEST
+# A coefficient that never varies still needs a logarithm and a root.
+_LEAST_POWER = 1e-10
+
+Spectrum = dict[str, Any]  # mean [channels], colours [channels, components], power [planes]
+
+
+def flat(image_shape: tuple[int, ...]) -> Spectrum:
+    height, width, channels = image_shape
+    power = jnp.ones((channels, height, width))
+    return {"mean": jnp.zeros(channels), "colours": jnp.eye(channels), "power": power}
+
+
+def fit(batches: Callable[[], Iterable[np.ndarray]]) -> Spectrum:
+    """From two passes over values of shape [n, height, width, channels]."""
+    count, pixels, sums, products = 0, 0, 0.0, 0.0
+    for x in batches():
+        rows = x.reshape(-1, x.shape[-1]).astype(np.float64)
+        count, pixels = count + len(x), pixels + len(rows)
+        sums, products = sums + rows.sum(axis=0), products + rows.T @ rows
+    mean = np.divide(sums, pixels)
+    colours = np.linalg.eigh(products / pixels - np.outer(mean, mean))[1]
+    squares = sum(
+        (fft.dctn((x - mean) @ colours, axes=(1, 2), norm="ortho") ** 2).sum(axis=0)
+        for x in batches()
+    )
+    power = np.maximum(np.moveaxis(squares, -1, 0) / count, _LEAST_POWER)
+    fitted = {"mean": mean, "colours": colours, "power": power}
+    return {name: np.ascontiguousarray(x, np.float32) for name, x in fitted.items()}
+
+
+def dct(planes: jax.Array, inverse: bool = False) -> jax.Array:
+    for _ in range(2):
+        matrix = fft.dct(np.eye(planes.shape[-1], dtype=np.float32), norm="ortho", axis=0)
+        planes = jnp.matmul(planes, matrix if inverse else matrix.T, precision=_HIGHEST).mT
+    return planes
+
+
+def mix_channels(planes: jax.Array, matrix: jax.Array) -> jax.Array:
+    """`matrix` is [in, out]."""
+    return sum(planes[:, i, None] * row[:, None, None] for i, row in enumerate(matrix))

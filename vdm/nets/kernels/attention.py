@@ -1,0 +1,68 @@
+"""One head of attention, on [n, places, width]."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from vdm.nets.kernels.choice import backend
+
+_WIDEST_FUSED_HEAD = 128
+
+
+def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    if backend() == "cpu" and q.dtype == jnp.float32:
+        return _example_by_example(q / math.sqrt(q.shape[-1]), k, v)
+    heads = (x[:, :, None] for x in (q, k, v))
+    return jax.nn.dot_product_attention(*heads, implementation=_implementation(q))[:, :, 0]
+
+
+def _implementation(q: jax.Array) -> Any:
+    """cuDNN's fused kernel needs half precision, a narrow head, and Ampere or later."""
+    _, places, width = q.shape
+    fits = q.dtype.itemsize == 2 and width <= _WIDEST_FUSED_HEAD and width % 8 == places % 64 == 0
+    return "cudnn" if fits and backend() == "gpu" and _cuda_generation() >= 8 else "xla"
+
+
+def _cuda_generation() -> int:
+    device = jax.local_devices()[0]
+    return int(float(device.compute_capability)) if "NVIDIA" in device.device_kind else 0
+
+
+@jax.custom_vjp
+def _example_by_example(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """One example's weights stay in the cache, and the backward pass computes them again."""
+    return _forward(q, k, v)[0]
+
+
+def _forward(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Any]:
+    def one(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
+        logits = q @ k.T
+        top = logits.max(axis=-1, keepdims=True)
+        weights = jnp.exp(logits - top)
+        total = weights.sum(axis=-1, keepdims=True)
+        return weights @ v / total, top + jnp.log(total)
+
+    out, log_total = jax.lax.map(lambda x: one(*x), (q, k, v))
+    return out, (q, k, v, out, log_total)
+
+
+def _backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, ...]:
+    """As in FlashAttention (Dao et al. 2022, appendix B)."""
+    q, k, v, out, log_total = saved
+
+    def one(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+        q, q_t, k, v, log_total, expected, cotangent, cotangent_t = arrays
+        weights = jnp.exp(q @ k.T - log_total)
+        logits = weights * (cotangent @ v.T - expected)
+        return logits @ k, q_t @ logits, cotangent_t @ weights
+
+    # A product whose left side is transposed is slow, so that is done outside the loop.
+    expected = jnp.sum(cotangent * out, axis=-1, keepdims=True)
+    arrays = (q, q.mT, k, v, log_total, expected, cotangent, cotangent.mT)
+    dq, dk_t, dv_t = jax.lax.map(lambda x: one(*x), arrays)
+    return dq, dk_t.mT, dv_t.mT
+
+
+_example_by_example.defvjp(_forward, _backward)

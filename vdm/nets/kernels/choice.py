@@ -1,0 +1,24 @@
+"""Which form of a layer is traced: the plain one, or the backend's own."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+import jax
+
+_forced: contextvars.ContextVar[str | None] = contextvars.ContextVar("backend", default=None)
+
+
+def backend() -> str:
+    """`cpu`, `gpu`, `tpu`, or `plain`."""
+    return _forced.get() or jax.default_backend()
+
+
+@contextlib.contextmanager
+def traced_for(name: str) -> Iterator[None]:
+    """`jit` doesn't know of this choice, so trace a function that it hasn't seen."""
+    token = _forced.set(name)
+    try:
+        yield
+    finally:
+        _forced.reset(token)

@@ -1,0 +1,1 @@
+"""Variational Diffusion Models (Kingma, Salimans, Poole, Ho 2021): likelihood in bits/dim."""

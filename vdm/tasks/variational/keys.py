@@ -1,0 +1,107 @@
+"""The variational task's config keys, and what they must mean together."""
+
+from ml_collections import ConfigDict
+
+from vdm.config.keys import Key, checked
+from vdm.data.source import Source
+from vdm.errors import UserError
+from vdm.logs import log
+from vdm.nets.unet import norm_groups
+
+KEYS = {
+    "model_type": Key("model_vdm", "As in google-research/vdm.", choices=("model_vdm",)),
+    "model.vocab_size": Key(256, "Levels that a value can take.", at_least=2, at_most=65536),
+    "model.sm_n_timesteps": Key(0, "T, the number of steps. 0 is continuous time.", at_least=0),
+    "model.antithetic_time_sampling": Key(True, "Spread a batch's times evenly over [0, 1]."),
+    "model.importance_sampling": Key(
+        "none",
+        "Draw γ where the loss is: from a `fixed` normal density, or from an `adaptive` one. The "
+        "bound's mean stays the same.",
+        choices=("none", "fixed", "adaptive"),
+    ),
+    "model.importance_centre": Key(-8.0, "The fixed density's mean."),
+    "model.importance_deviation": Key(3.5, "Its standard deviation.", above=0),
+    "model.importance_in_eval": Key(
+        True, "Evaluate with that density too, and not with uniform times.", changes_weights=False
+    ),
+    "model.gamma_type": Key(
+        "learnable_scalar",
+        "The schedule: `fixed`, `learnable_scalar`, `learnable_nnet`, `learnable_pinned` "
+        "(whose shape minimises the variance), or your own.",
+        is_part=True,
+    ),
+    "model.gamma_args": Key({}, "Arguments for the schedule."),
+    "model.gamma_min": Key(-13.3, "γ(0) at the start, where γ = log(σ²/α²)."),
+    "model.gamma_max": Key(5.0, "γ(1) at the start."),
+    "model.prediction": Key("eps", "What the network predicts.", choices=("eps", "v")),
+    "model.linear_start": Key(
+        False, "The network corrects the best linear guess, which is fitted to the training data."
+    ),
+    "model.level_grid": Key(
+        False, "The network also gives a variance, by which its guess is drawn to the levels."
+    ),
+    "model.network": Key("unet", "The network: `unet`, `gated`, or your own.", is_part=True),
+    "model.network_args": Key(
+        {}, "Arguments for your own network. `gated` takes `kernels` and `code_size`."
+    ),
+    "model.sm_n_embd": Key(
+        128, "The network's width. `unet`'s is an even number, and not 32.", at_least=4
+    ),
+    "model.sm_n_layer": Key(
+        32, "Blocks: all of `gated`'s, or `unet`'s on its way down.", at_least=0
+    ),
+    "model.sm_pdrop": Key(0.1, "The dropout rate.", at_least=0, below=1),
+    "model.with_attention": Key(False, "Attention after every block, not only in the middle."),
+    "model.with_fourier_features": Key(True, "Append sines and cosines of z to the input."),
+    "model.fourier_frequencies": Key(
+        (64.0, 128.0),
+        "Their cycles per unit of z. The default is a quarter and a half of 256 levels.",
+        above=0,
+    ),
+    "model.matmul_precision": Key(
+        "default",
+        "Precision of the network's float32 products. `default` is bfloat16 on a TPU and TF32 on "
+        "a recent GPU. The schedule always uses `highest`.",
+        choices=("default", "high", "highest"),
+    ),
+    "model.sample_softmax": Key(
+        False,
+        "End sampling with a draw from the decoder, in place of its most likely level.",
+        changes_weights=False,
+    ),
+    "sample.sampler": Key(
+        "ancestral", "The sampler: `ancestral`, or your own.", changes_weights=False, is_part=True
+    ),
+    "sample.sampler_args": Key({}, "Arguments for the sampler.", changes_weights=False),
+}
+
+
+def check(model: ConfigDict, source: Source) -> None:
+    if model.gamma_min >= model.gamma_max:
+        raise UserError(
+            f"model.gamma_min ({model.gamma_min}) must be below model.gamma_max "
+            f"({model.gamma_max})."
+        )
+    if model.vocab_size != source.levels:
+        mismatch = (
+            f"model.vocab_size is {model.vocab_size}, but the data has {source.levels} levels. "
+            f"Set --config.model.vocab_size={source.levels}."
+        )
+        if model.vocab_size < source.levels:
+            raise UserError(mismatch)
+        log.warning(mismatch)
+    if model.network == "gated":
+        for name, value in model.network_args.items():
+            checked(f"model.network_args.{name}", Key(1, "", at_least=1), value)
+        if model.with_attention:
+            raise UserError("model.with_attention is for `unet`. `gated` has no attention.")
+    if model.network == "unet":
+        if model.network_args:
+            raise UserError("model.network_args is for your own network. Set the model.sm_ keys.")
+        if model.sm_n_embd % 2:
+            raise UserError(f"model.sm_n_embd must be even, not {model.sm_n_embd}.")
+        if norm_groups(model.sm_n_embd) == model.sm_n_embd:
+            log.warning(
+                "At model.sm_n_embd=32 each group of the norm is one channel, which erases γ and "
+                "the conditioning: the network can't see the noise level. Use another width."
+            )

@@ -1,0 +1,184 @@
+"""From z and γ to ε̂: the network, within the parts that are known in closed form."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+from vdm.diffusion import noise, spectrum
+from vdm.diffusion.levels import Levels
+from vdm.errors import UserError
+from vdm.nets.features import with_fourier_features
+from vdm.nets.gated import GatedNet
+from vdm.nets.linear_start import LinearStart, Start
+from vdm.nets.unet import UNet
+from vdm.tasks.task import Context, Tree, Variables
+from vdm.tasks.variational import parts
+
+_NETWORKS = {"unet": UNet, "gated": GatedNet}
+_MOST_VALUES_FITTED, _FEWEST_IMAGES_FITTED, _VALUES_AT_ONCE = 2**25, 256, 2**21
+
+
+class Predictor:
+    """It never sees the clean image, so whatever it does, the loss is a bound."""
+
+    def __init__(self, config: ConfigDict, image_shape: tuple[int, ...], dropout_use: int) -> None:
+        """`dropout_use` is folded into an example's key for its dropout."""
+        self._model = model = config.model
+        self._shape, self._dropout_use = tuple(image_shape), dropout_use
+        self._levels = Levels(model.vocab_size)
+        self._linear = LinearStart(model.gamma_min, model.gamma_max)
+        self._is_ours = model.network in _NETWORKS
+        self._outputs = image_shape[-1] * (2 if model.level_grid else 1)
+        self._frequencies = model.fourier_frequencies if model.with_fourier_features else ()
+        # Then the network is given z and returns ε̂, as in google-research/vdm.
+        self._is_bare = model.network != "gated" and not (
+            model.linear_start or model.level_grid or model.prediction == "v"
+        )
+        self._network = self._build(remat=False, dtype=jnp.float32)
+        dtype = jnp.dtype(config.training.precision)
+        self._in_training = {remat: self._build(remat, dtype) for remat in (False, True)}
+
+    def init(self, key: jax.Array) -> Variables:
+        z, scalar = jnp.zeros((1, *self._shape)), jnp.zeros(1)
+        params, stats = {}, {}
+        if self._model.linear_start:
+            stats["spectrum"] = spectrum.flat(self._shape)
+            arguments = (jax.random.fold_in(key, 1), _planes(z), scalar, stats["spectrum"])
+            params["linear_start"] = self._linear.init(*arguments)["params"]
+        start = self._start(Variables(params, stats=stats), z, scalar)
+        inputs, conditioning = self._inputs(z, scalar, start)
+        arguments = (key, inputs, scalar, conditioning, None if self._is_ours else False)
+        params["score_model"] = parts.initial_params(self._model.network, self._network, *arguments)
+        return Variables(params, stats=stats)
+
+    def fitted(self, train: Any) -> Tree:
+        """Its statistics, from training examples that are evenly spaced."""
+        if not self._model.linear_start:
+            return {}
+        values = int(np.prod(self._shape))
+        count = min(len(train), max(_MOST_VALUES_FITTED // values, _FEWEST_IMAGES_FITTED))
+        rows = np.arange(count) * len(train) // count
+
+        def batches() -> Iterator[np.ndarray]:
+            for some in np.array_split(rows, min(count, 1 + count * values // _VALUES_AT_ONCE)):
+                yield np.asarray(self._levels.values(train[some]["images"]))
+
+        return {"spectrum": spectrum.fit(batches)}
+
+    def __call__(
+        self,
+        variables: Variables,
+        z: jax.Array,
+        gamma: jax.Array,
+        conditioning: jax.Array,
+        context: Context | None = None,
+    ) -> jax.Array:
+        start = self._start(variables, z, gamma)
+        inputs, conditioning = self._inputs(z, conditioning, start)
+        with jax.default_matmul_precision(self._model.matmul_precision):
+            network = self._bound_network(variables.params.get("score_model", {}), context)
+            output = network(inputs, gamma, conditioning)
+        if self._is_bare:
+            return output
+        if output.shape != (wanted := (*z.shape[:-1], self._outputs)):
+            raise UserError(
+                f"The network returned shape {output.shape}, not {wanted}. It gets the number of "
+                "channels in a field named outputs."
+            )
+        return _channels_last(self._finished(variables, _planes(z), gamma, start, _planes(output)))
+
+    def _start(self, variables: Variables, z: jax.Array, gamma: jax.Array) -> Start | None:
+        if not self._model.linear_start:
+            return None
+        if z.shape[1:] != self._shape:
+            raise UserError(f"The linear start was fitted to {self._shape}, not {z.shape[1:]}.")
+        y = _planes(z) / _alpha(gamma)
+        own = {"params": variables.params["linear_start"]}
+        return self._linear.apply(own, y, gamma, variables.stats["spectrum"])  # type: ignore[return-value]
+
+    def _inputs(
+        self, z: jax.Array, conditioning: jax.Array, start: Start | None
+    ) -> tuple[jax.Array, jax.Array]:
+        if self._is_bare:
+            return z, conditioning
+        inputs = with_fourier_features(z, self._frequencies)
+        if start is None:
+            return inputs, conditioning
+        inputs = jnp.concatenate([start.features, _planes(inputs)[:, z.shape[-1] :]], axis=1)
+        if self._is_ours:
+            conditioning = jnp.column_stack([conditioning, start.summary])
+        return _channels_last(inputs), conditioning
+
+    def _finished(
+        self,
+        variables: Variables,
+        z: jax.Array,
+        gamma: jax.Array,
+        start: Start | None,
+        output: jax.Array,
+    ) -> jax.Array:
+        """ε̂ from the network's output. All are planes."""
+        correction, log_odds = jnp.split(output, [z.shape[1]], axis=1)
+        alpha, sigma = _alpha(gamma), _alpha(-gamma)
+        is_v = self._model.prediction == "v"
+        if start is None:
+            eps = sigma * z + (alpha if is_v else 1) * correction
+        else:
+            eps = start.eps + (alpha if is_v else start.room) * correction
+            eps = spectrum.mix_channels(eps, variables.stats["spectrum"]["colours"].T)
+        if not self._model.level_grid:
+            return eps
+        y, deviation = z / alpha, sigma / alpha
+        variance = deviation**2 * jax.nn.sigmoid(2 * log_odds + 2)
+        return (y - self._levels.posterior_mean(y - deviation * eps, variance)) / deviation
+
+    def _bound_network(self, params: Tree, context: Context | None) -> Callable[..., jax.Array]:
+        variables = {"params": params}
+        if context is None or not context.training:
+            last = None if self._is_ours else False
+            return lambda *inputs: self._network.apply(variables, *inputs, last)
+        network = self._in_training[context.remat]
+        keys = noise.fold_in(context.keys, self._dropout_use)
+        if self._is_ours:
+            return lambda *inputs: network.apply(variables, *inputs, keys)
+
+        # One example at a time, so that any network's dropout draws from that example's key.
+        def one_example(key: jax.Array, *inputs: jax.Array) -> jax.Array:
+            batch_of_one = (value[None] for value in inputs)
+            output = network.apply(variables, *batch_of_one, True, rngs={"dropout": key})
+            return output[0].astype(inputs[0].dtype)
+
+        return lambda *inputs: jax.vmap(one_example)(keys, *inputs)
+
+    def _build(self, remat: bool, dtype: Any) -> Any:
+        model = self._model
+        return parts.build(
+            model,
+            "network",
+            "network_args",
+            _NETWORKS,
+            width=model.sm_n_embd,
+            depth=model.sm_n_layer,
+            dropout=model.sm_pdrop,
+            fourier_frequencies=self._frequencies if self._is_bare else (),
+            attention_everywhere=model.with_attention,
+            remat=remat,
+            dtype=dtype,
+            **({} if self._is_bare else {"outputs": self._outputs}),
+        )
+
+
+def _alpha(gamma: jax.Array) -> jax.Array:
+    return jnp.sqrt(jax.nn.sigmoid(-gamma))[:, None, None, None]
+
+
+def _planes(images: jax.Array) -> jax.Array:
+    return jnp.moveaxis(images, -1, 1)
+
+
+def _channels_last(planes: jax.Array) -> jax.Array:
+    return jnp.moveaxis(planes, 1, -1)

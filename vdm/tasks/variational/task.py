@@ -1,0 +1,250 @@
+"""The bound as a task's loss, with its times, its sampling and its figures."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from ml_collections import ConfigDict
+
+from vdm import images, plugins
+from vdm.data.source import Source
+from vdm.diffusion import noise, times
+from vdm.diffusion.bound import Bound, variational_bound
+from vdm.diffusion.gamma import GAMMAS
+from vdm.diffusion.levels import Levels
+from vdm.diffusion.samplers import SAMPLERS
+from vdm.diffusion.schedules import VariancePreserving, noise_denoiser
+from vdm.errors import UserError
+from vdm.tasks.task import Average, Batch, Context, Loss, Task, Tree, Variables
+from vdm.tasks.variational import parts
+from vdm.tasks.variational.keys import KEYS, check
+from vdm.tasks.variational.predictor import Predictor
+
+_TIME_BINS = 16
+# The uses of an example's key.
+_TIME, _EPS, _EPS_0, _DROPOUT, _PRIOR, _SAMPLER, _DECODER = range(7)
+
+
+class _Shaped(NamedTuple):
+    """A pinned schedule's shape at each example's time, and its slope there."""
+
+    t: jax.Array
+    slope: jax.Array
+
+
+class VariationalTask(Task):
+    keys = KEYS
+    loss_name = "bpd"
+
+    def __init__(self, config: ConfigDict, source: Source) -> None:
+        super().__init__(config, source)
+        model = config.model
+        check(model, source)
+        self._levels = Levels(model.vocab_size)
+        self._gamma = parts.build(model, "gamma_type", "gamma_args", GAMMAS)
+        self.predict_noise = Predictor(config, source.image_shape, _DROPOUT)
+        # With T steps the shape moves the bound itself, and trains on that.
+        self._shape_is_free = model.gamma_type == "learnable_pinned" and not model.sm_n_timesteps
+        self._sampler = plugins.bind(
+            plugins.find("sample.sampler", config.sample.sampler, SAMPLERS),
+            "sample.sampler_args",
+            config.sample.sampler_args.to_dict(),
+        )
+
+    def example_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
+        dtype = np.min_scalar_type(self._levels.count - 1)
+        return {
+            "images": jax.ShapeDtypeStruct(self.source.image_shape, dtype),
+            "conditioning": jax.ShapeDtypeStruct((), np.float32),
+        }
+
+    def init(self, key: jax.Array) -> Variables:
+        network_key, gamma_key = jax.random.split(key)
+        variables = self.predict_noise.init(network_key)
+        gamma = parts.initial_params(
+            self.config.model.gamma_type, self._gamma, gamma_key, jnp.zeros(1)
+        )
+        params = {name: own for name, own in (variables.params | {"gamma": gamma}).items() if own}
+        is_adaptive = self.config.model.importance_sampling == "adaptive"
+        stats = variables.stats | ({"loss_by_time": times.no_moments()} if is_adaptive else {})
+        return Variables(params, stats=stats)
+
+    def prepare(self, variables: Variables, train: Any) -> Variables:
+        _, gamma = self._gamma_curve(variables.params)
+        if not (np.isfinite(gamma).all() and (np.diff(gamma) >= 0).all() and gamma[0] < gamma[-1]):
+            raise UserError(
+                f"The schedule {self.config.model.gamma_type} must give a finite γ that rises "
+                f"with t, since γ = log(σ²/α²). It goes from {gamma[0]:.3g} at t = 0 by "
+                f"{gamma[len(gamma) // 2]:.3g} to {gamma[-1]:.3g} at t = 1."
+            )
+        return variables.replace(stats=variables.stats | self.predict_noise.fitted(train))
+
+    def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
+        drawn = self._times(variables, context)
+        return self._loss(variables, batch, context, drawn, self._shaped(variables.params, drawn.t))
+
+    def gradient(
+        self, variables: Variables, batch: Batch, context: Context, scale: jax.Array
+    ) -> tuple[Tree, Loss]:
+        """A pinned schedule's shape trains on the squared diffusion term, in the same pass."""
+        if not self._shape_is_free:
+            return super().gradient(variables, batch, context, scale)
+        drawn = self._times(variables, context)
+        shaped, to_params = jax.vjp(lambda params: self._shaped(params, drawn.t), variables.params)
+
+        def scaled_total(params: Tree, shaped: _Shaped) -> tuple[jax.Array, Loss]:
+            loss = self._loss(variables.replace(params=params), batch, context, drawn, shaped)
+            return scale * jnp.sum(loss.total), loss
+
+        differentiate = jax.grad(scaled_total, (0, 1), has_aux=True)
+        (grads, at_shape), loss = differentiate(variables.params, shaped)
+        (of_shape,) = to_params(optax.tree.scale(2 * loss.metrics["bpd_diff"].total, at_shape))
+        return optax.tree.add(grads, of_shape), loss
+
+    def update_stats(self, stats: Tree, sums: Tree) -> Tree:
+        return stats | {name: times.remembered(stats[name], new) for name, new in sums.items()}
+
+    def _times(self, variables: Variables, context: Context) -> times.Times:
+        model, uniforms = self.config.model, context.uniforms
+        if not model.antithetic_time_sampling:
+            uniforms = jax.vmap(jax.random.uniform)(noise.fold_in(context.keys, _TIME))
+        density = model.importance_sampling
+        if density == "none" or not (context.training or model.importance_in_eval):
+            return times.Times(uniforms, jnp.ones_like(uniforms))
+        if density == "adaptive":
+            return times.draw(uniforms, times.least_variance(variables.stats["loss_by_time"]))
+        gamma = self.schedule(variables.params)(times.edges()).gamma
+        masses = times.bump(gamma, model.importance_centre, model.importance_deviation)
+        return times.draw(uniforms, masses)
+
+    def _shaped(self, params: Tree, t: jax.Array) -> _Shaped:
+        if not self._shape_is_free:
+            return _Shaped(t, jnp.ones_like(t))
+        shape = functools.partial(self._gamma.apply, {"params": params["gamma"]}, method="shape")
+        return _Shaped(*jax.jvp(shape, (t,), (jnp.ones_like(t),)))
+
+    def _loss(
+        self,
+        variables: Variables,
+        batch: Batch,
+        context: Context,
+        drawn: times.Times,
+        shaped: _Shaped,
+    ) -> Loss:
+        model, shape = self.config.model, self.source.image_shape
+        eps, eps_0 = (
+            noise.normal(noise.fold_in(context.keys, use), shape) for use in (_EPS, _EPS_0)
+        )
+        bound = self.bound(variables, batch, shaped.t, eps, eps_0, context)
+        schedule = self._after_shape(variables.params)
+
+        per_dim = 1 / (math.prod(shape) * math.log(2))
+        diffusion = per_dim * shaped.slope * bound.diffusion
+        bits = {
+            "bpd_latent": per_dim * bound.latent,
+            "bpd_recon": per_dim * bound.reconstruction,
+            "bpd_diff": drawn.weight * diffusion,
+        }
+        variance_0, variance_1 = schedule(jnp.array([0.0, 1.0])).sigma ** 2
+        metrics = {name: Average(term) for name, term in bits.items()}
+        metrics["var0"] = Average(jnp.full_like(diffusion, variance_0))
+        metrics["var"] = Average(jnp.full_like(diffusion, variance_1))
+        if not context.training:
+            density = per_dim * bound.squared_error / 2
+            metrics |= _binned_by_time(bound.t, schedule(bound.t).gamma, density)
+        stats = {}
+        if model.importance_sampling == "adaptive":
+            stats["loss_by_time"] = times.moments(drawn.t, diffusion)
+        return Loss(jnp.sum(jnp.stack(list(bits.values())), axis=0), metrics=metrics, stats=stats)
+
+    def bound(
+        self,
+        variables: Variables,
+        batch: Batch,
+        t: jax.Array,
+        eps: jax.Array,
+        eps_0: jax.Array,
+        context: Context | None = None,
+    ) -> Bound:
+        """The bound's terms for given noise, and times that `_shaped` has moved."""
+        model, schedule = self.config.model, self._after_shape(variables.params)
+        predict = functools.partial(
+            self.predict_noise, variables, conditioning=batch["conditioning"], context=context
+        )
+        is_constant = model.gamma_type == "fixed"
+        return variational_bound(
+            noise_denoiser(predict, schedule),
+            schedule,
+            self._levels,
+            batch["images"],
+            t,
+            eps,
+            eps_0,
+            model.sm_n_timesteps,
+            gamma_0=float(self._gamma.gamma_min) if is_constant else None,
+        )
+
+    def schedule(self, params: Tree, method: str | None = None) -> VariancePreserving:
+        variables = {"params": params.get("gamma", {})}
+        return VariancePreserving(functools.partial(self._gamma.apply, variables, method=method))
+
+    def _after_shape(self, params: Tree) -> VariancePreserving:
+        return self.schedule(params, "line" if self._shape_is_free else None)
+
+    def describe_evaluation(self) -> dict[str, int]:
+        return {"timesteps": self.config.model.sm_n_timesteps}
+
+    def default_sample_steps(self) -> int:
+        return self.config.model.sm_n_timesteps or 1000
+
+    def sample(self, variables: Variables, keys: jax.Array, steps: int) -> jax.Array:
+        schedule = self.schedule(variables.params)
+        unaugmented = jnp.zeros(len(keys))
+        predict = functools.partial(self.predict_noise, variables, conditioning=unaugmented)
+        z_1 = noise.normal(noise.fold_in(keys, _PRIOR), self.source.image_shape)
+        times = jnp.linspace(1, 0, steps + 1)
+        z_0 = self._sampler(
+            noise_denoiser(predict, schedule), schedule, times, z_1, noise.fold_in(keys, _SAMPLER)
+        )
+
+        start = schedule(jnp.zeros(()))
+        y = z_0 / start.alpha
+        if self.config.model.sample_softmax:
+            draw = jax.vmap(self._levels.draw, (0, 0, None))
+            levels = draw(noise.fold_in(keys, _DECODER), y, start.gamma)
+        else:
+            levels = self._levels.most_likely(y)
+        return levels.astype(self.example_spec()["images"].dtype)
+
+    def figures(
+        self, variables: Variables, metrics: Mapping[str, np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        t, gamma = self._gamma_curve(variables.params)
+        seen = np.isfinite(metrics["gamma_by_time"])
+        by_gamma = metrics["gamma_by_time"][seen], metrics["density_by_time"][seen]
+        return {
+            "gamma": images.line_plot(t, gamma, "t", "γ(t)", "-"),
+            "loss_by_gamma": images.line_plot(*by_gamma, "γ", "bits/dim per unit of γ", "o-"),
+        }
+
+    def _gamma_curve(self, params: Tree) -> tuple[np.ndarray, np.ndarray]:
+        t = np.linspace(0, 1, 101, dtype=np.float32)
+        return t, np.asarray(self._compiled_gamma(params.get("gamma", {}), t))
+
+    @functools.cached_property
+    def _compiled_gamma(self) -> Any:
+        return jax.jit(lambda gamma, t: self.schedule({"gamma": gamma})(t).gamma)
+
+
+def _binned_by_time(t: jax.Array, gamma: jax.Array, density: jax.Array) -> dict[str, Average]:
+    """γ and ½‖ε − ε̂‖², whose integral over γ is the diffusion term, in bins of t."""
+    member = jax.nn.one_hot(jnp.minimum(t * _TIME_BINS, _TIME_BINS - 1).astype(int), _TIME_BINS)
+    return {
+        "gamma_by_time": Average(member * gamma[:, None], member),
+        "density_by_time": Average(member * density[:, None], member),
+    }
