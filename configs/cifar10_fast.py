@@ -22,6 +22,7 @@ def get_config() -> ConfigDict:
     config.training.batch_size_train = 8
     config.training.batch_size_eval = 16
     config.training.num_steps_eval = 0
+    config.training.cpu_devices = 2
     config.training.steps_per_logging = 100
     config.training.steps_per_eval = 4200
     config.training.steps_per_save = 700

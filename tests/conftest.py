@@ -14,6 +14,7 @@ def private_caches(tmp_path_factory):
     folder = tmp_path_factory.mktemp("caches")
     jax.config.update("jax_compilation_cache_dir", str(folder / "vdm" / "xla"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    jax.devices()  # settles their number, which a recipe run in this process might change
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(folder))
         patch.setenv("TFDS_DATA_DIR", str(folder / "tfds"))

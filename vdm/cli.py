@@ -28,7 +28,7 @@ _FAILED, _MISTAKE, _DIVERGED, _STOPPED = 1, 2, 3, 75
 
 
 def run() -> NoReturn:
-    machine.keep_freed_memory()
+    machine.restart_tuned_for_cpu()
     # Libraries in C, such as gloo, print on stdout too. The result keeps the real one to itself.
     sys.stdout = open(os.dup(1), "w", encoding="utf-8")  # noqa: SIM115
     os.dup2(2, 1)
@@ -99,6 +99,10 @@ def _set_up(options: FlagValues, overrides: Overrides) -> tuple["Request", Modul
     request = _request(options, overrides)
     from vdm.training import devices, hosts
 
+    training = request.config.training
+    pieces = max(training.micro_batches, 1)
+    batch_sizes = (training.batch_size_train // pieces, training.batch_size_eval)
+    machine.divide_cpu(training.cpu_devices, batch_sizes)
     devices.announce()
     if not hosts.is_leader() and options.log_level == "info":
         logs.log_to_console("warning")
@@ -119,9 +123,11 @@ def _request(options: FlagValues, overrides: Overrides) -> "Request":
     from vdm.modes.request import Request
 
     if options.checkpoint:
-        from vdm.restoring import find_on_leader
+        from vdm.restoring import find_checkpoint, find_on_leader
 
-        checkpoint = find_on_leader(options.checkpoint, for_training=options.mode == "train")
+        # Counting the hosts would start JAX, before the config has said how.
+        find = find_on_leader if cluster.is_joined() else find_checkpoint
+        checkpoint = find(options.checkpoint, for_training=options.mode == "train")
         config = checkpoint.config_with(options.config, overrides, options.trust_code)
         source = options.config or (
             checkpoint.run_dir.parent.name + ".py" if checkpoint.run_dir else "checkpoint"

@@ -118,7 +118,6 @@ def with_linear_gamma(tmp_path_factory):
             "model.importance_deviation": 2.5,
             "model.network": f"{PARTS}:ExactVelocity",
             "model.prediction": "v",
-            "model.with_fourier_features": False,
         },
     ],
     ids=["pinned", "adaptive", "fixed and v"],
@@ -132,16 +131,23 @@ def test_the_variance_falls_fourfold_and_the_mean_stays(changes, with_linear_gam
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model.level_grid": True, "model.network": f"{PARTS}:Grey"}, "a field named outputs"),
         ({"model.network": "gated", "model.network_args.kernels": 0}, "must be at least 1"),
         ({"model.network": "gated", "model.network_args.kernel": 2}, "Did you mean kernels"),
-        ({"model.network": "gated", "model.with_attention": True}, "has no attention"),
         ({"optimizer.name": "soap", "optimizer.args.refresh_every": 0}, "whole number above 0"),
     ],
 )
 def test_a_mistake_is_named(changes, words, main):
     finished = main("--dry_run", *as_flags(toy(changes)))
     assert finished.code == 2 and words in finished.stderr
+
+
+def test_a_network_without_outputs_runs_without_the_closed_form_parts(caplog):
+    plain = vdm.Experiment(toy()).dry_run()
+    assert (
+        vdm.Experiment(toy({"model.linear_start": True, "model.level_grid": True})).dry_run()
+        == plain
+    )
+    assert "no field named outputs" in caplog.text
 
 
 def test_the_unet_takes_the_closed_form_parts_and_samples(tmp_path):

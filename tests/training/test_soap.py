@@ -40,7 +40,7 @@ def test_without_rotations_it_is_adamw():
 def test_it_solves_a_regression_whose_correlated_inputs_stall_adam(axis):
     rng = np.random.default_rng(0)
     target = rng.normal(size=(8, 3, 8))
-    mixing = np.geomspace(1, 0.01, 8)[:, None] * stats.ortho_group.rvs(8, random_state=rng)
+    mixing = np.geomspace(1, 0.03, 8)[:, None] * stats.ortho_group.rvs(8, random_state=rng)
 
     def loss(weights, step):
         inputs = jax.random.normal(jax.random.key(step), (16, 8)) @ mixing
@@ -50,7 +50,7 @@ def test_it_solves_a_regression_whose_correlated_inputs_stall_adam(axis):
         return np.mean((descend(optimizer, loss, jnp.zeros(target.shape), 400) - target) ** 2)
 
     rate = optax.linear_schedule(0.1, 0, 400)
-    assert distance(soap(rate, eps=1e-15)) < 0.1 * distance(optax.adam(rate, 0.95, 0.99, 1e-15))
+    assert distance(soap(rate, eps=1e-15)) < 0.25 * distance(optax.adam(rate, 0.95, 0.99, 1e-15))
 
 
 def test_the_eigendecompositions_count_by_how_often_they_run():

@@ -185,6 +185,11 @@ COMMON_KEYS: dict[str, Key] = {
         "memory.",
         at_least=0,
     ),
+    "training.cpu_devices": _Setting(
+        1,
+        "On a CPU, the command line divides each batch among up to this many cores.",
+        at_least=1,
+    ),
     "training.remat": _Setting(
         "auto",
         "Recompute each block's activations in the backward pass, to save memory.",

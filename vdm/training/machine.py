@@ -1,6 +1,9 @@
 """What can be known about the machine, and set up for it, before JAX starts."""
 
-import ctypes
+import math
+import os
+import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 # The device file that each kind of accelerator's driver makes, and the extra that lets JAX use it.
@@ -8,8 +11,14 @@ _ACCELERATORS = (
     ("an NVIDIA GPU", "nvidia[0-9]*", "cuda"),
     ("a TPU", "accel[0-9]*", "tpu"),
 )
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # glibc's
-_LARGEST_KEPT_BYTES = 2**30
+_TUNABLES = (
+    # XLA maps its scratch space anew in each call, and with small pages the faults take a third of
+    # a step.
+    "glibc.malloc.hugetlb=1",
+    # Cached scraps of its products' aligned buffers fragment the heap, which malloc then searches.
+    "glibc.malloc.tcache_count=0",
+    "glibc.malloc.mxfast=0",
+)
 
 
 def accelerators(device_files: Path = Path("/dev")) -> list[tuple[str, str]]:
@@ -17,10 +26,25 @@ def accelerators(device_files: Path = Path("/dev")) -> list[tuple[str, str]]:
     return [(kind, extra) for kind, files, extra in _ACCELERATORS if any(device_files.glob(files))]
 
 
-def keep_freed_memory() -> None:
-    """On a CPU, XLA asks for its scratch space anew in each call. glibc would map fresh pages each
-    time, which costs up to a third of a step. Only its first arena can hold so large a block."""
-    if not accelerators() and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_M_ARENA_MAX, 1)
-        mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BYTES)
-        mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_KEPT_BYTES - 1)
+def restart_tuned_for_cpu() -> None:
+    """Starts this process again with settings that are read only at a start. A GLIBC_TUNABLES of
+    the user's own, even an empty one, prevents that."""
+    is_plain_start = sys.orig_argv[1:] == sys.argv  # and not by a debugger or a profiler
+    may_tune = sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ
+    if is_plain_start and may_tune and not accelerators():
+        # After each small eigendecomposition, OpenBLAS's threads would spin on XLA's cores.
+        settings = {"OPENBLAS_NUM_THREADS": "1", "GLIBC_TUNABLES": ":".join(_TUNABLES)}
+        os.execve(sys.executable, [sys.executable, *sys.argv], settings | dict(os.environ))
+
+
+def divide_cpu(most: int, batch_sizes: Iterable[int]) -> None:
+    """Has JAX make up to `most` devices of the cores, unless their number is settled already."""
+    import jax
+    from jax._src import xla_bridge  # whether JAX has started has no public name
+
+    is_chosen = jax.config.jax_num_cpu_devices >= 0 or "device_count" in os.getenv("XLA_FLAGS", "")
+    if not (is_chosen or xla_bridge.backends_are_initialized()):
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        common = math.gcd(*batch_sizes)
+        count = max(n for n in range(1, min(most, cores) + 1) if common % n == 0)
+        jax.config.update("jax_num_cpu_devices", count)

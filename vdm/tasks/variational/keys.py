@@ -94,7 +94,7 @@ def check(model: ConfigDict, source: Source) -> None:
         for name, value in model.network_args.items():
             checked(f"model.network_args.{name}", Key(1, "", at_least=1), value)
         if model.with_attention:
-            raise UserError("model.with_attention is for `unet`. `gated` has no attention.")
+            log.warning("model.with_attention is for `unet`. `gated` has no attention.")
     if model.network == "unet":
         if model.network_args:
             raise UserError("model.network_args is for your own network. Set the model.sm_ keys.")

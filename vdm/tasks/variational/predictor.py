@@ -1,5 +1,6 @@
 """From z and γ to ε̂: the network, within the parts that are known in closed form."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
+from vdm import plugins
 from vdm.diffusion import noise, spectrum
 from vdm.diffusion.levels import Levels
 from vdm.errors import UserError
+from vdm.logs import log
 from vdm.nets.features import with_fourier_features
 from vdm.nets.gated import GatedNet
 from vdm.nets.linear_start import LinearStart, Start
@@ -32,12 +35,18 @@ class Predictor:
         self._levels = Levels(model.vocab_size)
         self._linear = LinearStart(model.gamma_min, model.gamma_max)
         self._is_ours = model.network in _NETWORKS
-        self._outputs = image_shape[-1] * (2 if model.level_grid else 1)
+        wants_parts = model.linear_start or model.level_grid
+        # Then the network is given z alone and returns its prediction, as in google-research/vdm.
+        self._is_bare = model.network != "gated" and not (wants_parts and _has_outputs(model))
+        if wants_parts and self._is_bare:
+            log.warning(
+                f"{model.network} has no field named outputs, so it runs without "
+                "model.linear_start and model.level_grid."
+            )
+        self._has_start = model.linear_start and not self._is_bare
+        self._has_grid = model.level_grid and not self._is_bare
+        self._outputs = image_shape[-1] * (2 if self._has_grid else 1)
         self._frequencies = model.fourier_frequencies if model.with_fourier_features else ()
-        # Then the network is given z and returns ε̂, as in google-research/vdm.
-        self._is_bare = model.network != "gated" and not (
-            model.linear_start or model.level_grid or model.prediction == "v"
-        )
         self._network = self._build(remat=False, dtype=jnp.float32)
         dtype = jnp.dtype(config.training.precision)
         self._in_training = {remat: self._build(remat, dtype) for remat in (False, True)}
@@ -45,7 +54,7 @@ class Predictor:
     def init(self, key: jax.Array) -> Variables:
         z, scalar = jnp.zeros((1, *self._shape)), jnp.zeros(1)
         params, stats = {}, {}
-        if self._model.linear_start:
+        if self._has_start:
             stats["spectrum"] = spectrum.flat(self._shape)
             arguments = (jax.random.fold_in(key, 1), _planes(z), scalar, stats["spectrum"])
             params["linear_start"] = self._linear.init(*arguments)["params"]
@@ -57,7 +66,7 @@ class Predictor:
 
     def fitted(self, train: Any) -> Tree:
         """Its statistics, from training examples that are evenly spaced."""
-        if not self._model.linear_start:
+        if not self._has_start:
             return {}
         values = int(np.prod(self._shape))
         count = min(len(train), max(_MOST_VALUES_FITTED // values, _FEWEST_IMAGES_FITTED))
@@ -82,17 +91,14 @@ class Predictor:
         with jax.default_matmul_precision(self._model.matmul_precision):
             network = self._bound_network(variables.params.get("score_model", {}), context)
             output = network(inputs, gamma, conditioning)
-        if self._is_bare:
-            return output
         if output.shape != (wanted := (*z.shape[:-1], self._outputs)):
-            raise UserError(
-                f"The network returned shape {output.shape}, not {wanted}. It gets the number of "
-                "channels in a field named outputs."
-            )
+            raise UserError(f"The network returned shape {output.shape}, but must return {wanted}.")
+        if self._is_bare and self._model.prediction == "eps":
+            return output
         return _channels_last(self._finished(variables, _planes(z), gamma, start, _planes(output)))
 
     def _start(self, variables: Variables, z: jax.Array, gamma: jax.Array) -> Start | None:
-        if not self._model.linear_start:
+        if not self._has_start:
             return None
         if z.shape[1:] != self._shape:
             raise UserError(f"The linear start was fitted to {self._shape}, not {z.shape[1:]}.")
@@ -130,7 +136,7 @@ class Predictor:
         else:
             eps = start.eps + (alpha if is_v else start.room) * correction
             eps = spectrum.mix_channels(eps, variables.stats["spectrum"]["colours"].T)
-        if not self._model.level_grid:
+        if not self._has_grid:
             return eps
         y, deviation = z / alpha, sigma / alpha
         variance = deviation**2 * jax.nn.sigmoid(2 * log_odds + 2)
@@ -156,6 +162,8 @@ class Predictor:
 
     def _build(self, remat: bool, dtype: Any) -> Any:
         model = self._model
+        # The U-Net's own sum with z suits ε alone.
+        is_told = not self._is_bare or (self._is_ours and model.prediction == "v")
         return parts.build(
             model,
             "network",
@@ -168,8 +176,13 @@ class Predictor:
             attention_everywhere=model.with_attention,
             remat=remat,
             dtype=dtype,
-            **({} if self._is_bare else {"outputs": self._outputs}),
+            **({"outputs": self._outputs} if is_told else {}),
         )
+
+
+def _has_outputs(model: ConfigDict) -> bool:
+    network = plugins.find("model.network", model.network, _NETWORKS)
+    return callable(network) and "outputs" in inspect.signature(network).parameters
 
 
 def _alpha(gamma: jax.Array) -> jax.Array:

@@ -1,0 +1,131 @@
+"""Our training step, evaluation and sampler, timed in turns with the PyTorch baseline's."""
+
+import ctypes
+import functools
+import math
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+import vdm
+from vdm.config.loading import resolve
+from vdm.config.overrides import Overrides
+from vdm.data.dataset import checked_split
+from vdm.evaluation import estimate
+from vdm.evaluation.sampling import Sampler
+from vdm.evaluation.scoring import Scorer
+from vdm.nets import kernels
+from vdm.training import cost, devices, programs
+
+_SAMPLER_STEPS, _TURNS = 4, 7
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's
+
+Works = dict[str, Callable[[], Any]]
+
+
+def measure(product_rate: Callable[[], float]) -> dict[str, float]:
+    # PyTorch frees and allocates every activation, and runs faster if glibc keeps the memory.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**30)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    large: tuple[str, Overrides] = ("cifar10", {"training.precision": "bfloat16"})
+    if not devices.is_cpu() and devices.count() > 1:
+        sys.exit("The baseline uses one GPU. Choose one with CUDA_VISIBLE_DEVICES.")
+    if devices.is_cpu():
+        large = ("cifar10_small", {"model.sm_n_embd": "128"})
+    figures = {}
+    for size, (recipe, overrides) in {"small": ("cifar10_small", {}), "large": large}.items():
+        found = _at_one_size(vdm.Experiment(resolve(recipe, overrides)), product_rate)
+        figures |= {f"{size}_{name}": value for name, value in found.items()}
+        print(figures, file=sys.stderr)
+    return figures
+
+
+def _at_one_size(experiment: Any, product_rate: Callable[[], float]) -> dict[str, float]:
+    from _torch_baseline import Baseline
+
+    config, task, rng = experiment.config, experiment.task, np.random.default_rng(0)
+    count = config.training.batch_size_train
+    images = rng.integers(256, size=(count, *task.source.image_shape), dtype=np.uint8)
+    batch = {"images": images, "conditioning": np.zeros(count, np.float32)}
+    # Disturbed, or the layers that start at zero would hide all others.
+    variables = jax.tree.map(
+        lambda x: x + 0.02 * rng.standard_normal(x.shape, np.float32),
+        jax.device_get(jax.jit(experiment._rule.initial_variables)()),
+    )
+    draws = (rng.random(count, np.float32), *rng.standard_normal((2, *images.shape), np.float32))
+    terms = jax.jit(task.bound)(variables, batch, *draws)[:3]
+    expected = sum(terms) / (images[0].size * math.log(2))
+
+    def baseline(channels_last: bool, compiled: bool) -> Works:
+        params = traverse_util.flatten_dict(variables.params)
+        theirs = Baseline(config, params, images, channels_last, compiled)
+        tolerance = 1e-4 if devices.is_cpu() else 1e-2  # a GPU's products are TF32
+        np.testing.assert_allclose(theirs.bound(*draws), expected, rtol=tolerance)
+        sample = functools.partial(theirs.sample, _SAMPLER_STEPS)
+        return {"training": theirs.train, "evaluation": theirs.evaluate, "sampling": sample}
+
+    eager = {last: baseline(last, compiled=False) for last in (True, False)}
+    formats = _seconds({last: works["training"] for last, works in eager.items()}, turns=2)
+    last = min(formats, key=formats.__getitem__)
+    print(f"The faster memory format has channels {'last' if last else 'first'}.", file=sys.stderr)
+    ours, flops = _ours(experiment, variables, batch, draws)
+    sides = {"ours": ours, "eager": eager[last], "compiled": baseline(last, compiled=True)}
+
+    figures = {}
+    for work in ours:
+        taken = _seconds({side: works[work] for side, works in sides.items()}, _TURNS)
+        peak = product_rate()
+        figures[f"{work}_speed_over_torch"] = min(taken["eager"], taken["compiled"]) / taken["ours"]
+        for side, seconds in taken.items():
+            figures[f"{work}_{side}_share_of_product_rate"] = flops[work] / seconds / peak
+    return figures | {"matrix_product_gflop_per_second": peak / 1e9}
+
+
+def _ours(
+    experiment: Any, variables: Any, batch: Any, draws: Any
+) -> tuple[Works, dict[str, float]]:
+    """What each mode runs, and its FLOPs."""
+    config, task, rule = experiment.config, experiment.task, experiment._rule
+    plan, count = experiment._plan(), len(batch["images"])
+    program = programs.choose_program(rule, plan, deterministic=False, most_steps=1)
+    state = jax.jit(rule.initial_state)(variables)
+    carry = devices.replicate(programs.Carry(state, program.no_metrics()))
+    program.compile(carry)
+
+    def train() -> Any:
+        nonlocal carry
+        carry, _ = program(carry, program.stage([batch]))
+        return jax.block_until_ready(carry)
+
+    on_devices = devices.replicate(variables)
+    split = checked_split("The batch", batch, task.source, task.example_spec())
+    scorer, once = Scorer(task, count, deterministic=False), estimate.plan_draws(count, repeats=0)
+    sampler = Sampler(config, task, rule.variable_shapes, count, _SAMPLER_STEPS)
+    with kernels.traced_for("plain"):
+        inputs = (variables, draws[1], draws[0], batch["conditioning"])
+        forward = cost.flops(jax.make_jaxpr(lambda *x: task.predict_noise(*x))(*inputs))
+    works: Works = {
+        "training": train,
+        "evaluation": lambda: scorer(on_devices, split, once, 0),
+        "sampling": lambda: list(sampler(on_devices, 0)),
+    }
+    flops = (plan.flops_per_step, forward, forward * _SAMPLER_STEPS)
+    return works, dict(zip(works, flops, strict=True))
+
+
+def _seconds(works: dict[Any, Callable[[], Any]], turns: int) -> dict[Any, float]:
+    """Medians, after a turn that compiles and warms up."""
+    taken: dict[Any, list[float]] = {name: [] for name in works}
+    for _ in range(1 + turns):
+        for name, work in works.items():
+            started = time.perf_counter()
+            work()
+            taken[name].append(time.perf_counter() - started)
+    return {name: statistics.median(seconds[1:]) for name, seconds in taken.items()}
