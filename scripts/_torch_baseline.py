@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 from torch import Tensor, nn
 from torch.nn import functional
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _NEAR = 3
 
 
@@ -134,13 +135,12 @@ class Baseline:
     def __init__(
         self, config: ConfigDict, params: Any, images: np.ndarray, last: bool, compiled: bool
     ) -> None:
-        self._device = "cuda" if torch.cuda.is_available() else "cpu"
         torch.backends.cudnn.benchmark = True
-        torch.set_float32_matmul_precision("high" if self._device == "cuda" else "highest")
+        torch.set_float32_matmul_precision("high" if DEVICE == "cuda" else "highest")
         self._format = torch.channels_last if last else torch.contiguous_format
         self._model = model = Vdm(config.model)
         model.load(params)
-        model.to(self._device, memory_format=self._format)
+        model.to(DEVICE, memory_format=self._format)
         self._images, self._ema_rate = self._tensor(images), config.optimizer.ema_rate
         self._ema = [x.detach().clone() for x in model.parameters()]
         self._optimizer = torch.optim.AdamW(
@@ -153,12 +153,12 @@ class Baseline:
     def bound(self, t: np.ndarray, eps: np.ndarray, eps_0: np.ndarray) -> np.ndarray:
         self._model.eval()
         with torch.no_grad():
-            draws = torch.tensor(t, device=self._device), self._tensor(eps), self._tensor(eps_0)
+            draws = torch.tensor(t, device=DEVICE), self._tensor(eps), self._tensor(eps_0)
             return self._bound(self._images, *draws).cpu().numpy()
 
     def train(self) -> float:
         self._model.train()
-        with torch.autocast(self._device, torch.bfloat16, enabled=self._is_bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=self._is_bfloat16):
             loss = self._drawn_bound()
         loss.backward()
         self._optimizer.step()
@@ -177,15 +177,15 @@ class Baseline:
         with torch.no_grad():
             z = torch.randn_like(self._images)
             for i in range(steps, 0, -1):
-                t, s = (torch.tensor(n / steps, device=self._device) for n in (i, i - 1))
+                t, s = (torch.tensor(n / steps, device=DEVICE) for n in (i, i - 1))
                 z = self._step_down(z, t, s)
             return z.sum().item()
 
     def _drawn_bound(self) -> Tensor:
         images = self._images
-        t = (torch.rand(()) + torch.arange(len(images), device=self._device) / len(images)) % 1
+        t = (torch.rand(()) + torch.arange(len(images), device=DEVICE) / len(images)) % 1
         return self._bound(images, t, torch.randn_like(images), torch.randn_like(images)).mean()
 
     def _tensor(self, images: np.ndarray) -> Tensor:
-        x = torch.tensor(images, dtype=torch.float32, device=self._device).permute(0, 3, 1, 2)
+        x = torch.tensor(images, dtype=torch.float32, device=DEVICE).permute(0, 3, 1, 2)
         return x.contiguous(memory_format=self._format)

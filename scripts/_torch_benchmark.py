@@ -23,7 +23,7 @@ from vdm.evaluation.scoring import Scorer
 from vdm.nets import kernels
 from vdm.training import cost, devices, programs
 
-_SAMPLER_STEPS, _TURNS = 4, 7
+_SAMPLER_STEPS, _TURNS = 3, 5
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's
 
 Works = dict[str, Callable[[], Any]]
@@ -35,8 +35,6 @@ def measure(product_rate: Callable[[], float]) -> dict[str, float]:
         mallopt(_M_MMAP_THRESHOLD, 2**30)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     large: tuple[str, Overrides] = ("cifar10", {"training.precision": "bfloat16"})
-    if not devices.is_cpu() and devices.count() > 1:
-        sys.exit("The baseline uses one GPU. Choose one with CUDA_VISIBLE_DEVICES.")
     if devices.is_cpu():
         large = ("cifar10_small", {"model.sm_n_embd": "128"})
     figures = {}
@@ -48,8 +46,10 @@ def measure(product_rate: Callable[[], float]) -> dict[str, float]:
 
 
 def _at_one_size(experiment: Any, product_rate: Callable[[], float]) -> dict[str, float]:
-    from _torch_baseline import Baseline
+    from _torch_baseline import DEVICE, Baseline
 
+    if not (devices.is_cpu() if DEVICE == "cpu" else not devices.is_cpu() and devices.count() == 1):
+        sys.exit(f"JAX has {devices.describe()}, and PyTorch one {DEVICE}. They must be the same.")
     config, task, rng = experiment.config, experiment.task, np.random.default_rng(0)
     count = config.training.batch_size_train
     images = rng.integers(256, size=(count, *task.source.image_shape), dtype=np.uint8)
@@ -76,13 +76,14 @@ def _at_one_size(experiment: Any, product_rate: Callable[[], float]) -> dict[str
     last = min(formats, key=formats.__getitem__)
     print(f"The faster memory format has channels {'last' if last else 'first'}.", file=sys.stderr)
     ours, flops = _ours(experiment, variables, batch, draws)
-    sides = {"ours": ours, "eager": eager[last], "compiled": baseline(last, compiled=True)}
+    sides = {"ours": ours, "eager": eager[last], "other_format": eager[not last]}
+    sides["compiled"] = baseline(last, compiled=True)
 
     figures = {}
     for work in ours:
         taken = _seconds({side: works[work] for side, works in sides.items()}, _TURNS)
-        peak = product_rate()
-        figures[f"{work}_speed_over_torch"] = min(taken["eager"], taken["compiled"]) / taken["ours"]
+        peak, best = product_rate(), min(taken[side] for side in sides if side != "ours")
+        figures[f"{work}_speed_over_torch"] = best / taken["ours"]
         for side, seconds in taken.items():
             figures[f"{work}_{side}_share_of_product_rate"] = flops[work] / seconds / peak
     return figures | {"matrix_product_gflop_per_second": peak / 1e9}

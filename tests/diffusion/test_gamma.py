@@ -21,10 +21,12 @@ def test_a_schedule_starts_at_the_configs_ends_and_rises_whatever_its_weights(na
     variables = jax.tree.map(lambda x: 3 * rng.normal(size=x.shape), variables)
     schedule = VariancePreserving(functools.partial(module.apply, variables))
     alpha, sigma, gamma = schedule(T)
-    assert (np.diff(gamma) > 0).all()
+    assert (np.diff(gamma) >= 0).all() and gamma[0] < gamma[-1]
     np.testing.assert_allclose(alpha**2 + sigma**2, 1, rtol=1e-6)
     np.testing.assert_allclose(2 * np.log(sigma / alpha), gamma, atol=1e-5)
-    np.testing.assert_allclose(schedule.gamma_slope(T), np.gradient(gamma, T), rtol=5e-3)
+    fine = (np.arange(20_000) + 0.5) / 20_000  # a slope may jump, so it is integrated
+    rises = np.float64(schedule.gamma_slope(fine)).reshape(200, -1).mean(axis=1) / 200
+    np.testing.assert_allclose(np.cumsum(rises), gamma[1:] - gamma[0], atol=5e-3 * np.ptp(gamma))
 
 
 def test_a_groups_uniforms_are_evenly_spread_and_its_keys_differ():

@@ -72,13 +72,13 @@ def test_dropout_drops_the_values_that_flaxs_does(rate):
 @pytest.mark.parametrize(
     ("generation", "dtype", "width", "expected"),
     [
-        (9, "bfloat16", 128, "cudnn"),
-        (7, "bfloat16", 128, "xla"),
-        (9, "float32", 128, "xla"),
-        (9, "float16", 256, "xla"),
+        (9, "bfloat16", 128, True),
+        (7, "bfloat16", 128, False),
+        (9, "float32", 128, False),
+        (9, "float16", 256, False),
     ],
 )
 def test_a_gpu_fuses_attention_where_cudnn_can(generation, dtype, width, expected, monkeypatch):
     monkeypatch.setattr(attention, "_cuda_generation", lambda: generation)
     with kernels.traced_for("gpu"):
-        assert attention._implementation(jax.ShapeDtypeStruct((2, 1024, width), dtype)) == expected
+        assert attention._suits_cudnn(jax.ShapeDtypeStruct((2, 1024, width), dtype)) == expected

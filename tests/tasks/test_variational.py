@@ -6,19 +6,20 @@ from PIL import Image
 
 import vdm
 from tests.support import as_flags, toy
+from vdm.nets import kernels
 from vdm.tasks.task import batch_spec
 
 
-def product_precisions(jaxpr):
-    """(whether it belongs to the schedule, its precision) for each product and convolution."""
+def product_precisions(jaxpr, module="NetworkGamma"):
+    """(whether it belongs to the module, its precision) for each product and convolution."""
     for equation in jaxpr.eqns:
         if equation.primitive.name in ("dot_general", "conv_general_dilated"):
             yield (
-                "NetworkGamma" in str(equation.source_info.name_stack),
+                module in str(equation.source_info.name_stack),
                 equation.params["precision"],
             )
         for body in core.jaxprs_in_params(equation.params):
-            yield from product_precisions(body)
+            yield from product_precisions(body, module)
 
 
 @pytest.mark.parametrize("precision", ["default", "high"])
@@ -26,9 +27,18 @@ def test_the_schedule_keeps_float32_forward_and_backward_whatever_the_network_us
     changes = {"model.network": "unet", "model.sm_n_layer": 0, "model.gamma_type": "learnable_nnet"}
     rule = vdm.Experiment(toy(changes | {"model.matmul_precision": precision}))._rule
     trace = jax.make_jaxpr(lambda state, batch: rule.sums(state, batch, 0, remat=True))
-    found = set(product_precisions(trace(rule.shapes, batch_spec(rule.task, 2)).jaxpr))
+    with kernels.traced_for("tpu"):
+        found = set(product_precisions(trace(rule.shapes, batch_spec(rule.task, 2)).jaxpr))
     highest, chosen = jax.lax.Precision.HIGHEST, jax.lax.Precision[precision.upper()]
     assert found == {(True, (highest, highest)), (False, (chosen, chosen))}
+
+
+def test_the_linear_start_keeps_float32_too():
+    rule = vdm.Experiment(toy({"model.linear_start": True, "model.network": "gated"}))._rule
+    trace = jax.make_jaxpr(lambda state, batch: rule.sums(state, batch, 0, remat=False))
+    jaxpr = trace(rule.shapes, batch_spec(rule.task, 2)).jaxpr
+    found = {precision for is_own, precision in product_precisions(jaxpr, "LinearStart") if is_own}
+    assert found == {(jax.lax.Precision.HIGHEST,) * 2}
 
 
 @pytest.mark.parametrize("timesteps", [0, 10])

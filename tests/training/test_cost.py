@@ -4,6 +4,7 @@ import pytest
 
 import vdm
 from tests.support import toy
+from vdm.nets import kernels
 from vdm.training import cost, devices, memory, programs
 
 MEDIUM = {
@@ -27,7 +28,8 @@ def compiled_step(remat):
 
 
 def test_flops_and_memory_are_close_to_xlas_own_figures_and_remat_saves_memory():
-    plan, flops, size = compiled_step("never")
+    with kernels.traced_for("plain"):
+        plan, flops, size = compiled_step("never")
     # XLA leaves out the products with a convolution's padding: 4% of them at 32×32.
     assert plan.flops_per_step == pytest.approx(flops, rel=0.05)
     assert 0.7 < plan.memory_bytes / size < 2

@@ -59,13 +59,12 @@ def plan_training(rule: StepRule, budget: float, micro_batches: int, remat: str)
     # Beside the state: a gradient, and the sum that it is added to.
     fixed = cost.tree_bytes(state) + 2 * cost.tree_bytes(state.params)
 
-    @functools.cache
     def trace(remat: bool) -> tuple[Any, Any]:
         sums = functools.partial(rule.sums, first_place=0, remat=remat)
-        with kernels.traced_for("plain"):
-            return jax.make_jaxpr(sums, return_shape=True)(state, batch)
+        return jax.make_jaxpr(sums, return_shape=True)(state, batch)
 
-    plain, sums = trace(False)
+    with kernels.traced_for("plain"):
+        plain, sums = trace(False)
     if rule.precision not in cost.dtypes(plain):
         raise UserError(
             f"training.precision is {rule.precision}, but the loss never uses that type. Your own "

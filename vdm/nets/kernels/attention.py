@@ -12,17 +12,22 @@ _WIDEST_FUSED_HEAD = 128
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    if _suits_cudnn(q):
+        heads = (x[:, :, None] for x in (q, k, v))
+        return jax.nn.dot_product_attention(*heads, implementation="cudnn")[:, :, 0]
+    q = q / math.sqrt(q.shape[-1])
     if backend() == "cpu" and q.dtype == jnp.float32:
-        return _example_by_example(q / math.sqrt(q.shape[-1]), k, v)
-    heads = (x[:, :, None] for x in (q, k, v))
-    return jax.nn.dot_product_attention(*heads, implementation=_implementation(q))[:, :, 0]
+        return _example_by_example(q, k, v)
+    # JAX's own unfused form asks for a float16 product that only GPUs have.
+    weights = jax.nn.softmax(jnp.einsum("nqc,nkc->nqk", q, k, preferred_element_type="float32"))
+    return weights.astype(v.dtype) @ v
 
 
-def _implementation(q: jax.Array) -> Any:
-    """cuDNN's fused kernel needs half precision, a narrow head, and Ampere or later."""
+def _suits_cudnn(q: jax.Array) -> bool:
+    """Its fused kernel needs half precision, a narrow head, and Ampere or later."""
     _, places, width = q.shape
     fits = q.dtype.itemsize == 2 and width <= _WIDEST_FUSED_HEAD and width % 8 == places % 64 == 0
-    return "cudnn" if fits and backend() == "gpu" and _cuda_generation() >= 8 else "xla"
+    return fits and backend() == "gpu" and _cuda_generation() >= 8
 
 
 def _cuda_generation() -> int:

@@ -118,7 +118,8 @@ class VariationalTask(Task):
             return times.Times(uniforms, jnp.ones_like(uniforms))
         if density == "adaptive":
             return times.draw(uniforms, times.least_variance(variables.stats["loss_by_time"]))
-        gamma = self.schedule(variables.params)(times.edges()).gamma
+        # Before a free shape, whose every move the density would otherwise undo.
+        gamma = self._after_shape(variables.params)(times.edges()).gamma
         masses = times.bump(gamma, model.importance_centre, model.importance_deviation)
         return times.draw(uniforms, masses)
 
