@@ -37,7 +37,7 @@ def measure(product_rate: Callable[[], float]) -> dict[str, float]:
     large: tuple[str, Overrides] = ("cifar10", {"training.precision": "bfloat16"})
     if devices.is_cpu():
         large = ("cifar10_small", {"model.sm_n_embd": "128"})
-    figures = {}
+    figures: dict[str, float] = {}
     for size, (recipe, overrides) in {"small": ("cifar10_small", {}), "large": large}.items():
         found = _at_one_size(vdm.Experiment(resolve(recipe, overrides)), product_rate)
         figures |= {f"{size}_{name}": value for name, value in found.items()}

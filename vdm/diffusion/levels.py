@@ -6,7 +6,6 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
 # With levels this many deviations apart and |ε| ≤ 6, those more than three away weigh under e^−32.
 _NEAR, _DEVIATIONS_APART = 3, 4
@@ -26,7 +25,7 @@ class Levels:
     def values(self, levels: jax.Array) -> jax.Array:
         return 2 * (jnp.asarray(levels, float) + 0.5) / self.count - 1
 
-    def log_prob(self, levels: jax.Array, eps: jax.Array, gamma_0: ArrayLike) -> jax.Array:
+    def log_prob(self, levels: jax.Array, eps: jax.Array, gamma_0: jax.Array | float) -> jax.Array:
         """log p(levels | y) for each value, where y was drawn with the noise `eps`.
 
         A `gamma_0` that is a Python float spares compiling the form that it doesn't need.
@@ -35,7 +34,7 @@ class Levels:
 
         # (y − x_k)/e^(γ₀/2) comes from the whole number of levels between them: forming y first
         # would round away the low bits of the noise.
-        def among(others: jax.Array, eps: jax.Array, gamma_0: ArrayLike) -> jax.Array:
+        def among(others: jax.Array, eps: jax.Array, gamma_0: jax.Array | float) -> jax.Array:
             gaps = (levels - others) * (spacing * jnp.exp(-gamma_0 / 2))
             exists = (others >= 0) & (others < self.count)
             return -jax.nn.logsumexp(-gaps * (eps + gaps / 2), axis=0, where=exists)
@@ -59,7 +58,8 @@ class Levels:
         mean, variance = (mean + 1) * self.count / 2 - 0.5, variance * (self.count / 2) ** 2
         inside = jnp.clip(mean, 0, self.count - 1)
         nearest = jnp.round(inside)
-        total, pull, precision = 1.0, 0.0, 1 / (variance + _LEAST_VARIANCE)
+        total, pull = jnp.ones(()), jnp.zeros(())
+        precision = 1 / (variance + _LEAST_VARIANCE)
         for step in (-2, -1, 1, 2):
             exists = (nearest + step >= 0) & (nearest + step < self.count)
             exponent = step * (mean - nearest - step / 2) * precision

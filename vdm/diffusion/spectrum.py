@@ -30,17 +30,19 @@ def flat(image_shape: tuple[int, ...]) -> Spectrum:
 
 def fit(batches: Callable[[], Iterable[np.ndarray]]) -> Spectrum:
     """From two passes over values of shape [n, height, width, channels]."""
-    count, pixels, sums, products = 0, 0, 0.0, 0.0
+    sums, products, pixels = [], [], 0
     for x in batches():
         rows = x.reshape(-1, x.shape[-1]).astype(np.float64)
-        count, pixels = count + len(x), pixels + len(rows)
-        sums, products = sums + rows.sum(axis=0), products + rows.T @ rows
-    mean = np.divide(sums, pixels)
-    colours = np.linalg.eigh(products / pixels - np.outer(mean, mean))[1]
-    squares = sum(
-        (fft.dctn((x - mean) @ colours, axes=(1, 2), norm="ortho") ** 2).sum(axis=0)
-        for x in batches()
-    )
+        sums.append(rows.sum(axis=0))
+        products.append(rows.T @ rows)
+        pixels += len(rows)
+    mean = np.sum(sums, axis=0) / pixels
+    colours = np.linalg.eigh(np.sum(products, axis=0) / pixels - np.outer(mean, mean))[1]
+
+    squares, count = np.zeros(x.shape[1:]), 0
+    for x in batches():
+        squares += np.sum(fft.dctn((x - mean) @ colours, axes=(1, 2), norm="ortho") ** 2, axis=0)
+        count += len(x)
     power = np.maximum(np.moveaxis(squares, -1, 0) / count, _LEAST_POWER)
     fitted = {"mean": mean, "colours": colours, "power": power}
     return {name: np.ascontiguousarray(x, np.float32) for name, x in fitted.items()}
@@ -55,4 +57,5 @@ def dct(planes: jax.Array, inverse: bool = False) -> jax.Array:
 
 def mix_channels(planes: jax.Array, matrix: jax.Array) -> jax.Array:
     """`matrix` is [in, out]."""
-    return sum(planes[:, i, None] * row[:, None, None] for i, row in enumerate(matrix))
+    terms = [planes[:, i, None] * row[:, None, None] for i, row in enumerate(matrix)]
+    return sum(terms[1:], terms[0])

@@ -42,7 +42,8 @@ def divide_cpu(most: int, batch_sizes: Iterable[int]) -> None:
     import jax
     from jax._src import xla_bridge  # whether JAX has started has no public name
 
-    is_chosen = jax.config.jax_num_cpu_devices >= 0 or "device_count" in os.getenv("XLA_FLAGS", "")
+    is_chosen = jax.config.values["jax_num_cpu_devices"] >= 0
+    is_chosen |= "device_count" in os.environ.get("XLA_FLAGS", "")
     if not (is_chosen or xla_bridge.backends_are_initialized()):
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         common = math.gcd(*batch_sizes)

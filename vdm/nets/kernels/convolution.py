@@ -63,7 +63,7 @@ def _backward(inputs: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
     that same convolution, applied to x, and so both use the cotangent's tiles."""
     x, kernel = inputs
     tiles = _tiles(cotangent)
-    turned = _GG.T @ jnp.einsum("pto,pti->poi", tiles, _blocks(x)).reshape(_TILE**2, -1)
+    turned = jnp.tensordot(_GG.T, jnp.einsum("pto,pti->poi", tiles, _blocks(x)), axes=1)
     return _from_tiles(tiles, _turned(kernel), x.shape), _turned(turned.reshape(kernel.mT.shape))
 
 

@@ -33,7 +33,7 @@ class Predictor:
         self._model = model = config.model
         self._shape, self._dropout_use = tuple(image_shape), dropout_use
         self._levels = Levels(model.vocab_size)
-        self._linear = LinearStart(model.gamma_min, model.gamma_max)
+        self._linear: Any = LinearStart(model.gamma_min, model.gamma_max)
         self._is_ours = model.network in _NETWORKS
         wants_parts = model.linear_start or model.level_grid
         # Then the network is given z alone and returns its prediction, as in google-research/vdm.
@@ -56,8 +56,10 @@ class Predictor:
         params, stats = {}, {}
         if self._has_start:
             stats["spectrum"] = spectrum.flat(self._shape)
-            arguments = (jax.random.fold_in(key, 1), _planes(z), scalar, stats["spectrum"])
-            params["linear_start"] = self._linear.init(*arguments)["params"]
+            own = self._linear.init(
+                jax.random.fold_in(key, 1), _planes(z), scalar, stats["spectrum"]
+            )
+            params["linear_start"] = own["params"]
         start = self._start(Variables(params, stats=stats), z, scalar)
         inputs, conditioning = self._inputs(z, scalar, start)
         arguments = (key, inputs, scalar, conditioning, None if self._is_ours else False)
@@ -104,7 +106,7 @@ class Predictor:
             raise UserError(f"The linear start was fitted to {self._shape}, not {z.shape[1:]}.")
         y = _planes(z) / _alpha(gamma)
         own = {"params": variables.params["linear_start"]}
-        return self._linear.apply(own, y, gamma, variables.stats["spectrum"])  # type: ignore[return-value]
+        return self._linear.apply(own, y, gamma, variables.stats["spectrum"])
 
     def _inputs(
         self, z: jax.Array, conditioning: jax.Array, start: Start | None
