@@ -49,10 +49,10 @@ def test_less_memory_brings_micro_batches_and_then_remat(caplog):
         changes = {"training.batch_size_train": 32, "training.memory_gb": gigabytes}
         return vdm.Experiment(toy(MEDIUM | changes)).dry_run()
 
-    roomy, tight, tiny = plan(8), plan(0.5), plan(0.07)
+    roomy, tight, tiny = plan(8), plan(0.25), plan(0.04)
     assert (roomy["micro_batches"], roomy["remat"]) == (1, False)
-    assert tight["micro_batches"] > 1 and not tight["remat"] and tight["memory_gb"] <= 0.5
-    assert tiny["remat"] and tiny["memory_gb"] <= 0.07
+    assert tight["micro_batches"] > 1 and not tight["remat"] and tight["memory_gb"] <= 0.25
+    assert tiny["remat"] and tiny["memory_gb"] <= 0.04
     assert roomy["flops_per_step"] == tiny["flops_per_step"]
     assert "accumulating gradients" in caplog.text and "memory runs out" not in caplog.text
     plan(0.001)
@@ -68,7 +68,7 @@ def test_evaluation_shrinks_its_batch_to_fit():
     experiment = vdm.Experiment(toy(MEDIUM))
     shapes = experiment._rule.shapes.variables()
     sizes = [
-        memory.evaluation_batch_size(experiment.task, shapes, 64, gb * 1e9) for gb in (8, 0.2, 0)
+        memory.evaluation_batch_size(experiment.task, shapes, 64, gb * 1e9) for gb in (8, 0.05, 0)
     ]
     assert sizes[0] == 64 and 1 < sizes[1] < 32 and sizes[2] == 1
 

@@ -76,7 +76,8 @@ class UNet(nn.Module):
         """One stage for each skip. Gives the last one's output, and every one's."""
         attend = self.attention_everywhere
         may_scan = kernels.is_fast_in_loops(h) and not self.is_initializing()
-        if len(skips) < _FEWEST_SCANNED or not may_scan:
+        # Outside a loop, XLA on a CPU keeps every block's tiles, and remat would save nothing.
+        if len(skips) < (2 if self.remat else _FEWEST_SCANNED) or not may_scan:
             outputs = []
             for i, skip in enumerate(skips):
                 outputs.append(h := self._stage(path, i, attend, h, skip, cond, keys))
