@@ -137,7 +137,14 @@ def _request(options: FlagValues, overrides: Overrides) -> "Request":
         config = loading.resolve(source, overrides)
     name = loading.config_name(source)
     return Request(
-        config, name, overrides, options.workdir, checkpoint, options.output, options.fresh
+        config,
+        name,
+        overrides,
+        options.workdir,
+        checkpoint,
+        options.output,
+        options.fresh,
+        options.input,
     )
 
 

@@ -20,12 +20,12 @@ from vdm.evaluation.sampling import Sampler, snapshot_size
 from vdm.job import Job
 from vdm.logs import log
 from vdm.loop import intervals
-from vdm.restoring import MODEL_KEYS, Checkpoint, find_on_leader, posthoc
+from vdm.restoring import MODEL_KEYS, Checkpoint, find_on_leader, parts, posthoc
 from vdm.runs import code
 from vdm.runs.finding import Destination, InDirectory
 from vdm.runs.identity import Identity
 from vdm.storage import Place, PlaceLike
-from vdm.tasks import build_task
+from vdm.tasks import build_task, find_task
 from vdm.tasks.task import Task, can_sample
 from vdm.training import devices, hosts, memory, signals, wandb, writers
 from vdm.training.programs import choose_program
@@ -47,6 +47,7 @@ class Experiment:
         self.config: ConfigDict = resolve(config, task=task_class)
         if task_class is not None:
             self.config.task = f"<{task_class.__name__}>"
+        parts.describe(self.config, task_class or find_task(self.config.task))
         self.task = task if isinstance(task, Task) else build_task(self.config, task_class)
         self._schema = keys_of(type(self.task))
         self._rule = build_rule(self.config, self.task)
@@ -84,7 +85,9 @@ class Experiment:
             checkpoint.require_unseen(config.data.validation_size, self._dataset.fingerprint)
         changes = checkpoint.changes(self._identity(), MODEL_KEYS)
 
-        evaluation = self._evaluator(split)(devices.replicate(variables))
+        evaluator = self._evaluator(split)
+        evaluator.encode(variables)
+        evaluation = evaluator(devices.replicate(variables))
         result = {"checkpoint": checkpoint.location, "step": step, "changes": changes}
         result |= {**evaluation.subject, "weights": weights, **evaluation.scalars, **choice}
         if hosts.is_leader():
@@ -123,6 +126,7 @@ class Experiment:
         evaluator, losses = self._evaluator("validation"), {}
         for name in (f"{rules.POSTHOC}_{width}" for width in posthoc.CANDIDATES):
             variables, _ = checkpoint.variables(self._rule.variable_shapes, name)
+            evaluator.encode(variables)
             loss = evaluator(devices.replicate(variables)).scalars[f"eval_{self.task.loss_name}"]
             losses[name] = loss if math.isfinite(loss) else math.inf
             log.info(f"{name}: {loss:.5g} on validation data")
@@ -146,13 +150,13 @@ class Experiment:
         identity, plan = self._identity(), self._plan()
         most_steps = min(training.substeps, *intervals(config))
         program = choose_program(rule, plan, training.deterministic, most_steps)
-        slow_work = (self._evaluator(split), self._snapshot_sampler())
+        slow_work = (self._evaluator(split), self._snapshot_sampler(split))
         return Job(config, identity, self._dataset, rule, program, plan.flops_per_step, *slow_work)
 
     @functools.cached_property
     def _dataset(self) -> Dataset:
-        source = self.task.source
-        dataset = load_dataset(source, self.task.example_spec(), self.config.data.validation_size)
+        source, spec = self.task.source, self.task.raw_example_spec()
+        dataset = load_dataset(source, spec, self.config.data.validation_size)
         sizes = ", ".join(f"{len(split):,} {name}" for name, split in dataset.splits.items())
         log.info(f"Data: {source.description} ({sizes})")
         return dataset
@@ -196,12 +200,13 @@ class Experiment:
     def _evaluator(self, split: str) -> Evaluator:
         return Evaluator(self.config, self.task, self._rule.variable_shapes, self._dataset, split)
 
-    def _snapshot_sampler(self) -> Sampler | None:
+    def _snapshot_sampler(self, split: str) -> Sampler | None:
         if not (can_sample(self.task) and self.config.sample.count):
             return None
         count, steps = snapshot_size(self.config, self.task)
         log.info(f"Snapshots: {count} samples of {steps} steps")
-        return Sampler(self.config, self.task, self._rule.variable_shapes, count, steps)
+        brief = self.task.sample_brief(None, self._dataset.splits[split].shuffled(count))
+        return Sampler(self.config, self.task, self._rule.variable_shapes, count, steps, brief)
 
 
 def _keep_evaluation(folder: Place, evaluation: Evaluation, result: dict[str, Any]) -> None:

@@ -25,7 +25,11 @@ Exit codes: 0 finished, 1 a machine failed, 2 a mistake, 3 diverged, 75 saved on
 _STRINGS = {
     "config": (None, "A config file, or a recipe's name. By default the checkpoint's, or digits."),
     "workdir": (None, "Where runs go: a folder or gs://…. By default runs."),
-    "checkpoint": (None, "A run, RUN@STEP, RUN@best, an export, or google-research/vdm's."),
+    "checkpoint": (
+        None,
+        "A run, RUN@STEP, RUN@best, an export, hf://owner/name, or google-research/vdm's.",
+    ),
+    "input": (None, "Pictures for --mode=sample to start from, or for --mode=eval to judge."),
     "output": (None, "Where the other modes write. By default inside the checkpoint's run."),
     "coordinator_address": (None, "For many hosts: HOST:PORT of process 0, or auto on TPU VMs."),
 }
@@ -66,8 +70,17 @@ def parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, Overrides]:
     for name in _STRINGS:
         if options[name].value == "":  # such as an unset shell variable
             raise UserError(f"--{name} is empty. Give it a value, or leave it out.")
+    is_judging = options.mode == "eval" and options.input
+    if is_judging and (options.output or not (options.config or options.checkpoint)):
+        raise UserError(
+            "--mode=eval with --input needs the data's --config, and takes no --output."
+        )
+    if options.input and options.mode == "sample":
+        overrides = {**overrides, "sample.image": options.input}
+    elif options.input and not is_judging:
+        raise UserError("--input is for --mode=sample and --mode=eval. Name data in data.path.")
     if options.mode not in ("train", "data") and not (
-        options.checkpoint or options.dry_run or options.help
+        options.checkpoint or options.dry_run or options.help or is_judging
     ):
         raise UserError(f"--mode={options.mode} needs --checkpoint=RUN.")
     if options.mode == "train" and options.output:

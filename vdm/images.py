@@ -2,12 +2,14 @@
 
 import io
 import math
+import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
-_LEAST_CELL_PIXELS = 48
+_LEAST_CELL_PIXELS, _LETTER_PIXELS, _LINE_PIXELS = 48, 5, 12
 
 
 def to_picture(images: np.ndarray, levels: int) -> np.ndarray:
@@ -29,11 +31,29 @@ def square_grid(images: Any) -> Any:
     return cells.swapaxes(1, 2).reshape(side * height, side * width, channels)
 
 
-def contact_sheet(pictures: np.ndarray) -> np.ndarray:
+def contact_sheet(pictures: np.ndarray, captions: Sequence[str] = ()) -> np.ndarray:
     """A square grid with gaps, enlarged here because a browser would blur it as it scales it."""
-    factor = math.ceil(_LEAST_CELL_PIXELS / max(pictures.shape[1:3]))
-    cells = pictures.repeat(factor, axis=1).repeat(factor, axis=2)
+    cells = labelled_cells(pictures, captions)
     return square_grid(np.pad(cells, ((0, 0), (2, 2), (2, 2), (0, 0)), constant_values=128))
+
+
+def labelled_cells(pictures: np.ndarray, captions: Sequence[str]) -> np.ndarray:
+    """The pictures enlarged, each above the start of its caption."""
+    longest = max(map(len, captions), default=0)
+    least = _LEAST_CELL_PIXELS * (2 if longest * _LETTER_PIXELS > _LEAST_CELL_PIXELS else 1)
+    factor = math.ceil(least / max(pictures.shape[1:3]))
+    cells = pictures.repeat(factor, axis=1).repeat(factor, axis=2)
+    if not longest:
+        return cells
+    _, _, width, channels = cells.shape
+    letters = max(width // _LETTER_PIXELS, 4)
+    wrapped = [textwrap.wrap(text, letters, max_lines=2, placeholder="...") for text in captions]
+    labels = []
+    for lines in wrapped:
+        label = Image.new("L", (width, _LINE_PIXELS * max(map(len, wrapped)) + 2), 255)
+        ImageDraw.Draw(label).text((2, 0), "\n".join(lines), 0, spacing=2)
+        labels.append(np.asarray(label)[..., None].repeat(channels, axis=-1))
+    return np.concatenate([cells, np.stack(labels)], axis=1)
 
 
 def png_bytes(picture: np.ndarray) -> bytes:

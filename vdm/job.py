@@ -23,6 +23,7 @@ from vdm.runs.finding import Destination
 from vdm.runs.identity import Identity
 from vdm.runs.keeper import Keeper
 from vdm.runs.opening import Start, open_run
+from vdm.tasks.task import encoded
 from vdm.training import devices, hosts, signals
 from vdm.training.diagnosis import Diagnosis
 from vdm.training.pace import Pace
@@ -77,7 +78,7 @@ class Job:
 
         def on_leader() -> dict[str, Any]:
             nonlocal keeper
-            starter = Starter(self.config, self.rule, self.dataset, checkpoint)
+            starter = Starter(self.config, self.rule, self.dataset, checkpoint, destination.beside)
             identity = dataclasses.replace(self.identity, origin=starter.origin())
             first_state = functools.partial(starter.first_state, identity)
             try:
@@ -99,7 +100,18 @@ class Job:
         carry: Carry,
         keeper: Keeper,
     ) -> Loop:
-        config, task, train = self.config, self.rule.task, self.dataset.splits["train"]
+        config, task, variables = self.config, self.rule.task, carry.state.variables()
+
+        def patiently(work: Callable[[], Any]) -> Any:
+            try:
+                # Several hosts can stop only together, which the loop sees to.
+                return signals.watched(work) if hosts.count() == 1 else work()
+            except Interrupted:
+                raise Stopped(_result_at(start, carry)) from None
+
+        # With the run's own copy of a frozen part, which is known only now.
+        train = patiently(lambda: encoded(task, variables, self.dataset.splits["train"]))
+        patiently(lambda: self.evaluator.encode(variables))
         size, last_step = config.training.batch_size_train, config.training.num_steps_train
         steps, prefetch = range(int(carry.state.step), last_step), self.program.capacity + 2
         batches = stack.enter_context(
@@ -108,12 +120,7 @@ class Job:
             )
         )
         log.info(f"Compiling the step for {devices.describe()}")
-        make_trainer = functools.partial(Trainer, self.program, carry, batches)
-        try:
-            # Several hosts can stop only together, which the loop sees to.
-            trainer = signals.watched(make_trainer) if hosts.count() == 1 else make_trainer()
-        except Interrupted:
-            raise Stopped(_result_at(start, carry)) from None
+        trainer = patiently(functools.partial(Trainer, self.program, carry, batches))
 
         pace = Pace(trainer, last_step, size, len(train), self.flops_per_step)
         workdir = str(destination.workdir or "")

@@ -185,8 +185,14 @@ class Loop:
         if (sampler := self.sampler) is not None:
             variables = self.trainer.state.variables(self.config.weights)
             batches = self._slowly(lambda: list(sampler(variables, self.config.sample.seed)))
-            grid = images.contact_sheet(self.task.render(np.concatenate(batches)))
-            self.keeper.write_snapshot(self.trainer.step, grid)
+            pictures, brief = self.task.render(np.concatenate(batches)), sampler.brief
+            numbers = np.arange(len(pictures))
+            if "image" in brief.fields:
+                given = self.task.render(brief.arrays(numbers)["image"])
+                pictures = np.concatenate([given, pictures], axis=2)
+            captions = [brief.caption(number) for number in numbers]
+            grid = images.contact_sheet(pictures, captions)
+            self.keeper.write_snapshot(self.trainer.step, grid, captions)
 
     def _slowly(self, work: Callable[[], _Result]) -> _Result:
         """A signal saves at once. Several hosts then finish the batch, so as to stop together."""

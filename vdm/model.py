@@ -1,8 +1,8 @@
 """A trained model, for use from Python on NumPy arrays with channels last."""
 
+import copy
 import functools
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,17 +11,21 @@ from ml_collections import ConfigDict
 from numpy.typing import ArrayLike
 
 from vdm.config import keys
-from vdm.config.loading import ConfigLike, keys_of
+from vdm.config.loading import ConfigLike, keys_of, resolve
 from vdm.data.dataset import checked_split
 from vdm.errors import UserError
 from vdm.evaluation.sampling import Sampler, sample_steps
 from vdm.evaluation.scoring import Draws, Scorer
-from vdm.restoring import MODEL_KEYS, Checkpoint, find_on_leader
+from vdm.restoring import MODEL_KEYS, Checkpoint, find_on_leader, parts
 from vdm.runs import code
 from vdm.runs.identity import Identity
-from vdm.tasks import build_task
+from vdm.tasks import build_task, find_task
+from vdm.tasks.brief import Brief
+from vdm.tasks.denoising.task import DenoisingTask
 from vdm.tasks.variational.task import VariationalTask
 from vdm.training import devices, memory
+
+_WISHES = ("label", "prompt", "image", "mask", "reference")
 
 
 def load(
@@ -31,7 +35,7 @@ def load(
     weights: str | None = None,
     trust_code: bool = False,
 ) -> "Model":
-    """Opens a run, `RUN@STEP`, `RUN@best`, an export, or a checkpoint of google-research/vdm.
+    """Opens a run, `RUN@STEP`, `RUN@best`, an export, or diffusers' or google-research/vdm's files.
 
     Args:
       config: Keys to lay over the checkpoint's own config: a `ConfigDict`, a nested dict, a config
@@ -49,23 +53,35 @@ class Model:
 
     def __init__(self, config: ConfigDict, checkpoint: Checkpoint) -> None:
         self.config = config
+        parts.describe(config, find_task(config.task))
         self._task = build_task(config)
         self._schema = keys_of(type(self._task))
-        shapes = jax.eval_shape(lambda: self._task.init(jax.random.key(0)))
+        self._shapes = shapes = jax.eval_shape(lambda: self._task.init(jax.random.key(0)))
         self._variables, self.step = checkpoint.variables(shapes, config.weights)
         hashes = code.hashes(config.to_dict(), self._schema, type(self._task))
         checkpoint.changes(Identity(config.to_dict(), self._schema, hashes, None), MODEL_KEYS)
         self._budget = memory.budget_bytes(config.training.memory_gb)
-        self._sampler = functools.cache(functools.partial(Sampler, config, self._task, shapes))
+        self._samplers: dict[Any, Sampler] = {}
+        self._variants: dict[str, Model] = {}
         self._scorer = functools.cache(
             functools.partial(Scorer, self._task, deterministic=config.training.deterministic)
         )
 
     def sample(
-        self, count: int, *, steps: int | None = None, seed: int | None = None
+        self, count: int, *, steps: int | None = None, seed: int | None = None, **choices: Any
     ) -> np.ndarray:
-        """[count, height, width, channels] levels. `steps` and `seed` default to the config's."""
-        return np.concatenate(list(self._sample_batches(count, steps, seed)))
+        """[count, height, width, channels] levels.
+
+        Each keyword takes the place of the config's key in `sample`, such as `guidance`.
+        `label` and `prompt` may be lists, and `image`, `mask` and `reference` arrays of levels.
+        """
+        wishes = {name: choices.pop(name) for name in _WISHES if name in choices}
+        wishes = {name: wish for name, wish in wishes.items() if wish is not None}
+        model = self._with_sample_keys(choices) if choices else self
+        seed = self._checked("sample.seed", self.config.sample.seed if seed is None else seed)
+        brief = model._task.sample_brief(self._variables, None, **wishes)
+        sampler = model._sampler_for(count, steps, brief)
+        return np.concatenate(list(sampler(self._on_devices, seed, brief)))
 
     def bits_per_dim(self, images: ArrayLike, *, draws: int = 8, seed: int = 0) -> np.ndarray:
         """The bound for each of [n, height, width, channels] images of whole-number levels.
@@ -92,32 +108,57 @@ class Model:
         """ε̂ for z of shape [n, height, width, channels], without dropout.
 
         `gamma` and `conditioning` (1 for an augmented image, and 0 by default) are each one number,
-        or one for each example.
+        or one for each example. For a denoising model, `conditioning` is labels or prompts.
         """
-        channels = self._variational("predict_noise").source.image_shape[-1]
-        z = np.asarray(z, np.float32)
+        task, z = self._task, np.asarray(z, np.float32)
+        if isinstance(task, DenoisingTask):
+            channels = task.model.space.channels
+        else:
+            channels = self._variational("predict_noise").source.image_shape[-1]
         if z.ndim != 4 or z.shape[-1] != channels:
             raise UserError(f"z is {z.shape}, but must be [n, height, width, {channels}].")
         gamma = _per_example("gamma", gamma, len(z))
-        conditioning = _per_example(
-            "conditioning", 0 if conditioning is None else conditioning, len(z)
-        )
-        return np.array(self._predict_noise(self._on_one_device, z, gamma, conditioning))
+        given: Any
+        if isinstance(task, DenoisingTask):
+            given = task.noise_inputs(self._variables, z, conditioning)
+        else:
+            given = _per_example(
+                "conditioning", 0 if conditioning is None else conditioning, len(z)
+            )
+        return np.array(self._predict_noise(self._on_one_device, z, gamma, given))
 
     def gamma(self, t: ArrayLike) -> np.ndarray:
         """γ = log(σ²/α²) at times in [0, 1]."""
-        schedule = self._variational("gamma").schedule(self._variables.params)
+        schedule: Any
+        if isinstance(self._task, DenoisingTask):
+            schedule = self._task.model.schedule
+        else:
+            schedule = self._variational("gamma").schedule(self._variables.params)
         return np.array(schedule(jax.numpy.asarray(t, np.float32)).gamma)
 
-    def _sample_batches(
-        self, count: int, steps: int | None = None, seed: int | None = None
-    ) -> Iterator[np.ndarray]:
+    def _sampler_for(
+        self, count: int, steps: int | None, brief: Brief, with_steps: bool = False
+    ) -> Sampler:
         count = self._checked("sample.count", count)
         if count == 0:
             raise UserError("sample.count is 0, so there is nothing to draw. Set it to 1 or more.")
         steps = self._checked("sample.steps", steps or 0) or sample_steps(self.config, self._task)
-        seed = self._checked("sample.seed", self.config.sample.seed if seed is None else seed)
-        return self._sampler(count, steps)(self._on_devices, seed)
+        if (key := (count, steps, *sorted(brief.fields), with_steps)) not in self._samplers:
+            self._samplers[key] = Sampler(
+                self.config, self._task, self._shapes, count, steps, brief, with_steps
+            )
+        return self._samplers[key]
+
+    def _with_sample_keys(self, choices: dict[str, Any]) -> "Model":
+        """The same weights, with a task of its own, which is kept for its compiled code."""
+        if (key := repr(sorted(choices.items()))) not in self._variants:
+            variant = copy.copy(self)
+            variant.config = resolve(
+                {"sample": choices}, stored=self.config.to_dict(), trust_code=True
+            )
+            variant._task, variant._samplers = build_task(variant.config), {}
+            self._variants[key] = variant
+        return self._variants[key]
 
     def _checked(self, name: str, value: Any) -> Any:
         return keys.checked(name, self._schema[name], value)
@@ -137,7 +178,7 @@ class Model:
 
     @functools.cached_property
     def _predict_noise(self) -> Any:
-        return jax.jit(self._variational("predict_noise").predict_noise)
+        return jax.jit(self._task.predict_noise)  # type: ignore[attr-defined]
 
 
 def _per_example(name: str, values: ArrayLike, count: int) -> np.ndarray:

@@ -25,11 +25,12 @@ class Key:
       meaning: One or two sentences for the manual.
       at_least, above, at_most, below: The range of a number.
       choices: The allowed values of a string; empty allows any.
-      items: What a tuple holds: float or str.
+      items: What a tuple holds: float, int or str.
       members: Entries that a dict always has. It may have others too.
       changes_weights: False if training gives the same weights whatever the value is.
       is_path: The value is a path. A local one is stored absolute.
       is_part: The value names a part, which may be the user's `my_file.py:Name`.
+      is_filled: The program fills in an empty value, which therefore leaves a stored one as it is.
     """
 
     default: Any
@@ -45,6 +46,7 @@ class Key:
     changes_weights: bool = True
     is_path: bool = False
     is_part: bool = False
+    is_filled: bool = False
 
 
 def parse(key: Key, text: str) -> Any:
@@ -82,15 +84,15 @@ def checked(name: str, key: Key, value: Any) -> Any:
         items = value if isinstance(value, tuple | list) else (value,)
         if key.items is str and all(isinstance(item, str) for item in items):
             return tuple(items)
-        if key.items is float and all(map(_is_number, items)):
-            return tuple(_in_range(name, key, float(item)) for item in items)
+        if key.items is not str and all(_is_number(x) and x == key.items(x) for x in items):
+            return tuple(_in_range(name, key, key.items(item)) for item in items)
     if kind is dict and isinstance(value, Mapping):
         members = {
             part: checked(f"{name}.{part}", member, value.get(part, member.default))
             for part, member in key.members.items()
         }
         return _storable(name, {**value, **members})
-    wanted = "a tuple of strings" if key.items is str else _TYPE_NAMES[kind]
+    wanted = _TUPLE_NAMES[key.items] if kind is tuple else _TYPE_NAMES[kind]
     raise UserError(f"{name} must be {wanted}, not {value!r}.")
 
 
@@ -112,8 +114,12 @@ _TYPE_NAMES = {
     int: "a whole number",
     float: "a finite number",
     str: "a string",
-    tuple: "a tuple of numbers",
     dict: "a dict",
+}
+_TUPLE_NAMES = {
+    float: "a tuple of numbers",
+    int: "a tuple of whole numbers",
+    str: "a tuple of strings",
 }
 
 

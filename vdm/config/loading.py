@@ -64,6 +64,8 @@ def resolve(
     chosen = flatten(given.to_dict(), schema)
     values = {name: key.default for name, key in schema.items()} | flatten(stored, schema)
     for name, value in chosen.items():
+        if schema[name].is_filled and not value and name not in overrides:
+            continue
         # One argument can be overridden without repeating the others.
         is_merged = isinstance(value, dict) and (
             name in _parents(overrides) or schema[name].members

@@ -20,7 +20,11 @@ _OPTIMIZER_ARGS = {
 
 COMMON_KEYS: dict[str, Key] = {
     "exp_name": _Setting("exp_vdm", "Goes into the run's name, unless left at this default."),
-    "task": Key("variational", "What is learned: `variational`, or your own.", is_part=True),
+    "task": Key(
+        "variational",
+        "What is learned: `variational`, `denoising`, `autoencoder`, or your own.",
+        is_part=True,
+    ),
     "ckpt_restore_dir": Key(
         "None",
         "A checkpoint to start from. Whatever matches by name is restored: weights, step, "
@@ -85,7 +89,7 @@ COMMON_KEYS: dict[str, Key] = {
     "data.download_seconds": _Setting(20.0, "The longest that one try at a URL may take.", above=0),
     "data.cache_dir": _Setting(
         "",
-        "Where prepared data and fetched URLs are kept. By default `~/.cache/vdm`.",
+        "Where prepared, fetched and encoded data is kept. By default `~/.cache/vdm`.",
         is_path=True,
     ),
     "data.cache_gb": _Setting(
@@ -251,11 +255,25 @@ COMMON_KEYS: dict[str, Key] = {
         64, "Samples to draw. Snapshots draw at most 64, and 0 turns them off.", at_least=0
     ),
     "sample.steps": _Setting(
-        0, "Steps of the sampler. 0 is the model's own: T if it has one, else 1,000.", at_least=0
+        0,
+        "Steps of the sampler. 0 is T if the model has one; else 1,000 for `variational`, and 50 "
+        "for `denoising`.",
+        at_least=0,
     ),
     "sample.seed": _Setting(
         0, "Sample i depends on this and on i alone.", at_least=0, at_most=_INT32_MAX
     ),
+    "distances.count": _Setting(
+        0,
+        "Samples that each evaluation draws for [FD-DINOv2 and its kin](judging.md). 0 is off.",
+        at_least=0,
+    ),
+    "distances.split": _Setting(
+        "train", "The split that they are compared with.", choices=("train", "validation", "test")
+    ),
+    "distances.data_count": _Setting(50_000, "The most examples taken from it.", at_least=1),
+    "distances.encoder": _Setting("facebook/dinov2-small", "A DINOv2: a hub's id, or a folder."),
+    "distances.image_size": _Setting(224, "The size at which it sees a picture.", at_least=1),
     "wandb.project": _Setting("", "Also log to this Weights & Biases project."),
     "wandb.entity": _Setting("", "Its team or user, if not your default one."),
 }

@@ -12,10 +12,12 @@ from typing import Any
 
 import filelock
 import numpy as np
+from ml_collections import ConfigDict
 
 from vdm import files, storage
 from vdm.data import columns, preparing, streaming
 from vdm.data.entries import Found
+from vdm.data.formats.folders import CACHE_MARK
 from vdm.data.preparing import Recipe
 from vdm.data.source import Columns
 from vdm.errors import MachineError, UserError
@@ -24,6 +26,15 @@ from vdm.logs import log
 # Raise it when the same files and recipe would give another cache.
 _VERSION = 1
 _SUMMARY = "summary.json"
+
+
+def cache_folder(data: ConfigDict, name: str) -> Path:
+    """Marked, so that it is never taken for data."""
+    folder = storage.writable_dir(Path(data.cache_dir or files.cache_dir(), name), "data.cache_dir")
+    assert isinstance(folder, Path)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / CACHE_MARK).touch()
+    return folder
 
 
 @dataclasses.dataclass(frozen=True)

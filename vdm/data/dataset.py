@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,7 +13,15 @@ from vdm.data.columns import Lazy
 from vdm.data.source import Columns, Source
 from vdm.errors import UserError
 
-Spec = Mapping[str, jax.ShapeDtypeStruct]
+
+class Field(NamedTuple):
+    """Of one example. Unlike JAX's own description, it can be text."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+Spec = Mapping[str, jax.ShapeDtypeStruct | Field]
 
 _ROWS_IN_FINGERPRINT = 100_000
 # Fields that count only for a task that reads them: mending a caption must not restart any other.
@@ -26,12 +35,27 @@ class Split:
     columns: Columns
     rows: np.ndarray
     spec: Spec
+    fingerprint: str = ""  # of the columns
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, indices: np.ndarray | slice) -> Columns:
         return self.select(self.all_fields(indices))
+
+    def column(self, name: str) -> Lazy:
+        """One field of these rows, whether or not it is in `spec`."""
+        column = self.columns[name]
+        return Lazy(column.__getitem__, self.rows, column.shape[1:], column.dtype)
+
+    def shuffled(self, most: int) -> "Split":
+        """Up to `most` of its rows, in an order that is always the same."""
+        return dataclasses.replace(
+            self, rows=np.random.RandomState(0).permutation(self.rows)[:most]
+        )
+
+    def with_fields(self, columns: Mapping[str, Any], spec: Spec) -> "Split":
+        return dataclasses.replace(self, columns={**self.columns, **columns}, spec=spec)
 
     def all_fields(self, indices: np.ndarray | slice) -> Columns:
         rows = self.rows[indices]
@@ -62,6 +86,7 @@ def load_dataset(source: Source, spec: Spec, validation_size: int) -> Dataset:
     }
     read = {name for name in loaded["train"] if name in spec or name not in _DESCRIPTIVE}
     identity = fingerprint([loaded[name] for name in splits], read)
+    splits = {n: dataclasses.replace(s, fingerprint=f"{identity} {n}") for n, s in splits.items()}
     if validation_size and "validation" in splits:
         raise UserError("The data has a validation split already. Leave data.validation_size at 0.")
     if validation_size:

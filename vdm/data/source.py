@@ -19,14 +19,20 @@ class Source(abc.ABC):
       image_shape: Height, width and channels.
       levels: Values are the whole numbers from 0 to `levels` − 1.
       description: Names the data in results.
+      is_streamed: `load` found the data too large to cache.
     """
 
     image_shape: tuple[int, int, int]
     levels: int = 256
+    is_streamed: bool = False
 
     @property
     def description(self) -> str:
         return type(self).__name__
+
+    @property
+    def augments(self) -> bool:
+        return type(self).augment is not Source.augment
 
     @abc.abstractmethod
     def load(self) -> Mapping[str, Columns]:

@@ -1,30 +1,156 @@
-"""Samplers. Each carries z down a grid of times, and sees only a denoiser and a schedule."""
+"""Samplers. Each carries z down a grid of times, and sees only a denoiser and a schedule.
+
+They return z at the last of the falling `times`. None divides by α, or calls the denoiser where
+σ = 0. Only backward passes are slow inside a loop on the CPU, so their loops serve every backend.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from vdm.diffusion import noise
-from vdm.diffusion.schedules import Denoiser, Schedule
+from vdm.diffusion.schedules import NEARLY_PURE_NOISE, Denoiser, NoiseLevel, Schedule, time_of
+
+
+def ddim(
+    denoiser: Denoiser,
+    schedule: Schedule,
+    times: jax.Array,
+    z: jax.Array,
+    keys: jax.Array,
+    eta: float = 0.0,
+) -> jax.Array:
+    """Song et al. (2021). With η = 0 this is Euler's method, for EDM's ODE and for a flow's."""
+    return _first_order(denoiser, schedule, times, z, keys, eta)
 
 
 def ancestral(
     denoiser: Denoiser, schedule: Schedule, times: jax.Array, z: jax.Array, keys: jax.Array
 ) -> jax.Array:
-    """Draws each z_s from q(z_s | z_t, x = x̂), and returns z at the last of the falling `times`.
+    """Draws z_s from q(z_s | z_t, x = x̂) (Ho et al. 2020). It is also ancestral Euler."""
+    return _first_order(denoiser, schedule, times, z, keys, 1)
 
-    With c = −expm1(γ_s − γ_t): z_s = α_s·x̂ + σ_s·(√(1 − c)·ε̂ + √c·ξ).
-    """
+
+def ddpm_large(
+    denoiser: Denoiser, schedule: Schedule, times: jax.Array, z: jax.Array, keys: jax.Array
+) -> jax.Array:
+    """The same mean with the variance of q(z_t | z_s), which is DDPM's β."""
+    return _first_order(denoiser, schedule, times, z, keys, 1, is_large=True)
+
+
+def _first_order(
+    denoiser: Denoiser,
+    schedule: Schedule,
+    times: jax.Array,
+    z: jax.Array,
+    keys: jax.Array,
+    eta: float,
+    is_large: bool = False,
+) -> jax.Array:
+    """With c = −η²·expm1(γ_s − γ_t): z_s = α_s·x̂ + σ_s·(√(1 − c)·ε̂ + √c·ξ)."""
 
     def step(i: jax.Array, z: jax.Array) -> jax.Array:
         now, then = schedule(times[i]), schedule(times[i + 1])
         x, eps = denoiser(z, times[i])
+        if not eta:
+            return then.alpha * x + then.sigma * eps
         # Rounding can make a flat stretch of a learned γ dip, and √c would be NaN.
-        c = jnp.maximum(-jnp.expm1(then.gamma - now.gamma), 0)
+        c = jnp.clip(-(eta**2) * jnp.expm1(then.gamma - now.gamma), 0, 1)
         fresh = noise.normal(noise.fold_in(keys, i), z.shape[1:])
+        if is_large:
+            fresh *= jnp.where(then.sigma > 0, now.sigma / then.sigma, 0)
         return then.alpha * x + then.sigma * (jnp.sqrt(1 - c) * eps + jnp.sqrt(c) * fresh)
 
-    # Only backward passes are slow inside a loop on the CPU, so this one serves every backend.
     return jax.lax.fori_loop(0, len(times) - 1, step, z)
 
 
-SAMPLERS = {"ancestral": ancestral}
+def dpm_solver(
+    denoiser: Denoiser, schedule: Schedule, times: jax.Array, z: jax.Array, keys: jax.Array
+) -> jax.Array:
+    """DPM-Solver++(2M) of Lu et al. (2022): DDIM, with x̂ carried on in γ to the step's middle."""
+    falls = -jnp.diff(schedule(times).gamma)
+    # The first step has no x̂ before it, and one to zero noise is infinitely long.
+    reaches = jnp.append(0, jnp.nan_to_num(falls[1:] / (2 * falls[:-1]), posinf=0))
+
+    def step(i: jax.Array, carried: Any) -> Any:
+        z, last_x = carried
+        now, then = schedule(times[i]), schedule(times[i + 1])
+        x, eps = denoiser(z, times[i])
+        pull = (then.alpha - then.sigma * now.alpha / now.sigma) * reaches[i]
+        return then.alpha * x + then.sigma * eps + pull * (x - last_x), x
+
+    return jax.lax.fori_loop(0, len(times) - 1, step, (z, jnp.zeros_like(z)))[0]
+
+
+def _runge_kutta(
+    nodes: tuple[float, ...],
+    weights: tuple[float, ...],
+    denoiser: Denoiser,
+    schedule: Schedule,
+    times: jax.Array,
+    z: jax.Array,
+) -> jax.Array:
+    """Integrates du/dτ = ε̂ − w·x̂, where u = z/(α + wσ) and τ = σ/(α + wσ).
+
+    With w = 0 that is EDM's ODE, and with w = 1 a flow's, which stays finite where α reaches 0.
+    Each stage looks ahead along the slope before it. A step to zero noise is Euler's.
+    """
+    w = jnp.exp(schedule(times[0]).gamma / 2) > NEARLY_PURE_NOISE
+
+    def size(level: NoiseLevel) -> jax.Array:
+        return level.alpha + w * level.sigma
+
+    levels = schedule(times)
+    tau = levels.sigma / size(levels)
+    middle = (tau[:-1] + tau[1:]) / 2
+    by_node: dict[float, jax.Array] = {0: times[:-1], 1: times[1:]}
+    if 0.5 in nodes:
+        by_node[0.5] = time_of(schedule, 2 * jnp.log(middle / (1 - w * middle)))
+    stage_times = jnp.stack([by_node[node] for node in nodes], axis=1)
+
+    def step(i: jax.Array, u: jax.Array) -> jax.Array:
+        length, is_last = tau[i + 1] - tau[i], tau[i + 1] == 0
+
+        def stage(k: jax.Array, carried: Any) -> Any:
+            slope, total = carried
+            t = stage_times[i, k]
+            x, eps = denoiser(size(schedule(t)) * (u + jnp.array(nodes)[k] * length * slope), t)
+            slope = eps - w * x
+            return slope, total + jnp.where(is_last, 1, jnp.array(weights)[k]) * slope
+
+        zero = jnp.zeros_like(u)
+        stages = jnp.where(is_last, 1, len(nodes))
+        return u + length * jax.lax.fori_loop(0, stages, stage, (zero, zero))[1]
+
+    sizes = size(levels)
+    return sizes[-1] * jax.lax.fori_loop(0, len(times) - 1, step, z / sizes[0])
+
+
+def heun(
+    denoiser: Denoiser, schedule: Schedule, times: jax.Array, z: jax.Array, keys: jax.Array
+) -> jax.Array:
+    """Karras et al. (2022), algorithm 1. Two network calls a step."""
+    return _runge_kutta((0, 1), (1 / 2, 1 / 2), denoiser, schedule, times, z)
+
+
+def rk4(
+    denoiser: Denoiser, schedule: Schedule, times: jax.Array, z: jax.Array, keys: jax.Array
+) -> jax.Array:
+    """The classical Runge-Kutta method. Four network calls a step."""
+    nodes, weights = (0, 0.5, 0.5, 1), (1 / 6, 1 / 3, 1 / 3, 1 / 6)
+    return _runge_kutta(nodes, weights, denoiser, schedule, times, z)
+
+
+SAMPLERS: dict[str, Callable[..., jax.Array]] = {
+    "ancestral": ancestral,
+    "ddpm": ancestral,
+    "euler_ancestral": ancestral,
+    "ddpm_large": ddpm_large,
+    "ddim": ddim,
+    "euler": ddim,
+    "heun": heun,
+    "rk4": rk4,
+    "dpm_solver": dpm_solver,
+}

@@ -2,12 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 
 from vdm.errors import UserError
+
+# A σ/α above this is handled as if α were 0.
+NEARLY_PURE_NOISE = 1000.0
+_HALVINGS = 48
 
 
 class NoiseLevel(NamedTuple):
@@ -27,6 +31,10 @@ class Prediction(NamedTuple):
 
 
 class Schedule(Protocol):
+    @property
+    def steps(self) -> int:
+        """T, where a network knows only the times k/T. Else 0."""
+
     def __call__(self, t: jax.Array) -> NoiseLevel:
         """The level at each time, of any shape."""
 
@@ -43,6 +51,7 @@ class VariancePreserving:
     """α² = sigmoid(−γ) and σ² = sigmoid(γ), for an elementwise `gamma` from [n] to [n]."""
 
     gamma: Callable[[jax.Array], jax.Array]
+    steps: ClassVar[int] = 0
 
     def __call__(self, t: jax.Array) -> NoiseLevel:
         gamma = self._gamma(jnp.asarray(t, float))
@@ -55,6 +64,18 @@ class VariancePreserving:
         # An accelerator's default product rounds to bfloat16, which would move γ by up to 0.06.
         with jax.default_matmul_precision("highest"):
             return self.gamma(t.ravel()).reshape(t.shape)
+
+
+def time_of(schedule: Schedule, gamma: jax.Array) -> jax.Array:
+    """The t in (0, 1] whose γ is nearest, by bisection."""
+
+    def halve(_: jax.Array, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        low, high = ends
+        middle = (low + high) / 2
+        is_early = schedule(middle).gamma < gamma
+        return jnp.where(is_early, middle, low), jnp.where(is_early, high, middle)
+
+    return jax.lax.fori_loop(0, _HALVINGS, halve, (jnp.zeros_like(gamma), jnp.ones_like(gamma)))[1]
 
 
 def noise_denoiser(

@@ -11,9 +11,11 @@ from vdm import images
 from vdm.data.dataset import Dataset
 from vdm.errors import UserError
 from vdm.evaluation import estimate
+from vdm.evaluation.judge import Judge
+from vdm.evaluation.sampling import Sampler, sample_steps
 from vdm.evaluation.scoring import Scorer
 from vdm.logs import log
-from vdm.tasks.task import Task, Variables
+from vdm.tasks.task import Task, Variables, encoded
 from vdm.training import devices, memory
 
 _INPUTS_SHOWN = 64
@@ -45,6 +47,25 @@ def choose_split(config: ConfigDict, dataset: Dataset, in_training: bool) -> str
     return name
 
 
+class _Distances:
+    """Between the data and samples, which are asked for the data's own labels or captions."""
+
+    def __init__(self, config: ConfigDict, task: Task, shapes: Variables, dataset: Dataset) -> None:
+        count, steps, self._seed = (
+            config.distances.count,
+            sample_steps(config, task),
+            config.sample.seed,
+        )
+        self._judge = Judge(config, dataset, task.source.levels, count)
+        brief = task.sample_brief(None, self._judge.examples)
+        self._sampler = Sampler(config, task, shapes, count, steps, brief)
+        how = {key: config.sample[key] for key in ("sampler", "guidance") if key in config.sample}
+        self.subject = self._judge.subject | how | {"sample_steps": steps}
+
+    def __call__(self, variables: Variables) -> dict[str, float]:
+        return self._judge(self._sampler(variables, self._seed))
+
+
 class Evaluator:
     def __init__(
         self, config: ConfigDict, task: Task, shapes: Variables, dataset: Dataset, split: str
@@ -67,6 +88,15 @@ class Evaluator:
             "seed": training.eval_seed,
             **task.describe_evaluation(),
         }
+        self._distances = (
+            _Distances(config, task, shapes, dataset) if config.distances.count else None
+        )
+        if self._distances:
+            self._subject |= self._distances.subject
+
+    def encode(self, variables: Variables) -> None:
+        """Must come before the first call. `variables` are on the host."""
+        self._split = encoded(self._task, variables, self._split)
 
     def __call__(self, variables: Variables) -> Evaluation:
         """`variables` are on the devices."""
@@ -75,9 +105,11 @@ class Evaluator:
         result = estimate.estimate(scores, self._draws, name)
         scalars = estimate.scalars(result.means)
         scalars = {name: scalars[name], f"{name}_stderr": result.stderr} | scalars
+        if self._distances:
+            scalars |= self._distances(variables)
 
         pictures = dict(self._task.figures(devices.first(variables), result.means))
-        if "images" in self._split.spec:
-            inputs = self._task.render(self._split[:_INPUTS_SHOWN]["images"])
+        if "images" in self._task.raw_example_spec():
+            inputs = self._task.render(self._split.column("images")[:_INPUTS_SHOWN])
             pictures["inputs"] = images.contact_sheet(inputs)
         return Evaluation({f"eval_{k}": v for k, v in scalars.items()}, pictures, self._subject)

@@ -25,6 +25,7 @@ class Request:
     checkpoint: "Checkpoint | None"
     output: str | None
     fresh: bool
+    input: str | None = None
 
     def writable_workdir(self) -> Place:
         return hosts.writable_dir(self.workdir or _DEFAULT_WORKDIR, "--workdir")

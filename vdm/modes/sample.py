@@ -1,47 +1,45 @@
 """`--mode=sample`: a folder of pictures, and `samples.jsonl` to say how each was drawn."""
 
-import itertools
 import json
-import time
-from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
+import jax
 
-from vdm import images, storage
+from vdm.config.loading import flatten
+from vdm.evaluation.album import Album
 from vdm.evaluation.sampling import sample_steps
 from vdm.model import Model
 from vdm.modes.request import Request
-from vdm.storage import Place
 from vdm.training import hosts
 
 
 def run(request: Request) -> dict[str, Any]:
     assert request.checkpoint is not None
-    config = request.config
-    folder = request.results_dir(must_not_hold=("samples.jsonl", "00000.png"), what="samples")
+    config, count = request.config, request.config.sample.count
+    folder = request.results_dir()
     model = Model(config, request.checkpoint)
-    batches = model._sample_batches(config.sample.count)
-    drawn = {"seed": config.sample.seed, "steps": sample_steps(config, model._task)}
+    task, brief = model._task, model._task.sample_brief(model._variables, None)
+    sampler = model._sampler_for(count, None, brief, with_steps=True)
+    drawn = {"seed": config.sample.seed, "steps": sample_steps(config, task)}
 
-    if hosts.is_leader():
-        if not request.output:
-            name = f"{time.strftime('%Y%m%d-%H%M%S')}-step={model.step}"
-            folder = storage.new_dir(folder / "samples" / name)
-        _write(folder, map(model._task.render, batches), drawn)
-    else:
-        for _ in batches:
-            pass
-    summary = {"count": config.sample.count, "output": str(folder), "step": model.step}
+    keys = flatten(config.to_dict(), model._schema)
+    settings = {key: x for key, x in keys.items() if key.startswith(("model.", "sample."))}
+    del settings["sample.count"]
+    settings |= {"checkpoint": request.checkpoint.id.partition("@")[0], "step": model.step}
+    settings["weights"] = config.weights
+    album = Album(json.loads(json.dumps(settings)), count, lambda i: drawn | brief.note(i))
+    output, done = hosts.from_leader(lambda: album.open(folder, is_own=bool(request.output)))
+
+    try:
+        for first, batch in sampler.numbered(model._on_devices, config.sample.seed, brief, done):
+            if hosts.is_leader():
+                album.add(first, *jax.tree.map(task.render, batch))
+    finally:
+        album.write_index()
+    summary = {
+        "count": count,
+        "output": output,
+        "step": model.step,
+        "already_there": min(done, count),
+    }
     return summary | {"weights": config.weights, **drawn}
-
-
-def _write(folder: Place, batches: Iterable[np.ndarray], drawn: dict[str, Any]) -> None:
-    """Batch by batch, so that what has been drawn outlasts an interruption."""
-    index, numbers = "", itertools.count()
-    for pictures in batches:
-        for picture in pictures:
-            name = f"{next(numbers):05d}.png"
-            storage.write(folder / name, images.png_bytes(picture), durable=False)
-            index += json.dumps({"file": name, **drawn}) + "\n"
-        storage.write(folder / "samples.jsonl", index.encode())

@@ -5,8 +5,10 @@ from typing import Any
 from vdm import storage
 from vdm.experiment import Experiment
 from vdm.modes.request import Request
+from vdm.restoring import parts
 from vdm.runs.finding import InWorkdir, is_inside
 from vdm.runs.naming import run_name
+from vdm.tasks import find_task
 
 
 def run(request: Request) -> dict[str, Any]:
@@ -16,4 +18,5 @@ def run(request: Request) -> dict[str, Any]:
         named = None  # a workdir that the user gave is never written outside of
     name = run_name(request.config_name, request.overrides, request.config.exp_name)
     destination = InWorkdir(request.writable_workdir(), name, request.fresh, named)
+    parts.describe(request.config, find_task(request.config.task), destination.workdir)
     return Experiment(request.config)._train(destination, checkpoint)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from vdm.nets import kernels
 from vdm.nets.features import time_embedding, with_fourier_features
+from vdm.nets.layers import Conv, GroupNorm
 
 _ZEROS = nn.initializers.zeros
 # Fewer blocks in a row than this compile about as quickly unrolled, and run faster.
@@ -60,13 +61,13 @@ class UNet(nn.Module):
 
         shared = (cond, dropout_keys if self.dropout else None)
         inputs = with_fourier_features(z, self.fourier_frequencies).astype(self.dtype)
-        first = _Conv(self.width, name="conv_in")(inputs)
+        first = Conv(self.width, name="conv_in")(inputs)
         h, skips = self._stages("down", [None] * self.depth, first, *shared)
         h = self._stage("mid", 1, True, h, None, *shared)
         h = self._stage("mid", 2, False, h, None, *shared)
         h, _ = self._stages("up", [*reversed(skips), first], h, *shared)
 
-        h = _Conv(self.outputs or z.shape[-1], _ZEROS, name="conv_out")(_norm(0)(h))
+        h = Conv(self.outputs or z.shape[-1], _ZEROS, name="conv_out")(_norm(0, h))
         return h.astype(z.dtype) if self.outputs else z + h
 
     @nn.nowrap
@@ -127,12 +128,12 @@ class _Block(nn.Module):
     ) -> jax.Array:
         if skip is not None:
             x = jnp.concatenate([x, skip], axis=-1)
-        h = _Conv(self.width, name="conv1")(_norm(0)(x))
+        h = Conv(self.width, name="conv1")(_norm(0, x))
         project = nn.Dense(self.width, False, x.dtype, kernel_init=_ZEROS, name="cond_proj")
-        h = _norm(1)(h + project(cond)[:, None, None])
+        h = _norm(1, h + project(cond)[:, None, None])
         if keys is not None:
             h = kernels.drop(h, keys, self.dropout)
-        h = _Conv(self.width, _ZEROS, name="conv2")(h)
+        h = Conv(self.width, _ZEROS, name="conv2")(h)
         if skip is not None:
             x = nn.Dense(self.width, dtype=x.dtype, name="nin_shortcut")(x)
         return x + h
@@ -144,39 +145,14 @@ class _Attention(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         count, _, _, width = x.shape
-        pixels = _norm(0, swish=False)(x).reshape(count, -1, width)
+        pixels = _norm(0, x, swish=False).reshape(count, -1, width)
         h = kernels.attend(*(nn.Dense(width, dtype=x.dtype, name=name)(pixels) for name in "qkv"))
         h = nn.Dense(width, dtype=x.dtype, kernel_init=_ZEROS, name="proj_out")(h)
         return x + h.reshape(x.shape)
 
 
-class _Conv(nn.Module):
-    """Keeps float32 parameters, and computes in its input's type."""
-
-    features: int
-    kernel_init: Any = nn.initializers.lecun_normal()
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        kernel = self.param("kernel", self.kernel_init, (3, 3, x.shape[-1], self.features))
-        bias = self.param("bias", _ZEROS, (self.features,))
-        return kernels.convolve(x, kernel.astype(x.dtype)) + bias.astype(x.dtype)
-
-
-class _Norm(nn.Module):
-    swish: bool
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        channels = x.shape[-1]
-        scale = self.param("scale", nn.initializers.ones, (channels,))
-        bias = self.param("bias", _ZEROS, (channels,))
-        kernel = kernels.norm_and_swish if self.swish else kernels.normalise
-        return kernel(x, scale, bias, norm_groups(channels))
-
-
-def _norm(number: int, swish: bool = True) -> _Norm:
-    return _Norm(swish, name=f"GroupNorm_{number}")
+def _norm(number: int, x: jax.Array, swish: bool = True) -> jax.Array:
+    return GroupNorm(norm_groups(x.shape[-1]), swish, name=f"GroupNorm_{number}")(x)
 
 
 class _KeyAt(nn.Module):

@@ -116,7 +116,7 @@ class Checkpoint:
 
         A smaller split is a part of a larger one, so only a larger one can.
         """
-        if self.config is None:
+        if self.config is None or self.data_fingerprint is None:
             if validation_size:
                 log.warning("The checkpoint may have been trained on the validation examples.")
             return
@@ -135,9 +135,10 @@ class Checkpoint:
         """
         if self.config is None:
             return []
+        fingerprint = self.data_fingerprint or identity.data_fingerprint  # unknown for an import
         found = [
             str(change)
-            for change in identity.differences(self.config, self.code, self.data_fingerprint)
+            for change in identity.differences(self.config, self.code, fingerprint)
             if change.key.startswith(prefixes) or not change.key
         ]
         if found:

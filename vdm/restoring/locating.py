@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import hashlib
 import json
+from pathlib import Path
 from typing import NoReturn
 
 from vdm import storage
 from vdm.errors import UserError
 from vdm.logs import log
-from vdm.pretrained import original
-from vdm.restoring import exports
+from vdm.pretrained import hub, original
+from vdm.restoring import exports, imports
 from vdm.restoring.checkpoint import Checkpoint
 from vdm.runs import checkpoints, finding, record
 from vdm.storage import Place, PlaceLike
@@ -18,14 +19,16 @@ from vdm.training import hosts
 
 
 def find_checkpoint(name: Checkpoint | PlaceLike, for_training: bool = False) -> Checkpoint:
-    """A run (its newest step), `RUN@STEP`, `RUN@best`, a step's directory, an export, or
-    google-research/vdm's files.
+    """A run (its newest step), `RUN@STEP`, `RUN@best`, a step's directory, an export,
+    google-research/vdm's files, or a model of diffusers as a folder or `hf://owner/name`.
 
     `for_training` overlooks what resuming can do without: a run's newest step being damaged, or
     the step that a branch started from being gone.
     """
     if isinstance(name, Checkpoint):
         return name
+    if str(name).startswith(hub.SCHEME) and (imported := imports.find(str(name))):
+        return imported
     path = storage.place(name)
     try:
         return _find(path, for_training)
@@ -62,6 +65,8 @@ def _find(path: Place, for_training: bool) -> Checkpoint:
         data = file.read_bytes()
         read = functools.partial(original.read_arrays, data, file)
         return Checkpoint(str(file), str(path), hashlib.sha256(data).hexdigest(), read)
+    if isinstance(path, Path) and path.is_dir() and (imported := imports.find(str(path))):
+        return imported
     raise UserError(f"There is no checkpoint at {path}.{_runs_below(path)}")
 
 

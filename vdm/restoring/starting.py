@@ -10,6 +10,7 @@ from vdm import storage
 from vdm.data.dataset import Dataset
 from vdm.errors import UserError
 from vdm.logs import log
+from vdm.restoring import parts
 from vdm.restoring.checkpoint import MODEL_KEYS, Checkpoint
 from vdm.restoring.locating import find_checkpoint
 from vdm.runs.checkpoints import Arrays, arrays_of, filled, fitting, require_not_past
@@ -29,6 +30,7 @@ class Starter:
     rule: StepRule
     dataset: Dataset
     checkpoint: Checkpoint | None
+    workdir: storage.Place  # where a recipe's runs are looked for
 
     def origin(self) -> Origin | None:
         if self._named is None:
@@ -38,7 +40,7 @@ class Starter:
             return Origin(how, self._source.name, self._source.id)
         except UserError:
             # Resuming doesn't need it. Starting does, and `first_state` then says what is wrong.
-            return Origin(how, str(storage.place(name)), None)
+            return Origin(how, name if "://" in name else str(storage.place(name)), None)
 
     def first_state(self, identity: Identity) -> tuple[TrainState, str | None]:
         """The state on the host, and the checkpoint that it came from."""
@@ -113,6 +115,8 @@ class Starter:
     def _fresh_variables(self) -> Variables:
         def make() -> Variables:
             variables = jax.jit(self.rule.initial_variables)()
+            frozen = parts.load(self.config, self.rule.task, variables.frozen, self.workdir)
+            variables = variables.replace(frozen=frozen)
             return jax.device_get(self.rule.task.prepare(variables, self.dataset.splits["train"]))
 
         return signals.watched(make)

@@ -31,6 +31,11 @@ class InDirectory:
     workdir: None = None
     fresh: bool = False
 
+    @property
+    def beside(self) -> Place:
+        """Where other runs are."""
+        return self.path.parent
+
     def choose(self, identity: Identity) -> Choice:
         found = record.read(self.path)
         if found is None:
@@ -65,6 +70,10 @@ class InWorkdir:
     name: Path
     fresh: bool = False
     named: Place | None = None
+
+    @property
+    def beside(self) -> Place:
+        return self.workdir
 
     def choose(self, identity: Identity) -> Choice:
         if self.fresh:

@@ -1,7 +1,7 @@
 """Everything that training writes into its run. The leader keeps it, and other hosts nothing."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,7 +23,7 @@ class Keeper:
         self, step: int, scalars: Mapping[str, float], pictures: Mapping[str, np.ndarray]
     ) -> None: ...
 
-    def write_snapshot(self, step: int, grid: np.ndarray) -> None: ...
+    def write_snapshot(self, step: int, grid: np.ndarray, captions: Sequence[str]) -> None: ...
 
     def save(self, step: int, on_host: Callable[[], Carry], logged_step: int) -> bool:
         """Starts writing a checkpoint, unless this step has one. Returns whether it did."""
@@ -66,9 +66,13 @@ class LeadersKeeper(Keeper):
             if pictures:
                 self._writer.write_images(step, pictures)
 
-    def write_snapshot(self, step: int, grid: np.ndarray) -> None:
+    def write_snapshot(self, step: int, grid: np.ndarray, captions: Sequence[str]) -> None:
         with self._writing():
             self._writer.write_images(step, {"samples": grid})
+            if any(captions):
+                # Indented, so that Markdown leaves the text as it is.
+                lines = (f"    {i}  {' '.join(text.split())}" for i, text in enumerate(captions))
+                self._writer.write_texts(step, {"captions": "\n".join(lines)})
             path = self._mirror.local / "samples" / f"{step:08d}.png"
             storage.write(path, images.png_bytes(grid))
 

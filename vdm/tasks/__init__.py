@@ -5,10 +5,16 @@ from ml_collections import ConfigDict
 from vdm import plugins
 from vdm.data.sources import build_source
 from vdm.errors import UserError
+from vdm.tasks.autoencoder import AutoencoderTask
+from vdm.tasks.denoising.task import DenoisingTask
 from vdm.tasks.task import Task
 from vdm.tasks.variational.task import VariationalTask
 
-TASKS = {"variational": VariationalTask}
+TASKS: dict[str, type[Task]] = {
+    "variational": VariationalTask,
+    "denoising": DenoisingTask,
+    "autoencoder": AutoencoderTask,
+}
 
 
 def find_task(name: str) -> type[Task]:

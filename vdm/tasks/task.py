@@ -12,9 +12,11 @@ from flax import struct
 from ml_collections import ConfigDict
 
 from vdm.config.keys import Key
+from vdm.data.dataset import Spec, Split
 from vdm.data.source import Source
 from vdm.errors import UserError
 from vdm.images import to_picture
+from vdm.tasks.brief import Brief
 
 Tree = Any  # nested dicts of arrays
 Batch = Mapping[str, jax.Array]  # the first axis is the example
@@ -93,6 +95,8 @@ class Task(abc.ABC):
 
     keys: ClassVar[Mapping[str, Key]] = {}  # the task's own config keys, by dotted name
     loss_name: ClassVar[str] = "loss"  # logged as train_<name> and eval_<name>
+    # Tasks whose trained models arrive in `frozen`. `model.<name>` names each, if it is wanted.
+    frozen_parts: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: ConfigDict, source: Source) -> None:
         """Checks the config and builds the parts. `source` has shapes, but has read no data."""
@@ -108,6 +112,14 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss: ...
+
+    def raw_example_spec(self) -> Spec:
+        """The fields that the source must have, where `encoded_fields` makes the others."""
+        return self.example_spec()
+
+    def encoded_fields(self, variables: Variables, split: Split) -> Mapping[str, Any]:
+        """Columns that frozen models make of a split, such as embeddings. Called at each start."""
+        return {}
 
     def prepare(self, variables: Variables, train: Any) -> Variables:
         """Runs once before step 0, never on resuming: the place to fit statistics.
@@ -143,9 +155,25 @@ class Task(abc.ABC):
         """The sampler's steps when the config names none."""
         return 1
 
+    def sample_brief(
+        self, variables: Variables | None, examples: Split | None, **wishes: Any
+    ) -> Brief:
+        """What samples should be: as the `wishes` of `Model.sample` or the config ask, or else like
+        the `examples`. Before training there are no `variables` yet."""
+        if wishes:
+            raise UserError(f"The task {self.config.task} takes no {next(iter(wishes))}.")
+        return Brief()
+
     def sample(self, variables: Variables, keys: jax.Array, steps: int) -> jax.Array:
-        """One sample per key. A task that can't sample leaves this out."""
+        """One sample per key, with the brief's fields as further keyword arguments. A task that
+        can't sample leaves this out."""
         raise NotImplementedError(f"{type(self).__name__} doesn't sample.")
+
+    def sample_with_steps(
+        self, variables: Variables, keys: jax.Array, steps: int, **asked: Any
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """For `--mode=sample`: the samples, and for each a picture of the way to it, or None."""
+        return self.sample(variables, keys, steps, **asked), None
 
     def render(self, samples: np.ndarray) -> np.ndarray:
         """Samples, or a batch's `images`, as uint8 pictures of shape [n, height, width, 1 or 3]."""
@@ -156,6 +184,11 @@ class Task(abc.ABC):
     ) -> Mapping[str, np.ndarray]:
         """uint8 pictures for TensorBoard, from an evaluation's mean metrics."""
         return {}
+
+
+def encoded(task: Task, variables: Variables, split: Split) -> Split:
+    """The split as the loss reads it. `variables` are on the host."""
+    return split.with_fields(task.encoded_fields(variables, split), task.example_spec())
 
 
 def can_sample(task: Task) -> bool:

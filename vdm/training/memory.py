@@ -124,11 +124,13 @@ def evaluation_batch_size(task: Task, variables: Variables, wanted: int, budget:
     return _forward_batch_size(loss, variables, wanted, budget)
 
 
-def sampling_batch_size(task: Task, variables: Variables, wanted: int, budget: float) -> int:
-    def sample(variables: Variables, size: int) -> Any:
-        return task.sample(variables, _some_keys(size), 2)
-
-    return _forward_batch_size(sample, variables, wanted, budget)
+def sampling_batch_size(
+    sample: Callable[[Variables, jax.Array], Any], variables: Variables, wanted: int, budget: float
+) -> int:
+    """`sample` is given one key for each sample."""
+    return _forward_batch_size(
+        lambda v, size: sample(v, _some_keys(size)), variables, wanted, budget
+    )
 
 
 def _some_keys(size: int) -> jax.Array:

@@ -54,6 +54,9 @@ class WandbWriter:
     def write_images(self, step: int, images: Mapping[str, Any]) -> None:
         self.write_scalars(step, {name: self._image(image) for name, image in images.items()})
 
+    def write_texts(self, step: int, texts: Mapping[str, str]) -> None:
+        """Captions are on the pictures already."""
+
     def write_hparams(self, hparams: Mapping[str, Any]) -> None:
         self._run.config.update(dict(hparams), allow_val_change=True)
 

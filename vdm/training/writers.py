@@ -46,6 +46,9 @@ class _ScalarsOnly(LoggingWriter):
     def write_hparams(self, hparams: Mapping[str, Any]) -> None:
         pass
 
+    def write_texts(self, step: int, texts: Mapping[str, str]) -> None:
+        pass
+
 
 class CustomLoggingWriter(_ScalarsOnly):
     """Logs scalars as compact rows, under a header whenever the names change.

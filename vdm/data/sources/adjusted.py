@@ -22,6 +22,10 @@ class Reshaped(Files):
         super().__init__(data, source.image_shape, source.levels)
         self._source = source
 
+    @property
+    def augments(self) -> bool:
+        return self._source.augments
+
     def augment(self, batch: Columns, uniforms: np.ndarray) -> Columns:
         return self._source.augment(batch, uniforms)
 

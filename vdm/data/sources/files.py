@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 from ml_collections import ConfigDict
 
-from vdm import files, storage
 from vdm.data.entries import Found, Reading
 from vdm.data.source import Columns, Source
 from vdm.errors import UserError
@@ -55,7 +54,7 @@ class Files(Source):
         return {name: self._summary[name] for name in names}
 
     def load(self) -> Mapping[str, Columns]:
-        from vdm.data.cache import Cache
+        from vdm.data.cache import Cache, cache_folder
         from vdm.data.indexing import Splitting
         from vdm.data.pixels import Target
         from vdm.data.preparing import Recipe
@@ -64,8 +63,9 @@ class Files(Source):
         target = Target(self.image_shape, self.levels, data.value_range)
         splitting = Splitting(data.test_share, data.split_by, data.use_splits, self.keeps_order)
         recipe = Recipe(target, self._reading(), splitting, data.max_damaged)
-        cache = Cache(self._cache_dir("prepared"), data.cache_gb, data.ignore_cache)
+        cache = Cache(cache_folder(data, "prepared"), data.cache_gb, data.ignore_cache)
         splits, self._summary = cache.load(*self._whereabouts(), recipe, self._read)
+        self.is_streamed = self._summary["is_streamed"]
         self._report()
         return splits
 
@@ -98,12 +98,13 @@ class Files(Source):
         return " ".join(names), " ".join(signatures)
 
     def _read(self, scratch: Path) -> Sequence[Found]:
+        from vdm.data.cache import cache_folder
         from vdm.data.formats.reading import Reader
         from vdm.data.formats.urls import Downloader
 
         data = self._data
         downloader = Downloader(
-            self._cache_dir("downloads"), data.download_seconds, data.ignore_cache
+            cache_folder(data, "downloads"), data.download_seconds, data.ignore_cache
         )
         return [
             Reader(self._reading(), downloader, scratch).read(p) for p in self._paths().values()
@@ -113,18 +114,6 @@ class Files(Source):
         data = self._data
         columns = (data.image_column, data.caption_column, data.label_column, data.split_by)
         return Reading(*columns, self.image_shape[-1], data.channel_axis, data.value_range)
-
-    def _cache_dir(self, name: str) -> Path:
-        """Marked, so that it is never taken for data."""
-        from vdm.data.formats.folders import CACHE_MARK
-
-        folder = storage.writable_dir(
-            Path(self._data.cache_dir or files.cache_dir(), name), "data.cache_dir"
-        )
-        assert isinstance(folder, Path)
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / CACHE_MARK).touch()
-        return folder
 
     def _report(self) -> None:
         summary = self._summary

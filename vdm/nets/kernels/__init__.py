@@ -3,7 +3,7 @@
 Each has a plain form, which gives the same result up to rounding. FLOPs are counted on that one.
 """
 
-from vdm.nets.kernels.attention import attend
+from vdm.nets.kernels.attention import attend, attend_heads
 from vdm.nets.kernels.choice import backend, traced_for
 from vdm.nets.kernels.convolution import convolve, is_fast_in_loops
 from vdm.nets.kernels.dropout import drop
@@ -11,6 +11,7 @@ from vdm.nets.kernels.norm import norm_and_swish, normalise
 
 __all__ = [
     "attend",
+    "attend_heads",
     "backend",
     "convolve",
     "drop",

@@ -1,4 +1,4 @@
-"""One head of attention, on [n, places, width]."""
+"""Softmax attention."""
 
 import math
 from typing import Any
@@ -12,6 +12,7 @@ _WIDEST_FUSED_HEAD = 128
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """One head, on [n, places, width]."""
     if _suits_cudnn(q):
         heads = (x[:, :, None] for x in (q, k, v))
         return jax.nn.dot_product_attention(*heads, implementation="cudnn")[:, :, 0]
@@ -21,6 +22,18 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     # JAX's own unfused form asks for a float16 product that only GPUs have.
     weights = jax.nn.softmax(jnp.einsum("nqc,nkc->nqk", q, k, preferred_element_type="float32"))
     return weights.astype(v.dtype) @ v
+
+
+def attend_heads(
+    q: jax.Array, k: jax.Array, v: jax.Array, is_real: jax.Array | None = None
+) -> jax.Array:
+    """On [n, places, heads, width]. `is_real` is [n, keys], and False for padding."""
+    if is_real is None and _suits_cudnn(q[:, :, 0]) and _suits_cudnn(k[:, :, 0]):
+        return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
+    mask = None if is_real is None else is_real[:, None, None]
+    dtype = jnp.float32 if q.dtype == jnp.float16 and backend() != "gpu" else q.dtype
+    heads = (x.astype(dtype) for x in (q, k, v))
+    return jax.nn.dot_product_attention(*heads, mask=mask).astype(v.dtype)
 
 
 def _suits_cudnn(q: jax.Array) -> bool:

@@ -12,21 +12,25 @@ from vdm.nets.kernels.choice import backend
 _EPSILON = 1e-6
 
 
-def normalise(x: jax.Array, scale: jax.Array, bias: jax.Array, groups: int) -> jax.Array:
-    mean, inverse = _moments(x.astype(jnp.float32), groups)
+def normalise(
+    x: jax.Array, scale: jax.Array, bias: jax.Array, groups: int, epsilon: float = _EPSILON
+) -> jax.Array:
+    mean, inverse = _moments(x.astype(jnp.float32), groups, epsilon)
     return ((x - mean) * (inverse * scale) + bias).astype(x.dtype)
 
 
-def norm_and_swish(x: jax.Array, scale: jax.Array, bias: jax.Array, groups: int) -> jax.Array:
+def norm_and_swish(
+    x: jax.Array, scale: jax.Array, bias: jax.Array, groups: int, epsilon: float = _EPSILON
+) -> jax.Array:
     if backend() == "cpu" and x.dtype == jnp.float32:
-        return _in_few_passes(x, scale, bias, groups)
-    return jax.nn.swish(normalise(x, scale, bias, groups))
+        return _in_few_passes(x, scale, bias, groups, epsilon)
+    return jax.nn.swish(normalise(x, scale, bias, groups, epsilon))
 
 
-def _moments(x: jax.Array, groups: int) -> tuple[jax.Array, jax.Array]:
+def _moments(x: jax.Array, groups: int, epsilon: float) -> tuple[jax.Array, jax.Array]:
     """Each group's mean and 1/deviation."""
     mean, square = (_group_mean(_pixel_mean(power), groups) for power in (x, x * x))
-    return mean, jax.lax.rsqrt(jnp.maximum(square - mean**2, 0) + _EPSILON)
+    return mean, jax.lax.rsqrt(jnp.maximum(square - mean**2, 0) + epsilon)
 
 
 def _pixel_mean(x: jax.Array) -> jax.Array:
@@ -44,17 +48,21 @@ def _group_mean(x: jax.Array, groups: int) -> jax.Array:
     return jnp.broadcast_to(grouped.mean(axis=-1, keepdims=True), grouped.shape).reshape(x.shape)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _in_few_passes(x: jax.Array, scale: jax.Array, bias: jax.Array, groups: int) -> jax.Array:
-    return _forward(x, scale, bias, groups)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+def _in_few_passes(
+    x: jax.Array, scale: jax.Array, bias: jax.Array, groups: int, epsilon: float
+) -> jax.Array:
+    return _forward(x, scale, bias, groups, epsilon)[0]
 
 
-def _forward(x: jax.Array, scale: jax.Array, bias: jax.Array, groups: int) -> tuple[jax.Array, Any]:
-    mean, inverse = _moments(x, groups)
+def _forward(
+    x: jax.Array, scale: jax.Array, bias: jax.Array, groups: int, epsilon: float
+) -> tuple[jax.Array, Any]:
+    mean, inverse = _moments(x, groups, epsilon)
     return jax.nn.swish((x - mean) * (inverse * scale) + bias), (x, scale, bias, mean, inverse)
 
 
-def _backward(groups: int, saved: Any, cotangent: jax.Array) -> tuple[jax.Array, ...]:
+def _backward(groups: int, _: float, saved: Any, cotangent: jax.Array) -> tuple[jax.Array, ...]:
     """With u the normalised x and g its cotangent, x's is (g − mean(g) − u·mean(g·u))/deviation."""
     x, scale, bias, mean, inverse = jax.lax.optimization_barrier(saved)
     unit = (x - mean) * inverse

@@ -7,6 +7,7 @@ from vdm.data.source import Source
 from vdm.errors import UserError
 from vdm.logs import log
 from vdm.nets.unet import norm_groups
+from vdm.tasks import solver
 
 KEYS = {
     "model_type": Key("model_vdm", "As in google-research/vdm.", choices=("model_vdm",)),
@@ -69,10 +70,7 @@ KEYS = {
         "End sampling with a draw from the decoder, in place of its most likely level.",
         changes_weights=False,
     ),
-    "sample.sampler": Key(
-        "ancestral", "The sampler: `ancestral`, or your own.", changes_weights=False, is_part=True
-    ),
-    "sample.sampler_args": Key({}, "Arguments for the sampler.", changes_weights=False),
+    **solver.keys("ancestral"),
 }
 
 

@@ -18,8 +18,8 @@ from vdm.nets.features import with_fourier_features
 from vdm.nets.gated import GatedNet
 from vdm.nets.linear_start import LinearStart, Start
 from vdm.nets.unet import UNet
+from vdm.tasks import modules
 from vdm.tasks.task import Context, Tree, Variables
-from vdm.tasks.variational import parts
 
 _NETWORKS = {"unet": UNet, "gated": GatedNet}
 _MOST_VALUES_FITTED, _FEWEST_IMAGES_FITTED, _VALUES_AT_ONCE = 2**25, 256, 2**21
@@ -63,7 +63,9 @@ class Predictor:
         start = self._start(Variables(params, stats=stats), z, scalar)
         inputs, conditioning = self._inputs(z, scalar, start)
         arguments = (key, inputs, scalar, conditioning, None if self._is_ours else False)
-        params["score_model"] = parts.initial_params(self._model.network, self._network, *arguments)
+        params["score_model"] = modules.initial_params(
+            self._model.network, self._network, *arguments
+        )
         return Variables(params, stats=stats)
 
     def fitted(self, train: Any) -> Tree:
@@ -166,11 +168,13 @@ class Predictor:
         model = self._model
         # The U-Net's own sum with z suits ε alone.
         is_told = not self._is_bare or (self._is_ours and model.prediction == "v")
-        return parts.build(
+        return modules.build(
             model,
             "network",
             "network_args",
             _NETWORKS,
+            gamma_min=model.gamma_min,
+            gamma_max=model.gamma_max,
             width=model.sm_n_embd,
             depth=model.sm_n_layer,
             dropout=model.sm_pdrop,

@@ -11,17 +11,17 @@ import numpy as np
 import optax
 from ml_collections import ConfigDict
 
-from vdm import images, plugins
+from vdm import images
 from vdm.data.source import Source
 from vdm.diffusion import noise, times
 from vdm.diffusion.bound import Bound, variational_bound
 from vdm.diffusion.gamma import GAMMAS
 from vdm.diffusion.levels import Levels
-from vdm.diffusion.samplers import SAMPLERS
 from vdm.diffusion.schedules import VariancePreserving, noise_denoiser
 from vdm.errors import UserError
+from vdm.tasks import modules
+from vdm.tasks.solver import Solver
 from vdm.tasks.task import Average, Batch, Context, Loss, Task, Tree, Variables
-from vdm.tasks.variational import parts
 from vdm.tasks.variational.keys import KEYS, check
 from vdm.tasks.variational.predictor import Predictor
 
@@ -46,15 +46,12 @@ class VariationalTask(Task):
         model = config.model
         check(model, source)
         self._levels = Levels(model.vocab_size)
-        self._gamma = parts.build(model, "gamma_type", "gamma_args", GAMMAS)
+        ends = {"gamma_min": model.gamma_min, "gamma_max": model.gamma_max}
+        self._gamma = modules.build(model, "gamma_type", "gamma_args", GAMMAS, **ends)
         self.predict_noise = Predictor(config, source.image_shape, _DROPOUT)
         # With T steps the shape moves the bound itself, and trains on that.
         self._shape_is_free = model.gamma_type == "learnable_pinned" and not model.sm_n_timesteps
-        self._sampler = plugins.bind(
-            plugins.find("sample.sampler", config.sample.sampler, SAMPLERS),
-            "sample.sampler_args",
-            config.sample.sampler_args.to_dict(),
-        )
+        self._solver = Solver(config.sample)
 
     def example_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
         dtype = np.min_scalar_type(self._levels.count - 1)
@@ -66,7 +63,7 @@ class VariationalTask(Task):
     def init(self, key: jax.Array) -> Variables:
         network_key, gamma_key = jax.random.split(key)
         variables = self.predict_noise.init(network_key)
-        gamma = parts.initial_params(
+        gamma = modules.initial_params(
             self.config.model.gamma_type, self._gamma, gamma_key, jnp.zeros(1)
         )
         params = {name: own for name, own in (variables.params | {"gamma": gamma}).items() if own}
@@ -208,8 +205,8 @@ class VariationalTask(Task):
         unaugmented = jnp.zeros(len(keys))
         predict = functools.partial(self.predict_noise, variables, conditioning=unaugmented)
         z_1 = noise.normal(noise.fold_in(keys, _PRIOR), self.source.image_shape)
-        times = jnp.linspace(1, 0, steps + 1)
-        z_0 = self._sampler(
+        times = self._solver.times(schedule, steps)
+        z_0 = self._solver.run(
             noise_denoiser(predict, schedule), schedule, times, z_1, noise.fold_in(keys, _SAMPLER)
         )
 

@@ -17,8 +17,7 @@ def build(
     part = plugins.find(f"model.{key}", model[key], ours)
     if not (isinstance(part, type) and issubclass(part, nn.Module)):
         raise UserError(f"model.{key} is {model[key]}, which is not a flax.linen.Module class.")
-    ends = {"gamma_min": model.gamma_min, "gamma_max": model.gamma_max}
-    return plugins.build(part, f"model.{args_key}", model[args_key].to_dict(), **ends, **settings)
+    return plugins.build(part, f"model.{args_key}", model[args_key].to_dict(), **settings)
 
 
 def initial_params(name: str, module: nn.Module, *arguments: Any) -> Tree:

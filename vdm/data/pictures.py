@@ -1,0 +1,71 @@
+"""Pictures that are given beside the data: to start samples from, or to judge."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vdm.data.columns import Lazy
+from vdm.errors import UserError
+
+# A folder of our own samples has this file, and keeps the steps on the way in this subfolder.
+SAMPLING_FILE, STEPS_FOLDER = "sampling.json", "steps"
+
+
+class Pictures(NamedTuple):
+    names: list[str]
+    images: Lazy
+
+
+def read(given: Any, shape: tuple[int, int, int], levels: int, key: str) -> Pictures:
+    """A file, a folder's images in the order of their names, or an array of levels. Each is brought
+    to `shape` as training data is, when it is asked for."""
+    from vdm.data.entries import Unusable
+    from vdm.data.pixels import Target
+
+    target = Target(shape, levels)
+    is_path = isinstance(given, str | Path)
+    items: Any = _files(Path(given), key) if is_path else _checked(np.asarray(given), levels, key)
+    names = [str(item if is_path else i) for i, item in enumerate(items)]
+
+    def one(i: int) -> np.ndarray:
+        try:
+            if is_path:
+                return target.prepare(names[i], items[i].read_bytes()).image
+            return target.prepare(key, items[i], (0, levels - 1)).image
+        except (Unusable, OSError) as error:
+            raise UserError(f"{key} has {names[i]}, which can't be used: {error}.") from error
+
+    def fetch(rows: np.ndarray) -> np.ndarray:
+        return np.stack([one(i) for i in rows])
+
+    return Pictures(names, Lazy(fetch, np.arange(len(names)), shape, target.dtype))
+
+
+def _files(path: Path, key: str) -> list[Path]:
+    from vdm.data import kinds
+
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise UserError(f"{key} is {path}, which doesn't exist.")
+    found = [
+        file
+        for file in sorted(path.glob("*" if (path / SAMPLING_FILE).exists() else "**/*"))
+        if not kinds.is_systems(file.relative_to(path).as_posix())
+        and file.is_file()
+        and kinds.of_file(file) == "image"
+    ]
+    if not found:
+        raise UserError(f"{key} is {path}, which holds no image.")
+    return found
+
+
+def _checked(images: np.ndarray, levels: int, key: str) -> np.ndarray:
+    is_levels = images.dtype.kind in "iu" and images.ndim == 4 and images.size > 0
+    if not (is_levels and images.min() >= 0 and images.max() < levels):
+        raise UserError(
+            f"{key} must be a path, or [n, height, width, channels] whole numbers from 0 to "
+            f"{levels - 1}. It is {images.dtype} of shape {images.shape}."
+        )
+    return images

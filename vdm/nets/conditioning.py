@@ -1,0 +1,53 @@
+"""Brings the time and the conditions to a network's width."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from vdm.nets.attention import Tokens
+from vdm.nets.features import time_embedding
+from vdm.nets.layers import dense
+
+# Any of `labels` [n], `text` [n, places, width] with `text_mask` [n, places], and `reference`
+# [n, places, width].
+Condition = Mapping[str, jax.Array]
+
+
+class Embedded(NamedTuple):
+    vector: jax.Array  # [n, width]: the time, the class, and the mean of each sequence
+    tokens: Tokens | None
+
+
+class Conditioning(nn.Module):
+    """The label `classes` stands for no class. The last two fields are for others' weights."""
+
+    width: int
+    time_features: int
+    classes: int
+    dtype: Any
+    cosines_first: bool = False
+    time_endpoint: bool = True
+
+    @nn.compact
+    def __call__(self, time: jax.Array, condition: Condition) -> Embedded:
+        features = time_embedding(time, self.time_features, self.time_endpoint).astype(self.dtype)
+        if self.cosines_first:
+            features = jnp.roll(features, self.time_features // 2, axis=1)
+        vector = dense("time_2", self.width, nn.swish(dense("time_1", self.width, features)))
+        if "labels" in condition:
+            table = nn.Embed(self.classes + 1, self.width, self.dtype, name="classes")
+            vector += table(condition["labels"])
+
+        sequences = []
+        for name in (name for name in ("text", "reference") if name in condition):
+            values = nn.LayerNorm(dtype=self.dtype, name=f"{name}_norm")(condition[name])
+            values = dense(name, self.width, values)
+            is_real = condition.get(f"{name}_mask", jnp.ones(values.shape[:2], bool))
+            vector += dense(f"{name}_mean", self.width, values.mean(1, where=is_real[..., None]))
+            sequences.append(Tokens(values, is_real))
+        if not sequences:
+            return Embedded(vector, None)
+        return Embedded(vector, jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), *sequences))

@@ -1,0 +1,52 @@
+"""Layers that several networks share. Parameters are float32, and each computes in its input's
+type."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from vdm.nets import kernels
+
+ZEROS = nn.initializers.zeros
+_LECUN = nn.initializers.lecun_normal()
+
+
+class Conv(nn.Module):
+    """3×3, padded with zeros."""
+
+    features: int
+    kernel_init: Any = _LECUN
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        kernel = self.param("kernel", self.kernel_init, (3, 3, x.shape[-1], self.features))
+        bias = self.param("bias", ZEROS, (self.features,))
+        return kernels.convolve(x, kernel.astype(x.dtype)) + bias.astype(x.dtype)
+
+
+class GroupNorm(nn.Module):
+    groups: int
+    swish: bool
+    epsilon: float = 1e-6
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        bias = self.param("bias", ZEROS, x.shape[-1:])
+        kernel = kernels.norm_and_swish if self.swish else kernels.normalise
+        return kernel(x, scale, bias, self.groups, self.epsilon)
+
+
+def dense(name: str, features: int, x: jax.Array, kernel_init: Any = _LECUN) -> jax.Array:
+    """A layer of the module that is being called."""
+    return nn.Dense(features, dtype=x.dtype, kernel_init=kernel_init, name=name)(x)
+
+
+def dropout(x: jax.Array, keys: jax.Array | None, rate: float) -> jax.Array:
+    """`keys` has one for each example, and is None outside training."""
+    return kernels.drop(x, keys, rate) if keys is not None and rate else x
+
+
+def keys_for(keys: jax.Array | None, block: int) -> jax.Array | None:
+    return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, block)

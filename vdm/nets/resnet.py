@@ -1,0 +1,69 @@
+"""The blocks of Ho et al. (2020), which the U-Net and the autoencoder are built of."""
+
+import dataclasses
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from vdm.nets.attention import Attention, Tokens
+from vdm.nets.layers import ZEROS, Conv, GroupNorm, dense, dropout
+
+
+@dataclasses.dataclass(frozen=True)
+class Norm:
+    """With `groups` 0 a group has four channels or more: one alone would erase the time."""
+
+    groups: int = 0
+    epsilon: float = 1e-6
+
+    def __call__(self, name: str, x: jax.Array, swish: bool = True) -> jax.Array:
+        channels = x.shape[-1]
+        fitting = (n for n in range(1, min(32, channels // 4) + 1) if channels % n == 0)
+        return GroupNorm(self.groups or max(fitting, default=1), swish, self.epsilon, name=name)(x)
+
+
+class ResBlock(nn.Module):
+    width: int
+    norm: Norm
+    dropout: float = 0.0
+
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, vector: jax.Array | None = None, keys: jax.Array | None = None
+    ) -> jax.Array:
+        h = Conv(self.width, name="conv1")(self.norm("norm1", x))
+        if vector is not None:
+            h += dense("time", self.width, nn.swish(vector))[:, None, None]
+        h = dropout(self.norm("norm2", h), keys, self.dropout)
+        h = Conv(self.width, ZEROS, name="conv2")(h)
+        return h + (x if x.shape[-1] == self.width else dense("shortcut", self.width, x))
+
+
+class PixelAttention(nn.Module):
+    """Among the pixels, and then from them to the condition's tokens."""
+
+    norm: Norm
+    head_width: int = 0
+    favor_features: int = 0
+
+    @nn.compact
+    def __call__(self, x: jax.Array, tokens: Tokens | None = None) -> jax.Array:
+        def pixels(name: str, x: jax.Array) -> jax.Array:
+            return self.norm(name, x, swish=False).reshape(len(x), -1, x.shape[-1])
+
+        h = pixels("norm", x)
+        among = Attention(self.head_width, self.favor_features, name="own")
+        x += among(h, Tokens(h)).reshape(x.shape)
+        if tokens is not None:
+            h = pixels("cross_norm", x)
+            x += Attention(self.head_width, name="cross")(h, tokens).reshape(x.shape)
+        return x
+
+
+def halve(name: str, x: jax.Array, padding: tuple[int, int] = (0, 1)) -> jax.Array:
+    return nn.Conv(x.shape[-1], (3, 3), 2, (padding, padding), dtype=x.dtype, name=name)(x)
+
+
+def double(name: str, x: jax.Array) -> jax.Array:
+    return Conv(x.shape[-1], name=name)(jnp.repeat(jnp.repeat(x, 2, axis=1), 2, axis=2))

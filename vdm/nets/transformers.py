@@ -1,0 +1,129 @@
+"""Diffusion transformers over patches: DiT and U-ViT."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from vdm.nets.attention import Attention, Tokens
+from vdm.nets.conditioning import Condition, Conditioning, Embedded
+from vdm.nets.features import from_patches, place_embedding, to_patches
+from vdm.nets.layers import ZEROS, Conv, dense, dropout, keys_for
+
+_TIME_FEATURES = 128
+
+
+class _Block(nn.Module):
+    """Attention and an MLP. A `vector` scales and shifts their inputs, and scales their outputs.
+
+    Each branch starts at zero, so a new block is the identity.
+    """
+
+    head_width: int
+    favor_features: int
+    dropout: float
+
+    @nn.compact
+    def __call__(
+        self, own: Tokens, vector: jax.Array | None, others: Tokens | None, keys: jax.Array | None
+    ) -> jax.Array:
+        x, width = own.values, own.values.shape[-1]
+        h, gate = _modulated("own", x, vector)
+        among = Attention(self.head_width, self.favor_features, name="own")
+        x += gate * among(h, own._replace(values=h))
+        if others is not None:
+            h, _ = _modulated("cross", x, None)
+            x += Attention(self.head_width, name="cross")(h, others)
+        h, gate = _modulated("mlp", x, vector)
+        h = dropout(nn.gelu(dense("mlp_in", 4 * width, h)), keys, self.dropout)
+        return x + gate * dense("mlp_out", width, h, ZEROS)
+
+
+def _modulated(name: str, x: jax.Array, vector: jax.Array | None) -> tuple[jax.Array, Any]:
+    """The normalised x, and a gate for the branch's output."""
+    if vector is None:
+        return nn.LayerNorm(dtype=x.dtype, name=f"{name}_norm")(x), 1
+    h = nn.LayerNorm(dtype=x.dtype, use_bias=False, use_scale=False)(x)
+    all_three = dense(f"{name}_modulation", 3 * x.shape[-1], nn.swish(vector), ZEROS)
+    shift, scale, gate = jnp.split(all_three[:, None], 3, axis=-1)
+    return h * (1 + scale) + shift, 1 + gate
+
+
+class _Transformer(nn.Module):
+    width: int
+    depth: int
+    patch_size: int
+    head_width: int = 0
+    favor_features: int = 0
+    classes: int = 0
+    dropout: float = 0.0
+    remat: bool = False
+    dtype: Any = jnp.float32
+
+    @property
+    def size_multiple(self) -> int:
+        return self.patch_size
+
+    @nn.nowrap
+    def _embedded(
+        self, z: jax.Array, time: jax.Array, condition: Condition
+    ) -> tuple[jax.Array, Embedded]:
+        patches = to_patches(z.astype(self.dtype), self.patch_size)
+        count, rows, columns, _ = patches.shape
+        x = dense("patches", self.width, patches.reshape(count, rows * columns, -1))
+        x += place_embedding(rows, columns, self.width).astype(self.dtype)
+        embed = Conditioning(
+            self.width, _TIME_FEATURES, self.classes, self.dtype, name="conditioning"
+        )
+        return x, embed(time, condition)
+
+    @nn.nowrap
+    def _block(self, i: int) -> Any:
+        block = nn.remat(_Block) if self.remat else _Block
+        return block(self.head_width, self.favor_features, self.dropout, name=f"block_{i}")
+
+    @nn.nowrap
+    def _image(self, x: jax.Array, like: jax.Array, **init: Any) -> jax.Array:
+        count, height, _, channels = like.shape
+        patches = dense("unpatch", channels * self.patch_size**2, x, **init)
+        rows = height // self.patch_size
+        return from_patches(patches.reshape(count, rows, -1, patches.shape[-1]), self.patch_size)
+
+
+class DiT(_Transformer):
+    """Peebles and Xie (2023), with cross-attention to a condition's tokens (Chen et al. 2024)."""
+
+    @nn.compact
+    def __call__(
+        self, z: jax.Array, time: jax.Array, condition: Condition, keys: jax.Array | None
+    ) -> jax.Array:
+        x, (vector, tokens) = self._embedded(z, time, condition)
+        for i in range(self.depth):
+            x = self._block(i)(Tokens(x), vector, tokens, keys_for(keys, i))
+        h, gate = _modulated("last", x, vector)
+        return self._image(gate * h, z, kernel_init=ZEROS).astype(z.dtype)
+
+
+class UViT(_Transformer):
+    """Bao et al. (2023): the time and the conditions are tokens, and long skips join the halves."""
+
+    @nn.compact
+    def __call__(
+        self, z: jax.Array, time: jax.Array, condition: Condition, keys: jax.Array | None
+    ) -> jax.Array:
+        patches, (vector, tokens) = self._embedded(z, time, condition)
+        x, is_real = jnp.concatenate([patches, vector[:, None]], axis=1), None
+        if tokens is not None and tokens.is_real is not None:
+            is_real = jnp.concatenate([jnp.ones(x.shape[:2], bool), tokens.is_real], axis=1)
+            x = jnp.concatenate([x, tokens.values], axis=1)
+
+        skips: list[jax.Array] = []
+        for i in range(self.depth):
+            if i >= self.depth - self.depth // 2:
+                x = dense(f"skip_{i}", self.width, jnp.concatenate([x, skips.pop()], axis=-1))
+            x = self._block(i)(Tokens(x, is_real), None, None, keys_for(keys, i))
+            if i < self.depth // 2:
+                skips.append(x)
+        h, _ = _modulated("last", x[:, : patches.shape[1]], None)
+        return Conv(z.shape[-1], ZEROS, name="conv_out")(self._image(h, z)).astype(z.dtype)

@@ -1,0 +1,196 @@
+"""diffusers' `UNet2DModel` and `AutoencoderKL`, as our config keys and parameters."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vdm.errors import UserError
+from vdm.pretrained.hub import Repository, Weights
+
+Config = Mapping[str, Any]
+Params = dict[tuple[str, ...], np.ndarray]
+
+# The only values that our networks can follow. They are diffusers' defaults.
+_FIXED = {
+    "act_fn": "silu",
+    "center_input_sample": False,
+    "time_embedding_type": "positional",
+    "time_embedding_dim": None,
+    "mid_block_type": "UNetMidBlock2D",
+    "mid_block_scale_factor": 1,
+    "downsample_type": "conv",
+    "upsample_type": "conv",
+    "resnet_time_scale_shift": "default",
+    "attn_norm_num_groups": None,
+    "class_embed_type": None,
+    "num_class_embeds": None,
+    "trained_betas": None,
+    "rescale_betas_zero_snr": False,
+}
+_RENAMED = (
+    (r"^(post_)?quant_conv", lambda m: "decoder.mix" if m[1] else "encoder.mix"),
+    (r"time_embedding\.linear_", "conditioning.time_"),
+    (r"(down|up)_blocks\.(\d+)\.resnets\.", r"\1_\2_"),
+    (r"(down|up)_blocks\.(\d+)\.attentions\.(\d+)", r"\1_\2_\3_attention"),
+    (r"down_blocks\.(\d+)\.downsamplers\.0\.conv", r"halve_\1"),
+    (r"up_blocks\.(\d+)\.upsamplers\.0\.conv", r"double_\1"),
+    (r"mid_block\.resnets\.", "middle_"),
+    (r"mid_block\.attentions\.0", "middle_0_attention"),
+    (r"\.(?:to_([qkv])|([qkv])(?:uery|ey|alue))\.", lambda m: f".own.{m[1] or m[2]}."),
+    (r"to_out\.0|proj_attn", "own.out"),
+    (r"group_norm", "norm"),
+    (r"time_emb_proj", "time"),
+    (r"conv_(shortcut|norm_out)", r"\1"),
+)
+
+
+class Imported(NamedTuple):
+    keys: dict[str, Any]  # by dotted name
+    read_params: Callable[[], Params]
+
+
+def find(repository: Repository) -> Imported | None:
+    """The model of a pipeline, or a model alone. None if it isn't diffusers'."""
+    for folder in ("", "unet/"):
+        if repository.find(f"{folder}config.json"):
+            config = repository.json(f"{folder}config.json")
+            break
+    else:
+        return None
+    if (kind := config.get("_class_name")) is None:
+        return None
+    if kind not in ("UNet2DModel", "AutoencoderKL"):
+        raise UserError(
+            f"{repository.name} is diffusers' {kind}. Only UNet2DModel and AutoencoderKL load."
+        )
+    is_unet = kind == "UNet2DModel"
+    keys = _shared_keys(config, repository.name)
+    keys |= _unet_keys(config, repository) if is_unet else _autoencoder_keys(config, repository)
+
+    def read_params() -> Params:
+        weights = repository.weights(f"{folder}diffusion_pytorch_model")
+        if not is_unet:
+            weights = _without_mixing(config) | weights
+        params = _converted(weights, len(config["block_out_channels"]))
+        return {("network", *path): x for path, x in params.items()}
+
+    return Imported(keys, read_params)
+
+
+def _require(is_supported: bool, name: str, what: str) -> None:
+    if not is_supported:
+        raise UserError(f"{name} can't be loaded, since it has {what}.")
+
+
+def _require_fixed(config: Config, name: str) -> None:
+    for key, value in _FIXED.items():
+        _require(config.get(key, value) == value, name, f"{key}={config.get(key)!r}")
+
+
+def _shared_keys(config: Config, name: str) -> dict[str, Any]:
+    _require_fixed(config, name)
+    widths, channels = config["block_out_channels"], config.get("in_channels", 3)
+    _require(all(width % widths[0] == 0 for width in widths), name, f"the widths {widths}")
+    _require(config.get("out_channels", 3) == channels, name, "other channels out than in")
+    _require(bool(config.get("sample_size")), name, "no sample_size")
+    height, width = np.broadcast_to(config["sample_size"], 2).tolist()
+    return {
+        "data.dataset": "cifar10" if "cifar10" in name else "files",
+        "data.image_size": height,
+        "data.image_width": width * (width != height),
+        "data.channels": channels,
+        "model.width": widths[0],
+        "model.multipliers": [width // widths[0] for width in widths],
+    }
+
+
+def _unet_keys(config: Config, repository: Repository) -> dict[str, Any]:
+    down, up = config["down_block_types"], config["up_block_types"]
+    is_plain = set(down) <= {"DownBlock2D", "AttnDownBlock2D"}
+    is_mirrored = [kind.replace("Up", "Down") for kind in reversed(up)] == down
+    _require(is_plain and is_mirrored, repository.name, f"the blocks {', '.join(down + up)}")
+    shift, padding = config.get("freq_shift", 0), config.get("downsample_padding", 1)
+    _require({shift, padding} <= {0, 1}, repository.name, "such a freq_shift or padding")
+    _require(bool(config.get("norm_num_groups", 32)), repository.name, "no norm_num_groups")
+    return _scheduler_keys(repository) | {
+        "task": "denoising",
+        "model.network": "unet",
+        "model.depth": config.get("layers_per_block", 2),
+        "model.attention_levels": [i for i, kind in enumerate(down) if kind.startswith("Attn")],
+        "model.head_width": config.get("attention_head_dim", 8) or 0,
+        "model.dropout": config.get("dropout", 0.0),
+        "model.network_args": {
+            "groups": config.get("norm_num_groups", 32),
+            "norm_epsilon": config.get("norm_eps", 1e-5),
+            "cosines_first": config.get("flip_sin_to_cos", True),
+            "time_endpoint": shift == 1,
+            "pads_both_sides": padding == 1,
+            "middle_attention": config.get("add_attention", True),
+        },
+    }
+
+
+def _scheduler_keys(repository: Repository) -> dict[str, Any]:
+    name, file = repository.name, "scheduler_config.json"
+    config = repository.json(file if repository.find(file) else f"scheduler/{file}")
+    _require_fixed(config, name)
+    course, steps = config.get("beta_schedule"), config.get("num_train_timesteps", 1000)
+    args = {"steps": steps}
+    _require(
+        course in ("linear", "scaled_linear", "squaredcos_cap_v2"),
+        name,
+        f"a {config.get('_class_name')} with beta_schedule={course!r}",
+    )
+    if course.endswith("linear"):
+        args |= {end: config[end] * steps / 1000 for end in ("beta_start", "beta_end")}
+        args["power"] = 1 if course == "linear" else 2
+    predictions = {"epsilon": "eps", "sample": "x", "v_prediction": "v"}
+    prediction = config.get("prediction_type", "epsilon")
+    _require(prediction in predictions, name, f"prediction_type={prediction!r}")
+    return {
+        "model.schedule": "linear" if course.endswith("linear") else "discrete_cosine",
+        "model.schedule_args": args,
+        "model.prediction": predictions[prediction],
+        "sample.sampler": "ddpm_large" if config.get("variance_type") == "fixed_large" else "ddpm",
+        "sample.threshold": "static" if config.get("clip_sample", True) else "none",
+    }
+
+
+def _autoencoder_keys(config: Config, repository: Repository) -> dict[str, Any]:
+    blocks = {*config["down_block_types"], *config["up_block_types"]}
+    is_plain = blocks == {"DownEncoderBlock2D", "UpDecoderBlock2D"}
+    _require(is_plain, repository.name, f"the blocks {', '.join(sorted(blocks))}")
+    return {
+        "task": "autoencoder",
+        "model.depth": config.get("layers_per_block", 1),
+        "model.latent_channels": config.get("latent_channels", 4),
+        "model.groups": config.get("norm_num_groups", 32),
+        "model.middle_attention": config.get("mid_block_add_attention", True),
+    }
+
+
+def _without_mixing(config: Config) -> Weights:
+    """Newer autoencoders have no 1×1 convolutions beside the latents. Ours are then identities."""
+    channels, weights = config.get("latent_channels", 4), {}
+    for name, size in (("quant_conv", 2 * channels), ("post_quant_conv", channels)):
+        if not config.get(f"use_{name}", True):
+            weights[f"{name}.weight"] = np.eye(size, dtype=np.float32)
+            weights[f"{name}.bias"] = np.zeros(size, np.float32)
+    return weights
+
+
+def _converted(weights: Weights, levels: int) -> Params:
+    params = {}
+    for name, x in weights.items():
+        # They count the way up from the bottom.
+        name = re.sub(r"(?<=up_blocks\.)\d+", lambda m: str(levels - 1 - int(m[0])), name)
+        for pattern, replacement in _RENAMED:
+            name = re.sub(pattern, replacement, name)  # type: ignore[call-overload]
+        *path, leaf = name.split(".")
+        if x.ndim > 1:
+            is_dense = x.shape[2:] in ((), (1, 1))
+            x, leaf = x.reshape(x.shape[:2]).T if is_dense else x.transpose(2, 3, 1, 0), "kernel"
+        params[*path, "scale" if leaf == "weight" else leaf] = np.ascontiguousarray(x)
+    return params

@@ -1,0 +1,74 @@
+"""PyTorch's layers, as functions of a flat dict of its weights."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from vdm.errors import UserError
+
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """The weights whose names begin with `prefix`. `scope / "name"` goes one level down."""
+
+    weights: Mapping[str, Any]
+    prefix: str = ""
+
+    def __truediv__(self, name: str) -> "Scope":
+        return Scope(self.weights, f"{self.prefix}{name}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.weights
+
+    def __getitem__(self, name: str) -> jax.Array:
+        if name not in self:
+            raise UserError(f"The encoder's weights lack {self.prefix}{name}.")
+        return self.weights[self.prefix + name]
+
+    def linear(self, name: str, x: jax.Array) -> jax.Array:
+        y = x @ self[f"{name}.weight"].T
+        return y + self[f"{name}.bias"] if f"{name}.bias" in self else y
+
+    def layer_norm(self, name: str, x: jax.Array, epsilon: float) -> jax.Array:
+        unit = jax.nn.standardize(x, variance=x.var(-1, keepdims=True), epsilon=epsilon)
+        return unit * self[f"{name}.weight"] + self[f"{name}.bias"]
+
+    def rms_norm(self, name: str, x: jax.Array, epsilon: float) -> jax.Array:
+        scale = jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)
+        return x * scale * self[f"{name}.weight"]
+
+    def attention(
+        self, names: tuple[str, ...], x: jax.Array, heads: int, **options: Any
+    ) -> jax.Array:
+        """`names` are those of the queries', keys' and values' layers."""
+        q, k, v = (self.linear(name, x).reshape(*x.shape[:2], heads, -1) for name in names)
+        return jax.nn.dot_product_attention(q, k, v, **options).reshape(*x.shape[:2], -1)
+
+
+def activation(name: str) -> Callable[[jax.Array], jax.Array]:
+    if name not in _ACTIVATIONS:
+        raise UserError(f"The encoder's activation, {name}, isn't supported.")
+    return _ACTIVATIONS[name]
+
+
+def compiled(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """In full float32, so that features are the same on every device."""
+
+    @jax.jit
+    def run(weights: Mapping[str, Any], *inputs: jax.Array) -> jax.Array:
+        with jax.default_matmul_precision("highest"):
+            return function(Scope(weights), *inputs)
+
+    return run

@@ -1,0 +1,98 @@
+"""A task's frozen parts, such as an autoencoder: each is another task's trained model.
+
+`model.NAME` is a checkpoint, or a recipe whose newest finished run in the workdir is meant.
+`model.NAME_args` holds that model's own `model` keys, so that a stored run needs it no more.
+"""
+
+import functools
+import json
+import shlex
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from vdm import storage
+from vdm.config.keys import Key, checked
+from vdm.config.loading import RECIPES, resolve
+from vdm.errors import UserError
+from vdm.logs import log
+from vdm.restoring.checkpoint import Checkpoint
+from vdm.restoring.locating import find_checkpoint
+from vdm.runs import finding
+from vdm.runs.checkpoints import arrays_of, filled
+from vdm.storage import Place
+from vdm.tasks.task import Task, Tree, Variables
+from vdm.training import hosts
+
+
+def describe(config: ConfigDict, task: type[Task], workdir: Place | None = None) -> None:
+    """Fills in each part's architecture. A recipe that has no run yet gives its own."""
+    model = config.get("model")
+    for part in task.frozen_parts:
+        name = model[part]
+        if name and not _is_recipe(name) and "://" not in name:
+            model[part] = name = str(storage.place(name))
+        if name and not model[f"{part}_args"]:
+            text = hosts.from_leader(functools.partial(_architecture, part, name, workdir))
+            model[f"{part}_args"] = checked(f"model.{part}_args", Key({}, ""), json.loads(text))
+
+
+def load(config: ConfigDict, task: Task, blank: Tree, workdir: Place) -> Tree:
+    """`blank`, which is a new model's `frozen`, with each part's weights."""
+    frozen = blank
+    for part in (part for part in task.frozen_parts if config.model[part]):
+        name, expected = config.model[part], config.model[f"{part}_args"].to_dict()
+        found = _find(part, name, workdir)
+        if found is None:
+            command = shlex.join(["python", "main.py", f"--config={name}", f"--workdir={workdir}"])
+            if config.data.path:
+                command += " " + shlex.quote(f"--config.data.path={config.data.path}")
+            raise UserError(
+                f"model.{part} is the recipe {name}, which has no finished run in {workdir}. "
+                f"Train it first:\n  {command}"
+            )
+        actual = _of_task(part, name, found.config)
+        if odd := [
+            key for key in expected if json.dumps(expected[key]) != json.dumps(actual.get(key))
+        ]:
+            raise UserError(
+                f"{found.location} has model.{odd[0]}={actual.get(odd[0])}, but model.{part}_args "
+                f"has {expected[odd[0]]}. Name that run in model.{part}, and leave those empty."
+            )
+        shapes = Variables(blank[part])
+        stored, _ = found.model(found.only_weights or "ema")
+        params = {path: x for path, x in stored.items() if path[0] == "params"}
+        weights = filled(shapes, found.matching(params, arrays_of(shapes), strict=True)).params
+        frozen = {**frozen, part: weights}
+        log.info(f"The {part} is copied from {found.location}")
+    return frozen
+
+
+def _architecture(part: str, name: str, workdir: Place | None) -> str:
+    found = _find(part, name, workdir)
+    return json.dumps(_of_task(part, name, found.config if found else resolve(name).to_dict()))
+
+
+def _is_recipe(name: str) -> bool:
+    return name in (file.stem for file in RECIPES.glob("*.py"))
+
+
+def _find(part: str, name: str, workdir: Place | None) -> Checkpoint | None:
+    if not _is_recipe(name):
+        try:
+            return find_checkpoint(name)
+        except UserError as error:
+            raise UserError(f"model.{part} names no recipe and no checkpoint. {error}") from error
+    finished = [
+        run
+        for run in (finding.runs_in(workdir) if workdir else ())
+        if name in (run.run_dir.name, run.run_dir.parent.name)
+        and run.newest_step() == run.config["training"]["num_steps_train"] > 0
+    ]
+    return find_checkpoint(max(finished, key=lambda run: run.started).run_dir) if finished else None
+
+
+def _of_task(part: str, name: str, config: Any) -> dict[str, Any]:
+    if (task := config["task"] if config else "variational") != part:
+        raise UserError(f"model.{part} is {name}, whose task is {task} and not {part}.")
+    return dict(config["model"])

@@ -1,0 +1,307 @@
+"""Classes, text and images as conditions: their keys, their encoders, and their absence."""
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+from vdm.config.keys import Key, checked
+from vdm.data import derived, pictures
+from vdm.data.columns import TEXT, Lazy
+from vdm.data.dataset import Field, Split
+from vdm.data.labelling import NO_LABEL
+from vdm.data.source import Source
+from vdm.diffusion import noise
+from vdm.errors import UserError
+from vdm.images import to_picture
+from vdm.logs import log
+from vdm.pretrained.dinov2 import ImageEncoder
+from vdm.pretrained.hub import Repository
+from vdm.pretrained.text import TextEncoder
+from vdm.tasks.brief import Brief
+from vdm.tasks.task import Batch, Tree
+
+_Setting = functools.partial(Key, changes_weights=False)
+_FIELDS = {"class": "labels", "text": "text", "image": "reference"}
+_STORED = np.dtype(np.float16)  # of embeddings
+_TEXTS_CHECKED_AT_ONCE = 4096
+
+KEYS = {
+    "model.conditions": Key((), "Any of `class`, `text` and `image`.", items=str),
+    "model.condition_drop": Key(
+        0.12, "How often training leaves each condition out, for guidance.", at_least=0, below=1
+    ),
+    "model.classes": Key(0, "The number of classes.", at_least=0),
+    "model.text_encoder": Key(
+        "sentence-transformers/all-MiniLM-L6-v2", "A T5, BERT or CLIP: a hub's id, or a folder."
+    ),
+    "model.text_length": Key(32, "The most tokens of a prompt.", at_least=3),
+    "model.text_width": Key(
+        0, "That encoder's width. 0 reads it from the encoder.", at_least=0, is_filled=True
+    ),
+    "model.image_encoder": Key("facebook/dinov2-small", "A DINOv2: a hub's id, or a folder."),
+    "model.image_encoder_size": Key(224, "The size at which it sees an image.", at_least=1),
+    "model.image_tokens": Key(
+        (), "The number and width of its tokens. Empty reads them.", items=int, is_filled=True
+    ),
+    "sample.label": _Setting((), "Classes, taken in turn. By default all.", items=int),
+    "sample.prompt": _Setting("", "The text that samples follow."),
+    "sample.prompt_file": _Setting("", "UTF-8 text with a prompt on each line.", is_path=True),
+    "sample.reference": _Setting("", "A picture or a folder to condition on.", is_path=True),
+    "sample.guidance": _Setting(
+        1.0, "without + guidance·(with − without). 1 is plain conditional sampling.", at_least=0
+    ),
+    "sample.guidance_interval": _Setting(
+        (0.0, 1.0), "The times between which it applies.", at_least=0, at_most=1
+    ),
+}
+
+
+class Conditions:
+    """A condition is a dict with any of `labels`, `text` and `reference`. Padding in `text` is all
+    zeros, which is how `for_network` knows it."""
+
+    def __init__(self, config: ConfigDict, source: Source) -> None:
+        """Fills in the encoders' sizes, so that the stored config has them."""
+        self._config, self._source = config, source
+        self._model = model = config.model
+        _check(model, config.sample)
+        self._fields = [field for kind, field in _FIELDS.items() if kind in model.conditions]
+        for key in ("text_encoder", "image_encoder"):
+            if model[key] and Path(model[key]).expanduser().is_dir():
+                model[key] = str(Path(model[key]).expanduser().absolute())
+        if "text" in self._fields and not model.text_width:
+            model.text_width = self._text_encoder.width
+        if "reference" in self._fields and not model.image_tokens:
+            model.image_tokens = self._image_encoder.shape
+        self._require_wishes_fit(self._configured_wishes())
+
+    def raw_spec(self) -> dict[str, Field]:
+        wanted = {
+            "labels": ("labels", Field((), np.dtype(np.int32))),
+            "text": ("captions", Field((), TEXT)),
+        }
+        return dict(wanted[field] for field in self._fields if field in wanted)
+
+    def spec(self) -> dict[str, jax.ShapeDtypeStruct]:
+        model = self._model
+        every = {
+            "labels": jax.ShapeDtypeStruct((), np.int32),
+            "text": jax.ShapeDtypeStruct((model.text_length, model.text_width), _STORED),
+            "reference": jax.ShapeDtypeStruct(model.image_tokens, _STORED),
+        }
+        return {field: every[field] for field in self._fields}
+
+    def blank_stats(self) -> Tree:
+        shapes = {name: spec.shape for name, spec in self.spec().items() if name != "labels"}
+        return {f"empty_{name}": jnp.zeros(shape) for name, shape in shapes.items()}
+
+    def fitted_stats(self, train: Split) -> Tree:
+        self._require_labels_fit(train)
+        return {name: self._of_nothing(name) for name in self.blank_stats()}
+
+    def absent(self, stats: Tree, count: int) -> dict[str, jax.Array]:
+        """No class, the empty prompt, and an image of zero tokens."""
+        nothing = {"labels": self._model.classes, "text": stats.get("empty_text"), "reference": 0.0}
+        return {
+            name: jnp.broadcast_to(nothing[name], (count, *spec.shape))
+            for name, spec in self.spec().items()
+        }
+
+    def of_batch(self, stats: Tree, batch: Batch, keys: jax.Array | None) -> dict[str, jax.Array]:
+        """With `keys`, each condition of each example is left out at random."""
+        condition = {}
+        for name, absent in self.absent(stats, len(next(iter(batch.values())))).items():
+            is_left_out = batch[name] == NO_LABEL if name == "labels" else jnp.zeros(1, bool)
+            if keys is not None:
+                own = noise.fold_in(keys, list(_FIELDS.values()).index(name))
+                is_left_out |= jax.vmap(jax.random.uniform)(own) < self._model.condition_drop
+            is_left_out = is_left_out.reshape(-1, *[1] * (absent.ndim - 1))
+            condition[name] = jnp.where(is_left_out, absent, batch[name].astype(absent.dtype))
+        return condition
+
+    def for_network(self, condition: Batch) -> dict[str, jax.Array]:
+        found = {
+            name: x.astype(jnp.int32 if name == "labels" else jnp.float32)
+            for name, x in condition.items()
+        }
+        return found | ({"text_mask": (found["text"] != 0).any(-1)} if "text" in found else {})
+
+    def encoded(self, stats: Tree, split: Split) -> dict[str, Lazy]:
+        """The columns that the encoders add to a split."""
+        self._require_labels_fit(split)
+        columns, spec = {}, self.spec()
+        cached = functools.partial(derived.cached, self._config.data, split)
+        if "text" in spec:
+            self._require_same_encoder(stats, "text")
+            captions = split.column("captions")
+            made_by = (self._text_encoder.repository.digest, self._read_through(captions))
+            columns["text"] = cached(
+                "captions", spec["text"], made_by, lambda rows: self._embed(captions[rows])
+            )
+        if "reference" in spec:
+            self._require_same_encoder(stats, "reference")
+            images, made_by = split.column("images"), self._image_encoder.repository.digest
+            columns["reference"] = cached(
+                "images", spec["reference"], made_by, lambda rows: self._look_at(images[rows])
+            )
+        return columns
+
+    def brief(self, stats: Tree | None, examples: Split | None, wishes: dict[str, Any]) -> Brief:
+        """From `wishes`, or else from the config, or else from `examples`."""
+        wishes = self._configured_wishes() | wishes
+        self._require_wishes_fit(wishes)
+        makers = {"labels": self._labels, "text": self._prompts, "reference": self._references}
+        brief = Brief()
+        for field in self._fields:
+            brief |= makers[field](wishes, examples)
+            if field not in brief.fields:
+                key = "sample.prompt" if field == "text" else "sample.reference"
+                log.warning(f"{key} isn't set, so samples are drawn without that condition.")
+            elif stats is not None and field != "labels":
+                self._require_same_encoder(stats, field)
+        return brief
+
+    def _configured_wishes(self) -> dict[str, Any]:
+        sample = self._config.sample
+        prompts = Path(sample.prompt_file) if sample.prompt_file else sample.prompt
+        wishes = {"label": sample.label, "prompt": prompts, "reference": sample.reference}
+        return {name: wish for name, wish in wishes.items() if wish}
+
+    def _require_wishes_fit(self, wishes: dict[str, Any]) -> None:
+        for wish, kind in {"label": "class", "prompt": "text", "reference": "image"}.items():
+            if wish in wishes and kind not in self._model.conditions:
+                raise UserError(f"sample.{wish} is set, but model.conditions has no {kind}.")
+        if "label" in wishes:
+            in_range = Key((), "", items=int, at_least=0, below=self._model.classes)
+            checked("sample.label", in_range, np.ravel(wishes["label"]).tolist() or None)
+
+    def _labels(self, wishes: dict[str, Any], examples: Split | None) -> Brief:
+        classes = self._model.classes
+        usual = np.arange(classes) if examples is None else examples.column("labels")[:]
+        labels = np.ravel(wishes.get("label", usual)).astype(np.int32)
+        fields = {"labels": np.where(labels == NO_LABEL, classes, labels).astype(np.int32)}
+        return Brief(fields, {"label": labels.tolist()})
+
+    def _prompts(self, wishes: dict[str, Any], examples: Split | None) -> Brief:
+        if "prompt" in wishes:
+            prompts = _texts(wishes["prompt"])
+            self._warn_of_length(self._text_encoder.too_long(list(prompts)), "prompts")
+        elif examples is not None:
+            prompts = examples.column("captions")[:]
+        else:
+            return Brief()
+        embedded = Lazy(lambda rows: self._embed(prompts[rows]), np.arange(len(prompts)))
+        return Brief({"text": embedded}, {"prompt": prompts})
+
+    def _references(self, wishes: dict[str, Any], examples: Split | None) -> Brief:
+        notes = {}
+        if "reference" in wishes:
+            shape, levels = self._source.image_shape, self._source.levels
+            names, images = pictures.read(wishes["reference"], shape, levels, "sample.reference")
+            notes["reference"] = names
+        elif examples is not None:
+            images = examples.column("images")
+        else:
+            return Brief()
+        seen = Lazy(lambda rows: self._look_at(images[rows]), np.arange(len(images)))
+        return Brief({"reference": seen}, notes)
+
+    def _embed(self, texts: Any) -> np.ndarray:
+        return self._text_encoder(list(map(str, texts))).tokens.astype(_STORED)
+
+    def _look_at(self, images: np.ndarray) -> np.ndarray:
+        return self._image_encoder(to_picture(images, self._source.levels)).astype(_STORED)
+
+    def _of_nothing(self, stat: str) -> np.ndarray:
+        """What an encoder makes of the empty prompt, or of a black picture."""
+        field, black = stat.removeprefix("empty_"), np.zeros((1, *self._source.image_shape))
+        found = (self._embed([""]) if field == "text" else self._look_at(black))[0]
+        if found.shape != (wanted := self.spec()[field].shape):
+            key = "model.text_width" if field == "text" else "model.image_tokens"
+            raise UserError(f"The encoder gives {found.shape}, but {key} makes that {wanted}.")
+        return found.astype(np.float32)
+
+    def _require_same_encoder(self, stats: Tree, field: str) -> None:
+        """An encoder isn't stored with the model, and a name may come to mean other weights."""
+        before, now = np.asarray(stats[f"empty_{field}"]), self._of_nothing(f"empty_{field}")
+        if not np.linalg.norm(before - now) <= 0.01 * np.linalg.norm(now):
+            key = "text_encoder" if field == "text" else "image_encoder"
+            raise UserError(
+                f"model.{key} is {self._model[key]}, which isn't the encoder that these weights "
+                "were trained with. Name that one."
+            )
+
+    def _require_labels_fit(self, split: Split) -> None:
+        if "labels" in self._fields:
+            labels, classes = split.column("labels")[:], self._model.classes
+            if labels.min() < NO_LABEL or labels.max() >= classes:
+                raise UserError(
+                    f"The data has labels from {labels.min()} to {labels.max()}, but model.classes "
+                    f"is {classes}, which allows 0 to {classes - 1}. Set it to {labels.max() + 1}."
+                )
+
+    def _read_through(self, captions: Lazy) -> str:
+        """Warns of those that are too long, and gives a hash of all."""
+        digest, too_long = hashlib.sha256(), []
+        for start in range(0, len(captions), _TEXTS_CHECKED_AT_ONCE):
+            some = list(map(str, captions[start : start + _TEXTS_CHECKED_AT_ONCE]))
+            digest.update(ascii(some).encode())
+            too_long += self._text_encoder.too_long(some)
+        self._warn_of_length(too_long, "captions")
+        return digest.hexdigest()
+
+    def _warn_of_length(self, texts: Sequence[str], what: str) -> None:
+        if texts:
+            log.warning(
+                f"{len(texts):,} of the {what} have more than the {self._model.text_length} tokens "
+                f"of model.text_length, and lose their ends. The first is {texts[0][:200]!r}."
+            )
+
+    @functools.cached_property
+    def _text_encoder(self) -> TextEncoder:
+        repository = Repository(self._model.text_encoder, "model.text_encoder")
+        return TextEncoder(repository, self._model.text_length)
+
+    @functools.cached_property
+    def _image_encoder(self) -> ImageEncoder:
+        repository = Repository(self._model.image_encoder, "model.image_encoder")
+        return ImageEncoder(repository, self._model.image_encoder_size)
+
+
+def _check(model: ConfigDict, sample: ConfigDict) -> None:
+    for kind in model.conditions:
+        checked("model.conditions", Key("", "", choices=tuple(_FIELDS)), kind)
+    if "class" in model.conditions and not model.classes:
+        raise UserError("model.conditions has class, so set model.classes to their number.")
+    if sample.prompt and sample.prompt_file:
+        raise UserError("Set sample.prompt or sample.prompt_file, but not both.")
+    if sample.guidance != 1 and not (model.conditions and model.condition_drop):
+        lack = "model.condition_drop is 0" if model.conditions else "model.conditions is empty"
+        raise UserError(
+            f"sample.guidance is {sample.guidance:g}, which needs a model trained both with "
+            f"a condition and without. Here {lack}. Set sample.guidance to 1."
+        )
+    interval = sample.guidance_interval
+    if len(interval) != 2 or interval[0] > interval[1]:
+        raise UserError(f"sample.guidance_interval must be two rising times, not {interval}.")
+
+
+def _texts(prompts: Any) -> np.ndarray:
+    """Of one prompt, several, or a file's lines that aren't blank."""
+    if isinstance(prompts, Path):
+        try:
+            lines = prompts.read_text("utf-8-sig").split("\n")
+        except (OSError, UnicodeDecodeError) as error:
+            raise UserError(f"Can't read sample.prompt_file as UTF-8 text: {error}.") from error
+        prompts = [line for line in lines if line.strip()]
+    texts = [prompts] if isinstance(prompts, str) else list(prompts)
+    if not texts:
+        raise UserError("There is no prompt: the file or the list is empty.")
+    return np.array(texts, TEXT)

@@ -1,0 +1,109 @@
+"""The denoising task's config keys, and what they must mean together. The defaults are DDPM's."""
+
+from functools import partial
+
+from ml_collections import ConfigDict
+
+from vdm.config.keys import Key
+from vdm.diffusion.objectives import ERRORS, OBJECTIVES
+from vdm.diffusion.predictions import PREDICTIONS
+from vdm.errors import UserError
+from vdm.tasks import conditions, solver
+
+_Setting = partial(Key, changes_weights=False)
+
+KEYS = {
+    "model.schedule": Key(
+        "linear", "[A schedule](diffusion.md#schedules), or your own.", is_part=True
+    ),
+    "model.schedule_args": Key({}, "Its arguments."),
+    "model.shift": Key(
+        1.0, "Multiplies σ/α: the images' size over the one that the schedule suits.", above=0
+    ),
+    "model.prediction": Key("eps", "What the network predicts.", choices=PREDICTIONS),
+    "model.sigma_data": Key(
+        0.0, "The data's deviation, for `edm`. 0 is 0.5 for pixels and 1 for latents.", at_least=0
+    ),
+    "model.objective": Key(
+        "simple",
+        "[The weight and density of times](diffusion.md#objectives).",
+        choices=tuple(OBJECTIVES),
+    ),
+    "model.objective_args": Key({}, "Its arguments."),
+    "model.error": Key("squared", "Of the network's output.", choices=tuple(ERRORS)),
+    "model.huber_delta": Key(1.0, "Where `huber` turns from squared to linear.", above=0),
+    "model.network": Key("unet", "`unet`, `dit`, `uvit`, or your own.", is_part=True),
+    "model.network_args": Key({}, "Further arguments for the network."),
+    "model.width": Key(128, "Channels of a transformer, or of `unet`'s first level.", at_least=4),
+    "model.depth": Key(2, "A transformer's blocks, or `unet`'s at each level.", at_least=0),
+    "model.multipliers": Key(
+        (1, 2, 2, 2),
+        "Each of `unet`'s levels' width, over `model.width`. Each halves the size.",
+        items=int,
+        at_least=1,
+    ),
+    "model.attention_levels": Key(
+        (1,), "Its levels with attention, from 0. The middle always has it.", items=int, at_least=0
+    ),
+    "model.patch_size": Key(2, "The side of a transformer's patches.", at_least=1),
+    "model.head_width": Key(0, "Channels of a head of attention. 0 is one head.", at_least=0),
+    "model.favor_features": Key(
+        0, "Random features of FAVOR+, for self-attention in linear time. 0 is exact.", at_least=0
+    ),
+    "model.dropout": Key(0.1, "The dropout rate.", at_least=0, below=1),
+    "model.autoencoder": Key(
+        "", "[For latent diffusion](latents.md): a checkpoint, or the name of a recipe."
+    ),
+    "model.autoencoder_args": Key({}, "Its architecture. Empty reads it.", is_filled=True),
+    "model.cache_latents": Key(
+        True, "Encode the data once. Augmented or streamed data is always encoded in the step."
+    ),
+    **conditions.KEYS,
+    **solver.keys("ddpm"),
+    "sample.threshold": _Setting(
+        "none", "How x̂ is kept within the pixels' range.", choices=("none", "static", "dynamic")
+    ),
+    "sample.threshold_percentile": _Setting(99.5, "That of `dynamic`.", above=0, at_most=100),
+    "sample.image_size": _Setting(0, "The samples' height and width. 0 is training's.", at_least=0),
+    "sample.image_width": _Setting(0, "Their width, if it differs.", at_least=0),
+    "sample.image": _Setting("", "A picture or a folder to start from: `--input`.", is_path=True),
+    "sample.strength": _Setting(1.0, "The time that it is noised to.", above=0, at_most=1),
+    "sample.mask": _Setting(
+        "", "A picture or a folder. Only its white parts are drawn.", is_path=True
+    ),
+    "sample.keep_steps": _Setting(
+        0, "Steps on the way that `--mode=sample` also saves.", at_least=0
+    ),
+}
+
+
+def check(config: ConfigDict) -> None:
+    model = config.model
+    if model.autoencoder and config.sample.threshold != "none":
+        raise UserError("sample.threshold is for pixels. Latents have no range, so set it to none.")
+    if model.network == "unet":
+        _check_unet(model)
+    elif model.network in ("dit", "uvit"):
+        _require_widths(model, [model.width], multiple=4)
+
+
+def _check_unet(model: ConfigDict) -> None:
+    levels = len(model.multipliers)
+    if not levels or max(model.attention_levels, default=0) >= levels:
+        raise UserError(
+            f"model.multipliers has {levels} levels. It needs one or more, and each of "
+            f"model.attention_levels {model.attention_levels}, which count from 0."
+        )
+    widths = [model.width * model.multipliers[level] for level in (*model.attention_levels, -1)]
+    _require_widths(model, widths, multiple=2)
+
+
+def _require_widths(model: ConfigDict, attending: list[int], multiple: int) -> None:
+    if model.width % multiple:
+        raise UserError(f"model.width must be a multiple of {multiple}, not {model.width}.")
+    for width in attending:
+        if width % min(model.head_width or width, width):
+            raise UserError(
+                f"model.head_width is {model.head_width}, which doesn't divide the {width} "
+                "channels of a layer with attention."
+            )

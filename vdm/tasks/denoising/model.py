@@ -1,0 +1,98 @@
+"""The parts that a config names, put together as a denoiser."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from vdm import plugins
+from vdm.config.keys import Key, checked
+from vdm.data.source import Source
+from vdm.diffusion.predictions import Network, Parametrisation
+from vdm.diffusion.processes import PROCESSES, Custom, Process
+from vdm.diffusion.schedules import Denoiser
+from vdm.errors import UserError
+from vdm.nets.pyramid import PyramidUNet
+from vdm.nets.transformers import DiT, UViT
+from vdm.tasks import modules
+from vdm.tasks.conditions import Conditions
+from vdm.tasks.denoising.spaces import Latents, Pixels
+from vdm.tasks.task import Batch, Context, Variables
+
+_NETWORKS = {"unet": PyramidUNet, "dit": DiT, "uvit": UViT}
+_SETTINGS = (
+    *("width", "depth", "multipliers", "attention_levels", "patch_size"),
+    *("head_width", "favor_features", "classes", "dropout"),
+)
+
+
+class Model:
+    def __init__(self, config: ConfigDict, source: Source) -> None:
+        self._model = model = config.model
+        self.space = Latents(config, source) if model.autoencoder else Pixels(source)
+        self.conditions = Conditions(config, source)
+        self.schedule = _build_schedule(model)
+        self.parametrisation = Parametrisation(
+            model.prediction, self.schedule, model.sigma_data or self.space.deviation
+        )
+        network = self._build(remat=False, dtype=jnp.float32)
+        # Of an image's height and width.
+        self.size_multiple = self.space.factor * getattr(network, "size_multiple", 1)
+
+    def init(self, key: jax.Array, image_shape: tuple[int, ...]) -> Variables:
+        blank = self.space.blank()
+        stats = blank.stats | self.conditions.blank_stats()
+        condition = self.conditions.for_network(self.conditions.absent(stats, 1))
+        z = jnp.zeros((1, *self.space.shape(image_shape)))
+        network = self._build(remat=False, dtype=jnp.float32)
+        inputs = (z, jnp.zeros(1), condition, None)
+        params = modules.initial_params(self._model.network, network, key, *inputs)
+        return Variables({"network": params} if params else {}, blank.frozen, stats)
+
+    def network(
+        self, variables: Variables, condition: Batch, training: Context | None = None
+    ) -> Network:
+        """`training` has the keys for dropout."""
+        module = self._build(
+            *(training.remat, training.dtype) if training else (False, jnp.float32)
+        )
+        own, keys = {"params": variables.params.get("network", {})}, training and training.keys
+
+        def call(z: jax.Array, time: jax.Array) -> jax.Array:
+            output = module.apply(own, z, time, self.conditions.for_network(condition), keys)
+            if output.shape != z.shape:
+                raise UserError(f"The network returned shape {output.shape} for z of {z.shape}.")
+            return output.astype(z.dtype)
+
+        return call
+
+    def denoiser(self, variables: Variables, condition: Batch) -> Denoiser:
+        return self.parametrisation.denoiser(self.network(variables, condition))
+
+    def _build(self, remat: bool, dtype: Any) -> Any:
+        settings = {name: self._model[name] for name in _SETTINGS}
+        return modules.build(
+            self._model, "network", "network_args", _NETWORKS, **settings, remat=remat, dtype=dtype
+        )
+
+
+def _build_schedule(model: ConfigDict) -> Process:
+    part = plugins.find("model.schedule", model.schedule, PROCESSES)
+    args, bind = (
+        model.schedule_args.to_dict(),
+        functools.partial(plugins.bind, part, "model.schedule_args"),
+    )
+    if model.schedule not in PROCESSES:
+        return Custom(function=bind(args), shift=model.shift)
+    bind(args)
+    limits = {"steps": Key(1, "", at_least=1), "mean": Key(0.0, "")}
+    args = {
+        name: checked(f"model.schedule_args.{name}", limits.get(name, Key(0.0, "", at_least=0)), x)
+        for name, x in args.items()
+    }
+    try:
+        return bind(args, shift=model.shift)()
+    except (ArithmeticError, ValueError) as error:
+        raise UserError(f"model.schedule_args gives no valid schedule: {error}") from error

@@ -1,0 +1,121 @@
+"""From noise, or from a picture, to samples: as the `sample` keys ask."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+from vdm.data import pictures
+from vdm.data.source import Source
+from vdm.diffusion import noise, steering
+from vdm.diffusion.predictions import spread
+from vdm.diffusion.schedules import Denoiser
+from vdm.errors import UserError
+from vdm.nets.features import to_patches
+from vdm.tasks.autoencoder import require_multiple
+from vdm.tasks.brief import Brief
+from vdm.tasks.denoising.model import Model
+from vdm.tasks.solver import Solver
+from vdm.tasks.task import Batch, Variables
+
+_PRIOR, _SAMPLER = range(2)
+_MASK_LEVELS = 256
+
+
+class Sampling:
+    def __init__(self, sample: ConfigDict, source: Source, model: Model) -> None:
+        self._sample, self._source, self._model = sample, source, model
+        self._solver = Solver(sample)
+        height, width, channels = source.image_shape
+        width = sample.image_width or sample.image_size or width
+        self._shape = (sample.image_size or height, width, channels)
+        require_multiple(self._shape, model.size_multiple, "sample.image_size")
+        self._require_steps(sample.steps)
+
+    def brief(self, wishes: dict[str, Any]) -> Brief:
+        """The pictures to start from, and their masks."""
+        sample, brief = self._sample, Brief()
+        kinds = {
+            "image": (self._shape, self._source.levels),
+            "mask": ((*self._shape[:2], 1), _MASK_LEVELS),
+        }
+        for name, (shape, levels) in kinds.items():
+            if (given := wishes.get(name, sample[name] or None)) is not None:
+                is_boolean = isinstance(given, np.ndarray) and given.dtype == bool
+                given = given * (levels - 1) if is_boolean else given
+                found = pictures.read(given, shape, levels, f"sample.{name}")
+                brief |= Brief({name: found.images}, {name: found.names})
+        images, masks = (len(brief.fields.get(name, ())) for name in kinds)
+        if bool(images) != bool(masks or sample.strength < 1):
+            raise UserError(
+                "A picture to start from (--input, or sample.image) goes with a sample.strength "
+                "below 1, or with a sample.mask. Give both, or neither."
+            )
+        if masks not in (0, 1, images):
+            raise UserError(f"sample.mask has {masks} masks for {images} pictures.")
+        return brief
+
+    def __call__(
+        self, variables: Variables, keys: jax.Array, steps: int, asked: Batch, kept: int = 0
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """The samples, and with `kept` a picture of that many steps of each: z above x̂."""
+        space, schedule = self._model.space, self._model.schedule
+        times = jax.lax.optimization_barrier(self._times(steps))
+        denoiser, start = self._denoiser(variables, asked, len(keys)), schedule(times[0])
+        z = start.sigma * noise.normal(noise.fold_in(keys, _PRIOR), space.shape(self._shape))
+        if "image" in asked:
+            known = space.encode(variables, asked["image"])
+            if "mask" in asked:
+                is_white = asked["mask"] >= _MASK_LEVELS // 2
+                is_open = to_patches(is_white, space.factor).any(axis=-1, keepdims=True)
+                denoiser = steering.inpainting(denoiser, schedule, known, is_open)
+                known = jnp.where(is_open & (self._sample.strength == 1), 0, known)
+            z += start.alpha * known
+        if kept:
+            shown = times[np.unique(np.linspace(0, len(times) - 2, kept).round().astype(int))]
+            frames = jax.new_ref(jnp.zeros((len(shown), 2, *z.shape)))
+            denoiser = steering.recording(denoiser, shown, frames)
+
+        x = self._solver.run(denoiser, schedule, times, z, noise.fold_in(keys, _SAMPLER))
+        samples = space.decode(variables, x)
+        if "mask" in asked:  # an autoencoder would blur what is known
+            samples = jnp.where(is_white, samples, asked["image"])
+        return samples, self._strips(variables, frames[...], shown) if kept else None
+
+    def _times(self, steps: int) -> jax.Array:
+        """A strength below 1 takes that share of the steps."""
+        self._require_steps(steps)
+        schedule, start = self._model.schedule, self._sample.strength
+        if schedule.steps:
+            start = math.ceil(round(start * schedule.steps, 6)) / schedule.steps
+        return self._solver.times(schedule, math.ceil(round(steps * start, 6)), start)
+
+    def _require_steps(self, steps: int) -> None:
+        if 0 < (most := self._model.schedule.steps) < steps:
+            raise UserError(f"sample.steps is {steps}, but the schedule has only {most}.")
+
+    def _denoiser(self, variables: Variables, asked: Batch, count: int) -> Denoiser:
+        model, sample = self._model, self._sample
+        absent = model.conditions.absent(variables.stats, count)
+        condition = {name: asked.get(name, nothing) for name, nothing in absent.items()}
+        denoiser = model.denoiser(variables, condition)
+        if absent.keys() & asked.keys():
+            without = model.denoiser(variables, absent)
+            denoiser = steering.guided(denoiser, without, sample.guidance, sample.guidance_interval)
+        if sample.threshold == "static":
+            return steering.clipped(denoiser, model.schedule)
+        if sample.threshold == "dynamic":
+            return steering.thresholded(denoiser, model.schedule, sample.threshold_percentile)
+        return denoiser
+
+    def _strips(self, variables: Variables, frames: jax.Array, times: jax.Array) -> jax.Array:
+        alpha, sigma, _ = self._model.schedule(times).against(frames[:, 0])
+        frames = frames.at[:, 0].divide(spread(alpha, sigma))
+        flat = frames.reshape(-1, *frames.shape[2:])
+        cells = jax.lax.map(lambda x: self._model.space.decode(variables, x), flat)
+        _, count, height, width, channels = cells.shape
+        cells = cells.reshape(len(times), 2, count, height, width, channels)
+        return cells.transpose(2, 1, 3, 0, 4, 5).reshape(count, 2 * height, -1, channels)

@@ -1,0 +1,135 @@
+"""The weighted denoising loss as a task."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+from vdm import images, plugins
+from vdm.config.keys import Key, checked
+from vdm.data.dataset import Split
+from vdm.data.source import Columns, Source
+from vdm.diffusion import noise
+from vdm.diffusion.objectives import ERRORS, OBJECTIVES
+from vdm.diffusion.schedules import time_of
+from vdm.errors import UserError
+from vdm.tasks import pixels
+from vdm.tasks.autoencoder import require_multiple
+from vdm.tasks.brief import Brief
+from vdm.tasks.denoising.keys import KEYS, check
+from vdm.tasks.denoising.model import Model
+from vdm.tasks.denoising.sampling import Sampling
+from vdm.tasks.task import Average, Batch, Context, Loss, Task, Variables
+
+_TIME_BINS, _CONTINUOUS_SAMPLE_STEPS = 10, 50
+# The uses of an example's key.
+_LATENT, _EPS, _CONDITION, _DROPOUT = range(4)
+
+
+class DenoisingTask(Task):
+    keys = KEYS
+    frozen_parts = ("autoencoder",)
+
+    def __init__(self, config: ConfigDict, source: Source) -> None:
+        super().__init__(config, source)
+        check(config)
+        self.model = Model(config, source)
+        require_multiple(source.image_shape, self.model.size_multiple, "data.image_size")
+        self._sampling = Sampling(config.sample, source, self.model)
+        args = config.model.objective_args.to_dict()
+        objective = plugins.bind(OBJECTIVES[config.model.objective], "model.objective_args", args)
+        for name, value in args.items():
+            least = None if name in ("mean", "bias") else 0
+            checked(f"model.objective_args.{name}", Key(0.0, "", above=least), value)
+        self._objective = objective(self.model.parametrisation)
+
+    def raw_example_spec(self) -> dict[str, Any]:
+        return {"images": pixels.spec(self.source), **self.model.conditions.raw_spec()}
+
+    def example_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return self.model.space.spec() | self.model.conditions.spec()
+
+    def encoded_fields(self, variables: Variables, split: Split) -> dict[str, Any]:
+        embeddings = self.model.conditions.encoded(variables.stats, split)
+        return embeddings | self.model.space.encoded(variables, split)
+
+    def init(self, key: jax.Array) -> Variables:
+        return self.model.init(key, self.source.image_shape)
+
+    def prepare(self, variables: Variables, train: Any) -> Variables:
+        stats = self.model.conditions.fitted_stats(train)
+        return variables.replace(stats=stats | self.model.space.fitted_stats(variables, train))
+
+    def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
+        model, keys, settings = self.model, context.keys, self.config.model
+        x = model.space.draw(variables, batch, noise.fold_in(keys, _LATENT))
+        eps = noise.normal(noise.fold_in(keys, _EPS), x.shape[1:])
+        t = self._objective.times(context.uniforms)
+        level = model.schedule(t)
+        alpha, sigma, _ = level.against(x)
+
+        dropping = noise.fold_in(keys, _CONDITION) if context.training else None
+        condition = model.conditions.of_batch(variables.stats, batch, dropping)
+        training = context.replace(keys=noise.fold_in(keys, _DROPOUT)) if context.training else None
+        network = model.network(variables, condition, training)
+        output = model.parametrisation.output(network, alpha * x + sigma * eps, t)
+        difference = output - model.parametrisation.target(level, x, eps)
+        error = ERRORS[settings.error](difference, settings.huber_delta).mean(axis=(1, 2, 3))
+        total = self._objective.weight_on_output(t) * error
+        if context.training:
+            return Loss(total)
+        member = jax.nn.one_hot(jnp.minimum(t * _TIME_BINS, _TIME_BINS - 1).astype(int), _TIME_BINS)
+        return Loss(total, metrics={"loss_by_time": Average(member * total[:, None], member)})
+
+    def describe_evaluation(self) -> dict[str, Any]:
+        model = self.config.model
+        return {key: model[key] for key in ("schedule", "prediction", "objective", "error")}
+
+    def figures(
+        self, variables: Variables, metrics: Mapping[str, np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        t = (np.arange(_TIME_BINS) + 0.5) / _TIME_BINS
+        return {"loss_by_time": images.line_plot(t, metrics["loss_by_time"], "t", "loss", "o-")}
+
+    def noise_inputs(self, variables: Variables, z: np.ndarray, conditioning: Any) -> Columns:
+        """What `predict_noise` is asked, for labels or prompts: one, or one for each example."""
+        require_multiple(
+            z.shape[1:], self.model.size_multiple // self.model.space.factor, "z's size"
+        )
+        if conditioning is None:
+            return {}
+        if np.size(conditioning) not in (1, len(z)):
+            raise UserError(
+                f"conditioning has {np.size(conditioning)} values for {len(z)} examples."
+            )
+        wish = "prompt" if np.asarray(conditioning).dtype.kind in "UO" else "label"
+        brief = self.model.conditions.brief(variables.stats, None, {wish: conditioning})
+        field = "text" if wish == "prompt" else "labels"
+        return {field: brief.arrays(np.arange(len(z)))[field]}
+
+    def predict_noise(
+        self, variables: Variables, z: jax.Array, gamma: jax.Array, asked: Batch
+    ) -> jax.Array:
+        absent = self.model.conditions.absent(variables.stats, len(z))
+        denoiser = self.model.denoiser(variables, {**absent, **asked})
+        return denoiser(z, time_of(self.model.schedule, gamma)).eps
+
+    def default_sample_steps(self) -> int:
+        return self.model.schedule.steps or _CONTINUOUS_SAMPLE_STEPS
+
+    def sample_brief(
+        self, variables: Variables | None, examples: Split | None, **wishes: Any
+    ) -> Brief:
+        stats = None if variables is None else variables.stats
+        return self._sampling.brief(wishes) | self.model.conditions.brief(stats, examples, wishes)
+
+    def sample(self, variables: Variables, keys: jax.Array, steps: int, **asked: Any) -> jax.Array:
+        return self._sampling(variables, keys, steps, asked)[0]
+
+    def sample_with_steps(
+        self, variables: Variables, keys: jax.Array, steps: int, **asked: Any
+    ) -> tuple[jax.Array, jax.Array | None]:
+        return self._sampling(variables, keys, steps, asked, self.config.sample.keep_steps)
