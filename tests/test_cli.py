@@ -99,7 +99,7 @@ def test_sample_writes_the_models_samples_and_overwrites_none(digits_run, main, 
     levels = vdm.load(run).sample(5, seed=3)[..., 0]
     np.testing.assert_array_equal(pictures, np.rint(levels / 16 * 255))
 
-    again = main(*flags)
+    again = main(*flags[:-1])
     assert again.code == 2 and "already holds samples" in again.stderr
     default = main("--mode=sample", f"--checkpoint={run}").result
     assert Path(default["output"]).parent == Path(run, "samples")

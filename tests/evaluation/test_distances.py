@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+from PIL import Image
+from scipy import linalg
+from scipy.spatial.distance import cdist
+from sklearn.metrics.pairwise import polynomial_kernel
+
+from tests.support import as_flags, images, metrics, toy
+from vdm.evaluation import distances
+
+RANDOM = np.random.default_rng(0)
+A, B = RANDOM.normal(size=(700, 5)), 0.4 + RANDOM.normal(size=(600, 5)) @ RANDOM.normal(size=(5, 5))
+
+
+def test_the_frechet_distance_is_that_of_the_usual_formula_and_holds_for_few_examples():
+    first, second = np.cov(A.T), np.cov(B.T)
+    spread = np.trace(first + second - 2 * linalg.sqrtm(first @ second))
+    assert distances.frechet(A, B) == pytest.approx(np.sum((A.mean(0) - B.mean(0)) ** 2) + spread)
+    assert distances.frechet(A[:3], A[:3] + 2) == pytest.approx(5 * 2**2)
+
+
+def test_kid_is_the_unbiased_estimate():
+    def within(x):
+        return polynomial_kernel(x)[~np.eye(len(x), dtype=bool)].mean()
+
+    expected = within(A) + within(B) - 2 * polynomial_kernel(A, B).mean()
+    assert distances.kernel(A, B) == pytest.approx(expected)
+    alike = [
+        distances.kernel(*np.random.default_rng(i).normal(size=(2, 10, 5))) for i in range(400)
+    ]
+    assert abs(np.mean(alike)) < 3 * np.std(alike) / 20
+
+
+def test_a_dropped_mode_costs_recall_and_no_precision():
+    radii = np.sort(cdist(B, B))[:, 3]
+    assert distances.covered(A, by=B) == (cdist(A, B) <= radii).any(axis=1).mean()
+    one, both = A[:300], np.vstack([A[300:500], A[500:] + 50])
+    assert distances.covered(one, by=both) > 0.9 and 0.42 < distances.covered(both, by=one) <= 0.5
+
+
+def test_a_model_in_training_and_the_folder_of_its_samples_are_judged_alike(main, tmp_path):
+    judged = {"distances.encoder": images.dinov2(tmp_path / "dino"), "distances.image_size": 8}
+    keys = judged | {"distances.count": 12, "sample.steps": 3, "data.args": {"levels": 256}}
+    flags = as_flags(toy(keys | {"model.vocab_size": 256}))
+    trained = main(*flags, f"--workdir={tmp_path}").result
+    run = f"--checkpoint={trained['workdir']}"
+    assert metrics(trained["workdir"])[-1]["eval_fd_dinov2"] == trained["eval_fd_dinov2"] > 0
+    main("--mode=sample", run, "--trust_code", f"--output={tmp_path}/o", "--config.sample.count=12")
+    folder = main("--mode=eval", *flags, f"--input={tmp_path}/o").result
+    assert folder["distance_samples"] == trained["distance_samples"] == 12
+    for name in ("fd", "kid", "precision", "recall"):
+        assert folder[f"eval_{name}_dinov2"] == pytest.approx(trained[f"eval_{name}_dinov2"])
+
+
+def test_the_data_itself_is_at_no_distance(main, tmp_path):
+    (tmp_path / "all" / "inner").mkdir(parents=True)
+    for i, image in enumerate(images.Shades().load()["train"]["images"]):
+        Image.fromarray(image).save(tmp_path / "all" / "inner" / f"{i}.png")
+    keys = {"distances.encoder": images.dinov2(tmp_path / "dino"), "distances.image_size": 8}
+    flags = ("--mode=eval", *as_flags(images.denoising(keys)))
+    result = main(*flags, f"--input={tmp_path}/all").result
+    assert result["eval_fd_dinov2"] == pytest.approx(0, abs=1e-8)
+    assert (result["eval_precision_dinov2"], result["distance_examples"]) == (1, 48)
+    assert "4 pictures or more" in main(*flags, f"--input={tmp_path}/all/inner/0.png").stderr
+    assert "holds no image" in main(*flags, f"--input={tmp_path}/dino").stderr

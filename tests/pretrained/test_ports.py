@@ -1,0 +1,223 @@
+"""Each port against transformers or diffusers: on real weights, or where there are none to be had
+on random ones."""
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+import vdm
+from tests.support import images, saved, shared, train
+from vdm.diffusion import steering
+from vdm.diffusion.grids import uniform
+from vdm.diffusion.samplers import ddim
+from vdm.pretrained.dinov2 import ImageEncoder
+from vdm.pretrained.hub import Repository
+from vdm.pretrained.text import TextEncoder
+
+pytestmark = pytest.mark.slow
+
+DDPM = "google/ddpm-cifar10-32"
+TEXTS = ["", "grinning face with big eyes", "flag: Côte d’Ivoire " * 30]
+RANDOM = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def torch():
+    import torch
+
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield torch
+
+
+def planes(torch, x):
+    return torch.tensor(np.moveaxis(np.asarray(x, np.float32), -1, 1))
+
+
+def last(x):
+    return np.moveaxis(x.numpy(), 1, -1)
+
+
+def disturbed(torch, model):
+    for parameter in model.parameters():
+        parameter += 0.05 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def assert_encodes_alike(name, theirs, tokenizer):
+    inputs = tokenizer(
+        TEXTS, padding="max_length", truncation=True, max_length=70, return_tensors="pt"
+    )
+    is_real = inputs["attention_mask"].numpy().astype(bool)
+    expected = theirs(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"])
+    ours = TextEncoder(Repository(str(name), "key"), 70)
+    found = ours(TEXTS)
+    np.testing.assert_array_equal(found.is_real, is_real)
+    expected = expected.last_hidden_state.numpy() * is_real[..., None]
+    np.testing.assert_allclose(found.tokens, expected, atol=2e-5)
+    assert ours.too_long(TEXTS) == TEXTS[-1:]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("google-t5/t5-small", "T5EncoderModel"),
+        ("google/flan-t5-small", "T5EncoderModel"),
+        ("sentence-transformers/all-MiniLM-L6-v2", "BertModel"),
+    ],
+)
+def test_text_encoders_on_real_weights(name, kind):
+    import transformers
+
+    theirs = getattr(transformers, kind).from_pretrained(name)
+    assert_encodes_alike(name, theirs, transformers.AutoTokenizer.from_pretrained(name))
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_clips_text_tower_alone_and_in_the_whole_model(is_whole, torch, tmp_path):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_attention_heads": 4,
+        "num_hidden_layers": 2,
+    }
+    if is_whole:
+        model = transformers.CLIPModel(
+            transformers.CLIPConfig(text_config=sizes, vision_config=sizes)
+        )
+    else:
+        model = transformers.CLIPTextModel(transformers.CLIPTextConfig(**sizes))
+    disturbed(torch, model).save_pretrained(tmp_path, max_shard_size="1MB")
+    tokenizer.save_pretrained(tmp_path)
+    assert_encodes_alike(tmp_path, model.text_model if is_whole else model, tokenizer)
+
+
+@pytest.mark.parametrize(("is_real", "size"), [(True, 224), (True, 56), (False, 42)])
+def test_dinov2(is_real, size, torch, tmp_path):
+    import transformers
+
+    name = "facebook/dinov2-small" if is_real else str(tmp_path)
+    if not is_real:
+        config = transformers.Dinov2Config(
+            hidden_size=32, num_hidden_layers=2, num_attention_heads=4, use_swiglu_ffn=True
+        )
+        disturbed(torch, transformers.Dinov2Model(config)).save_pretrained(tmp_path)
+    picture = np.asarray(
+        Image.open(shared("data/openmoji-captions/images/1F600.png")).convert("RGB")
+    )
+    ours = ImageEncoder(Repository(name, "key"), size)
+    theirs = transformers.Dinov2Model.from_pretrained(name)(planes(torch, [ours.pixels(picture)]))
+    np.testing.assert_allclose(ours(picture[None]), theirs.last_hidden_state, atol=5e-4)
+
+
+def test_ddpms_noise_and_a_whole_ddim_trajectory(torch):
+    import diffusers
+
+    unet, model = diffusers.UNet2DModel.from_pretrained(DDPM), vdm.load(f"hf://{DDPM}")
+    scheduler = diffusers.DDIMScheduler.from_pretrained(DDPM, timestep_spacing="trailing")
+    z, steps = RANDOM.standard_normal((3, 32, 32, 3), np.float32), np.array([0, 400, 999])
+    squares = scheduler.alphas_cumprod[steps].double().numpy()
+    found = model.predict_noise(z, np.log((1 - squares) / squares))
+    np.testing.assert_allclose(
+        found, last(unet(planes(torch, z), torch.tensor(steps)).sample), atol=1e-3
+    )
+
+    scheduler.set_timesteps(20)
+    theirs = [planes(torch, z)]
+    for t in scheduler.timesteps:
+        noise = unet(theirs[-1], t).sample
+        theirs.append(
+            scheduler.step(noise, t, theirs[-1], use_clipped_model_output=True).prev_sample
+        )
+    parts = model._task.model
+    times = uniform(parts.schedule, 20)
+
+    @jax.jit
+    def step(variables, z, times):
+        denoiser = steering.clipped(parts.denoiser(variables, {}), parts.schedule)
+        return ddim(denoiser, parts.schedule, times, z, None)
+
+    for i in range(20):
+        z = step(model._variables, z, times[i : i + 2])
+        np.testing.assert_allclose(z, last(theirs[i + 1]), atol=1e-3)
+
+
+def test_ddpm_samples_evaluates_and_fine_tunes_from_the_command_line(main, tmp_path):
+    few = ("batch_size_train=2", "batch_size_eval=8", "num_steps_eval=2", "eval_repeats=1")
+    flags = (f"--checkpoint=hf://{DDPM}", f"--workdir={tmp_path}", "--config.sample.count=0")
+    flags += (
+        f"--config.data.path={shared('data/cifar10-mini')}",
+        *(f"--config.training.{x}" for x in few),
+    )
+    drawn = main(
+        "--mode=sample", *flags, "--config.sample.count=1", "--config.sample.steps=2"
+    ).result
+    assert Image.open(f"{drawn['output']}/00000.png").size == (32, 32)
+    before = main("--mode=eval", *flags).result
+    assert 0.015 < before["eval_loss"] < 0.05 and before["changes"] == []
+    tuned = main(*flags, "--config.training.num_steps_train=2").result
+    assert 0 < abs(tuned["eval_loss"] - before["eval_loss"]) < 0.003
+
+
+def test_a_unet_with_diffusers_defaults_in_a_pipelines_folder(torch, tmp_path):
+    import diffusers
+
+    blocks = {
+        "down_block_types": ("AttnDownBlock2D", "DownBlock2D"),
+        "up_block_types": ("UpBlock2D", "AttnUpBlock2D"),
+    }
+    unet = disturbed(torch, diffusers.UNet2DModel(8, block_out_channels=(32, 64), **blocks))
+    scheduler = diffusers.DDPMScheduler(
+        200, beta_schedule="scaled_linear", prediction_type="v_prediction"
+    )
+    diffusers.DDPMPipeline(unet, scheduler).save_pretrained(tmp_path)
+    z, square = (
+        RANDOM.standard_normal((2, 8, 8, 3), np.float32),
+        float(scheduler.alphas_cumprod[120]),
+    )
+    expected = square**0.5 * last(unet(planes(torch, z), 120).sample) + (1 - square) ** 0.5 * z
+    found = vdm.load(tmp_path).predict_noise(z, np.log((1 - square) / square))
+    np.testing.assert_allclose(found, expected, atol=2e-4)
+
+    diffusers.UNet2DModel(8, block_out_channels=(32, 32), act_fn="mish", **blocks).save_pretrained(
+        tmp_path / "unet"
+    )
+    with pytest.raises(vdm.UserError, match="act_fn='mish'"):
+        vdm.load(tmp_path)
+
+
+@pytest.mark.parametrize("mixes", [True, False])
+def test_an_autoencoder_of_diffusers_encodes_decodes_and_serves_latent_diffusion(
+    mixes, torch, tmp_path
+):
+    import diffusers
+
+    theirs = diffusers.AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D"] * 3,
+        up_block_types=["UpDecoderBlock2D"] * 3,
+        block_out_channels=(16, 32, 32),
+        norm_num_groups=8,
+        use_quant_conv=mixes,
+        use_post_quant_conv=mixes,
+    )
+    disturbed(torch, theirs).to(torch.bfloat16).save_pretrained(tmp_path / "vae")
+    theirs, model = theirs.float(), vdm.load(tmp_path / "vae")
+    network, own = model._task._network, {"params": model._variables.params["network"]}
+    x = RANDOM.uniform(-1, 1, (2, 16, 24, 3)).astype(np.float32)
+    latent = theirs.encode(planes(torch, x)).latent_dist
+    moments = np.concatenate([last(latent.mean), last(latent.std)], axis=-1)
+    np.testing.assert_allclose(
+        jax.jit(network.apply, static_argnames="method")(own, x, method="encode"),
+        moments,
+        atol=1e-4,
+    )
+    np.testing.assert_allclose(
+        jax.jit(network.apply)(own, x), last(theirs.decode(latent.mean).sample), atol=2e-4
+    )
+
+    run = train(images.denoising({"model.autoencoder": str(tmp_path / "vae")}), tmp_path / "run")
+    assert saved(run["workdir"])["stats/latent_scale"].shape == (4,)

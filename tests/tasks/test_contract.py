@@ -1,0 +1,70 @@
+"""What `Experiment` promises for every task."""
+
+import time
+
+import pytest
+
+from tests.support import (
+    as_flags,
+    assert_same_bits,
+    command,
+    curves,
+    finish,
+    images,
+    start,
+    toy,
+    train,
+)
+from vdm.runs.checkpoints import saved_steps
+from vdm.tasks import TASKS
+
+KEYS = {
+    "training.num_steps_train": 200,
+    "training.steps_per_logging": 1,
+    "training.steps_per_save": 20,
+    "optimizer.name": "sgd",  # which doesn't magnify rounding
+    "optimizer.args.momentum": 0.9,
+}
+
+
+def latent_and_conditional(folder):
+    train(images.autoencoder(), folder / "autoencoder")
+    keys = {"model.conditions": ("class", "text"), "model.classes": 3, "model.text_length": 6}
+    keys |= {"model.autoencoder": str(folder / "autoencoder"), "model.condition_drop": 0.4}
+    return images.denoising(KEYS | keys | {"model.text_encoder": str(images.bert(folder / "bert"))})
+
+
+CONFIGS = {
+    "variational": lambda _: toy(KEYS | {"model.importance_sampling": "adaptive"}),
+    "denoising": latent_and_conditional,
+    "autoencoder": lambda _: images.autoencoder(KEYS),
+}
+
+
+@pytest.fixture(scope="module", params=TASKS)
+def calm(request, tmp_path_factory):
+    """A config's flags, and its run that nothing disturbed."""
+    folder = tmp_path_factory.mktemp(request.param)
+    config = CONFIGS[request.param](folder)
+    return as_flags(config), train(config, folder / "calm")["workdir"]
+
+
+def test_a_killed_run_resumes_to_the_same_bits(calm, main, tmp_path):
+    flags = (*calm[0], f"--workdir={tmp_path}")
+    process = start(*flags)
+    while process.poll() is None and not any(map(saved_steps, tmp_path.glob("*/*/checkpoints"))):
+        time.sleep(0.005)
+    process.kill()
+    assert finish(process).code == -9
+    result = main(*flags).result
+    assert 0 < result["start_step"] < 200
+    assert_same_bits(result["workdir"], calm[1])
+    assert curves(result["workdir"]) == curves(calm[1])
+
+
+def test_four_devices_take_the_steps_of_one(calm, tmp_path):
+    flags = (*calm[0], "--config.training.num_steps_train=6", f"--workdir={tmp_path}")
+    finished = command(*flags, JAX_NUM_CPU_DEVICES=4)
+    assert "4 × cpu" in finished.stderr
+    ours, theirs = curves(finished.result["workdir"])[:6], curves(calm[1])[:6]
+    assert ours == [pytest.approx(row, rel=1e-4) for row in theirs] and len(ours) == 6
