@@ -114,7 +114,7 @@ def test_guidance_between_two_gaussians_moves_the_mean_beyond_the_condition():
         return solve(SAMPLERS["heun"], denoiser, schedule, times, prior(schedule, 8)).mean()
 
     assert [mean(0), mean(1), mean(3)] == pytest.approx([0.1, 0.3, 0.7], abs=1e-3)
-    early, late = mean(3, (0.4001, 1)), mean(3, (0, 0.4))
+    early, late = mean(3, (0.402, 1)), mean(3, (0, 0.402))
     assert 0.31 < early < 0.69 and early + late == pytest.approx(0.3 + 0.7, abs=1e-3)
 
 
