@@ -26,6 +26,7 @@ def get_config() -> ConfigDict:
     config.training.num_steps_lr_warmup = 50
     config.training.batch_size_train = 32
     config.training.batch_size_eval = 64
+    config.training.eval_shuffled = True
     config.training.cpu_devices = 2
     config.training.steps_per_logging = 100
     config.training.steps_per_eval = 1000

@@ -29,11 +29,15 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's
 Works = dict[str, Callable[[], Any]]
 
 
-def measure(product_rate: Callable[[], float]) -> dict[str, float]:
-    # PyTorch frees and allocates every activation, and runs faster if glibc keeps the memory.
+def keep_freed_memory() -> None:
+    """PyTorch frees and allocates every activation, and runs faster if glibc keeps the memory."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 2**30)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def measure(product_rate: Callable[[], float]) -> dict[str, float]:
+    keep_freed_memory()
     large: tuple[str, Overrides] = ("cifar10", {"training.precision": "bfloat16"})
     if devices.is_cpu():
         large = ("cifar10_small", {"model.sm_n_embd": "128"})
@@ -72,7 +76,7 @@ def _at_one_size(experiment: Any, product_rate: Callable[[], float]) -> dict[str
         return {"training": theirs.train, "evaluation": theirs.evaluate, "sampling": sample}
 
     eager = {last: baseline(last, compiled=False) for last in (True, False)}
-    formats = _seconds({last: works["training"] for last, works in eager.items()}, turns=2)
+    formats = median_seconds({last: works["training"] for last, works in eager.items()}, turns=2)
     last = min(formats, key=formats.__getitem__)
     print(f"The faster memory format has channels {'last' if last else 'first'}.", file=sys.stderr)
     ours, flops = _ours(experiment, variables, batch, draws)
@@ -81,7 +85,7 @@ def _at_one_size(experiment: Any, product_rate: Callable[[], float]) -> dict[str
 
     figures = {}
     for work in ours:
-        taken = _seconds({side: works[work] for side, works in sides.items()}, _TURNS)
+        taken = median_seconds({side: works[work] for side, works in sides.items()}, _TURNS)
         peak, best = product_rate(), min(taken[side] for side in sides if side != "ours")
         figures[f"{work}_speed_over_torch"] = best / taken["ours"]
         for side, seconds in taken.items():
@@ -121,12 +125,14 @@ def _ours(
     return works, dict(zip(works, flops, strict=True))
 
 
-def _seconds(works: dict[Any, Callable[[], Any]], turns: int) -> dict[Any, float]:
-    """Medians, after a turn that compiles and warms up."""
+def median_seconds(works: dict[Any, Callable[[], Any]], turns: int) -> dict[Any, float]:
+    """Of a call that follows one of its own, as in a real loop. The first after another side's is
+    up to twice as slow."""
     taken: dict[Any, list[float]] = {name: [] for name in works}
-    for _ in range(1 + turns):
+    for _ in range(turns):
         for name, work in works.items():
+            work()
             started = time.perf_counter()
             work()
             taken[name].append(time.perf_counter() - started)
-    return {name: statistics.median(seconds[1:]) for name, seconds in taken.items()}
+    return {name: statistics.median(seconds) for name, seconds in taken.items()}

@@ -1,4 +1,4 @@
-"""Whole recipes. They take about half an hour on two cores: `scripts/test -m slow`."""
+"""Whole recipes. They take about an hour on two cores: `scripts/test -m slow`."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 
 import vdm
-from tests.support import command, metrics, shared, start
+from tests.support import ROOT, command, metrics, shared, start
 
 pytestmark = pytest.mark.slow
 
@@ -20,6 +20,11 @@ def cifar10(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cifar10")
     subprocess.run([sys.executable, shared("data/get-cifar10"), folder], check=True)
     return f"--config.data.path={folder}"
+
+
+@pytest.mark.parametrize("recipe", sorted(file.stem for file in ROOT.glob("configs/*.py")))
+def test_every_recipe_passes_a_dry_run_offline(recipe):
+    assert command(f"--config={recipe}", "--dry_run").result["flops_per_step"] > 1e8
 
 
 def test_digits_beats_histograms_and_draws_digits(tmp_path):
@@ -33,6 +38,22 @@ def test_digits_beats_histograms_and_draws_digits(tmp_path):
     shapeless = np.random.default_rng(0).permuted(real.data, axis=0)
     ours, baseline = (classifier.predict_proba(x).max(axis=1).mean() for x in (samples, shapeless))
     assert ours > baseline + 0.05 and len(set(classifier.predict(samples))) == 10
+
+
+def test_digits_class_draws_the_digits_that_it_is_asked_for(tmp_path):
+    run = command("--config=digits_class", f"--workdir={tmp_path}").result["workdir"]
+    real = load_digits()
+    classifier = LogisticRegression(max_iter=5000).fit(real.data, real.target)
+    labels = np.arange(500) % 10
+    samples = vdm.load(run).sample(500, label=labels).reshape(500, 64)
+    assert np.mean(classifier.predict(samples) == labels) >= 0.9
+
+
+def test_emoji_text_follows_its_captions(tmp_path):
+    flags = (f"--workdir={tmp_path}", f"--config.data.path={shared('data/openmoji-captions')}")
+    assert command("--config=emoji_autoencoder", *flags).result["eval_error"] < 0.05
+    result = command("--config=emoji_text", *flags, PYTHONPATH="").result  # it fetches MiniLM
+    assert result["eval_condition_gain"] > 3 * result["eval_condition_gain_stderr"]
 
 
 def test_cifar10_small_lands_in_line_with_the_originals_code(cifar10, tmp_path):

@@ -162,6 +162,9 @@ COMMON_KEYS: dict[str, Key] = {
         "Groups of up to 64 examples that are evaluated again, to measure the standard error.",
         at_least=1,
     ),
+    "training.eval_shuffled": _Setting(
+        False, "Also evaluate with other examples' conditions, for `eval_condition_gain`."
+    ),
     "training.substeps": _Setting(
         1000, "The most steps in one device call. A CPU takes one at a time.", at_least=1
     ),

@@ -57,6 +57,13 @@ class Split:
     def with_fields(self, columns: Mapping[str, Any], spec: Spec) -> "Split":
         return dataclasses.replace(self, columns={**self.columns, **columns}, spec=spec)
 
+    def with_swapped(self, names: Iterable[str]) -> "Split":
+        """Each example gets those fields from one other, which is always the same."""
+        ring, slots = self.shuffled(len(self)).rows, np.arange(self.rows.max() + 1)
+        slots[ring] = np.roll(ring, 1)
+        whole = dataclasses.replace(self, rows=slots)
+        return self.with_fields({name: whole.column(name) for name in names}, self.spec)
+
     def all_fields(self, indices: np.ndarray | slice) -> Columns:
         rows = self.rows[indices]
         return {

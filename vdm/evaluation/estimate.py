@@ -59,6 +59,16 @@ def estimate(scores: Mapping[str, Average], draws: Draws, loss_name: str) -> Est
     return Estimate(means, float(stderr))
 
 
+def paired_difference(first: Average, second: Average, draws: Draws) -> tuple[float, float]:
+    """Of two losses on the same draws, and its standard error from the spread between examples."""
+    times = np.bincount(draws.row)
+    differences = np.bincount(draws.row, first.total - second.total) / times
+    weights = np.bincount(draws.row, first.count) / times
+    difference, count = differences.sum() / weights.sum(), len(times)
+    variance = np.sum((differences - difference * weights) ** 2) * count / max(count - 1, 1)
+    return float(difference), float(np.sqrt(variance) / weights.sum())
+
+
 def mean(average: Average) -> np.ndarray:
     """NaN where nothing was counted."""
     blank = np.full(np.shape(average.total), np.nan)

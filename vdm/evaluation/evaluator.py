@@ -76,6 +76,9 @@ class Evaluator:
         if training.num_steps_eval:
             examples = min(examples, training.num_steps_eval * training.batch_size_eval)
         self._draws = estimate.plan_draws(examples, training.eval_repeats)
+        self._swapped = task.condition_fields() if training.eval_shuffled else ()
+        if training.eval_shuffled and not (self._swapped and examples > 1):
+            raise UserError("training.eval_shuffled needs a conditional model, and two examples.")
         budget = memory.budget_bytes(training.memory_gb)
         wanted = min(training.batch_size_eval, len(self._draws.row))
         batch_size = memory.evaluation_batch_size(task, shapes, wanted, budget)
@@ -105,6 +108,11 @@ class Evaluator:
         result = estimate.estimate(scores, self._draws, name)
         scalars = estimate.scalars(result.means)
         scalars = {name: scalars[name], f"{name}_stderr": result.stderr} | scalars
+        if self._swapped:
+            split = self._split.with_swapped(self._swapped)
+            wrong = self._scorer(variables, split, self._draws, self._seed)[name]
+            gain, stderr = estimate.paired_difference(wrong, scores[name], self._draws)
+            scalars |= {"condition_gain": gain, "condition_gain_stderr": stderr}
         if self._distances:
             scalars |= self._distances(variables)
 

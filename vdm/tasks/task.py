@@ -151,6 +151,10 @@ class Task(abc.ABC):
         """What a reader needs to know beside an evaluation's figures, such as T."""
         return {}
 
+    def condition_fields(self) -> tuple[str, ...]:
+        """The batch's fields that `training.eval_shuffled` swaps between examples."""
+        return ()
+
     def default_sample_steps(self) -> int:
         """The sampler's steps when the config names none."""
         return 1

@@ -17,8 +17,9 @@ def drop(x: jax.Array, keys: jax.Array, rate: float) -> jax.Array:
     if backend() == "cpu" and _is_threefry(keys):
         # `bernoulli` compares 23 bits, as a fraction, with the probability.
         limit = math.ceil(float(np.float32(keep)) * 2**23)
-        kept = (_threefry_bits(keys, math.prod(shape)) >> 9 < limit).reshape(x.shape)
-        kept = jax.lax.optimization_barrier(kept)
+        # In a loop, or XLA would compute the bits anew for each of the mask's three readers.
+        kept = jax.lax.map(lambda key: _threefry_bits(key, math.prod(shape)) >> 9 < limit, keys)
+        kept = kept.reshape(x.shape)
     else:
         kept = jax.vmap(lambda key: jax.random.bernoulli(key, keep, shape))(keys)
     return jnp.where(kept, x / keep, 0)
@@ -29,12 +30,12 @@ def _is_threefry(keys: jax.Array) -> bool:
 
 
 @jax.jit(static_argnums=1)
-def _threefry_bits(keys: jax.Array, count: int) -> jax.Array:
-    """`jax.random.bits` for each key: Threefry-2×32 of Salmon et al. (2011), in one pass.
+def _threefry_bits(key: jax.Array, count: int) -> jax.Array:
+    """`jax.random.bits`: Threefry-2×32 of Salmon et al. (2011), in one pass.
 
     On a CPU JAX runs it as a loop, each turn of which goes through memory.
     """
-    first, second = jax.random.key_data(keys).T[..., None]
+    first, second = jax.random.key_data(key)
     words = (first, second, first ^ second ^ _PARITY)
     a, b = first, second + jnp.arange(count, dtype=jnp.uint32)
     for turn in range(1, 6):

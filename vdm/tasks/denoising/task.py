@@ -88,6 +88,9 @@ class DenoisingTask(Task):
         model = self.config.model
         return {key: model[key] for key in ("schedule", "prediction", "objective", "error")}
 
+    def condition_fields(self) -> tuple[str, ...]:
+        return tuple(self.model.conditions.spec())
+
     def figures(
         self, variables: Variables, metrics: Mapping[str, np.ndarray]
     ) -> dict[str, np.ndarray]:
