@@ -1,6 +1,7 @@
 """Small operations on local files."""
 
 import contextlib
+import hashlib
 import json
 import math
 import os
@@ -30,6 +31,11 @@ def flush_to_disk(path: Path) -> None:
     """So that the file outlasts a power cut. On a mounted bucket, this is what uploads it."""
     with path.open("ab") as file:
         os.fsync(file.fileno())
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def json_line(row: Mapping[str, Any]) -> str:

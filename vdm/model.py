@@ -58,7 +58,7 @@ class Model:
         self._schema = keys_of(type(self._task))
         self._shapes = shapes = jax.eval_shape(lambda: self._task.init(jax.random.key(0)))
         self._variables, self.step = checkpoint.variables(shapes, config.weights)
-        hashes = code.hashes(config.to_dict(), self._schema, type(self._task))
+        self._hashes = hashes = code.hashes(config.to_dict(), self._schema, type(self._task))
         checkpoint.changes(Identity(config.to_dict(), self._schema, hashes, None), MODEL_KEYS)
         self._budget = memory.budget_bytes(config.training.memory_gb)
         self._samplers: dict[Any, Sampler] = {}

@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 from PIL import Image
+from scipy import stats
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import vdm
@@ -151,6 +152,30 @@ def test_stopped_sampling_carries_on_and_other_settings_are_refused(sample, tmp_
     first = sample("--config.sample.count=8").result["output"]
     assert sample("--config.sample.count=9").result["output"] == first
     assert sample("--config.sample.count=9").result["output"] != first
+
+
+def test_numbered_files_and_samples_of_an_edited_picture_are_left_alone(sample, tmp_path):
+    picture = tmp_path / "frames/00001.png"
+    picture.parent.mkdir()
+    Image.new("RGB", (8, 8)).save(picture)
+    flags = (f"--input={picture}", "--config.sample.strength=0.5", "--config.sample.count=2")
+    assert "already holds samples" in sample(*flags, f"--output={picture.parent}").stderr
+    assert sample(*flags, f"--output={tmp_path}/out").code == 0
+    Image.new("RGB", (8, 8), "red").save(picture)
+    assert "the content of sample.image was" in sample(*flags, f"--output={tmp_path}/out").stderr
+
+
+def test_the_gain_from_conditions_is_the_loss_with_wrong_ones(knowing, main):
+    flags = ("--mode=eval", f"--checkpoint={knowing['workdir']}", "--trust_code")
+    result = main(*flags, "--config.training.eval_shuffled").result
+    test, ring = images.Shades().load()["test"], np.random.RandomState(0).permutation(12)
+    own, shades = test["images"][ring], np.array(list(SHADES.values()))[test["labels"][ring]]
+    wrong, right = (
+        np.mean(((own.T - guess) / 127.5) ** 2, axis=(0, 1, 2))
+        for guess in (np.roll(shades, 1), shades)
+    )
+    assert result["eval_condition_gain"] == pytest.approx(np.mean(wrong - right), rel=1e-3)
+    assert result["eval_condition_gain_stderr"] == pytest.approx(stats.sem(wrong - right), rel=1e-3)
 
 
 def test_samples_follow_a_file_of_prompts(text_run, main, tmp_path):

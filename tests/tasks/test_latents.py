@@ -73,10 +73,27 @@ def test_a_recipe_names_its_newest_run_which_is_then_needed_no_more(trained, mai
     kernel = "network/decoder/conv_out/kernel"
     assert (stored[f"frozen/autoencoder/{kernel}"] == source[f"emas/ema/{kernel}"]).all()
     shutil.rmtree(copy)
+    assert main(*flags).result["workdir"] == run
     more = main(f"--checkpoint={run}", "--trust_code", "--config.training.num_steps_train=4").result
     assert (more["workdir"], more["start_step"]) == (run, 3)
     main("--mode=export", f"--checkpoint={run}", "--trust_code", f"--output={tmp_path}/export")
     assert vdm.load(tmp_path / "export", trust_code=True).sample(2).shape == (2, 8, 8, 3)
+
+
+def test_another_autoencoder_serves_fine_tuning_but_no_branch(trained, main, tmp_path):
+    copy = shutil.copytree(trained["workdir"], tmp_path / "copy")
+    flags = (*as_flags(denoising(LATENT | {"model.autoencoder": copy})), f"--workdir={tmp_path}/w")
+    first = main(*flags).result["workdir"]
+    shutil.rmtree(copy)
+    assert main(*flags).result["workdir"] == first
+
+    other = train(autoencoder(), tmp_path / "other")["workdir"]
+    flags += (f"--config.model.autoencoder={other}",)
+    assert "can't change" in main(*flags, f"--checkpoint={first}").stderr
+    tuned = saved(main(*flags, f"--config.training.init_from={first}").result["workdir"])
+    kernel = "network/decoder/conv_out/kernel"
+    assert (tuned[f"frozen/autoencoder/{kernel}"] == saved(other)[f"emas/ema/{kernel}"]).all()
+    assert (tuned["stats/latent_scale"] != saved(first)["stats/latent_scale"]).all()
 
 
 def test_what_is_no_autoencoder_or_does_not_fit_it_is_refused(trained, digits_run, main, tmp_path):

@@ -54,14 +54,18 @@ def cached(
 
 
 def _write(path: Path, count: int, dtype: Any, compute: Callable[[np.ndarray], np.ndarray]) -> None:
+    # One name, under the lock, so that an attempt that was killed leaves nothing for good.
+    partial = path.with_suffix(".partial")
     try:
-        with files.atomic(path) as temporary, progress("Encoding", count, "examples") as bar:
-            with temporary.open("wb") as file:
-                for start in range(0, count, _ROWS_AT_ONCE):
-                    indices = np.minimum(np.arange(start, start + _ROWS_AT_ONCE), count - 1)
-                    rows = np.asarray(compute(indices), dtype)[: count - start]
-                    file.write(rows.tobytes())
-                    bar.advance(len(rows))
-            files.flush_to_disk(temporary)
+        with partial.open("wb") as file, progress("Encoding", count, "examples") as bar:
+            for start in range(0, count, _ROWS_AT_ONCE):
+                indices = np.minimum(np.arange(start, start + _ROWS_AT_ONCE), count - 1)
+                rows = np.asarray(compute(indices), dtype)[: count - start]
+                file.write(rows.tobytes())
+                bar.advance(len(rows))
+        files.flush_to_disk(partial)
+        partial.replace(path)
     except OSError as error:
         raise MachineError(f"Couldn't write {path}: {error}. data.cache_dir moves it.") from error
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,10 +1,12 @@
 """Pictures that are given beside the data: to start samples from, or to judge."""
 
+import hashlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from vdm import files
 from vdm.data.columns import Lazy
 from vdm.errors import UserError
 
@@ -40,6 +42,12 @@ def read(given: Any, shape: tuple[int, int, int], levels: int, key: str) -> Pict
         return np.stack([one(i) for i in rows])
 
     return Pictures(names, Lazy(fetch, np.arange(len(names)), shape, target.dtype))
+
+
+def digest(path: str, key: str) -> str:
+    """Of the content of the pictures that `read` would find."""
+    each = "".join(map(files.digest, _files(Path(path), key)))
+    return hashlib.sha256(each.encode()).hexdigest()[:16]
 
 
 def _files(path: Path, key: str) -> list[Path]:

@@ -1,6 +1,7 @@
 """A folder of samples, which a later command with the same settings carries on."""
 
 import json
+import re
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from vdm.storage import Place
 
 FORMAT_VERSION = 1
 _INDEX = "samples.jsonl"
+_NUMBERED = re.compile(r"\d{5,}\.")
 # The index is written whole each time, since a bucket can't append.
 _SECONDS_BETWEEN_INDEXES = 10
 
@@ -73,7 +75,8 @@ class Album:
     def _difference(self, folder: Place) -> str | None:
         """How the samples there differ from these, in words that end a sentence."""
         if not (folder / SAMPLING_FILE).is_file():
-            return "" if any((folder / name).exists() for name in (_INDEX, _name(0))) else None
+            names = [*storage.names_in(folder), *storage.names_in(folder / STEPS_FOLDER)]
+            return "" if any(name == _INDEX or _NUMBERED.match(name) for name in names) else None
         try:
             facts = storage.read_json(folder / SAMPLING_FILE)
             version, before = facts["format_version"], facts["settings"]

@@ -6,11 +6,16 @@ from typing import Any
 import jax
 
 from vdm.config.loading import flatten
+from vdm.data import pictures
 from vdm.evaluation.album import Album
 from vdm.evaluation.sampling import sample_steps
+from vdm.logs import log
 from vdm.model import Model
 from vdm.modes.request import Request
+from vdm.runs.identity import Identity
 from vdm.training import hosts
+
+_PICTURES = ("sample.image", "sample.mask", "sample.reference")
 
 
 def run(request: Request) -> dict[str, Any]:
@@ -19,14 +24,14 @@ def run(request: Request) -> dict[str, Any]:
     folder = request.results_dir()
     model = Model(config, request.checkpoint)
     task, brief = model._task, model._task.sample_brief(model._variables, None)
-    sampler = model._sampler_for(count, None, brief, with_steps=True)
+    if (asked := max(map(len, brief.fields.values()), default=0)) > count:
+        log.warning(f"sample.count is {count}, so only that many of the {asked} given are used.")
     drawn = {"seed": config.sample.seed, "steps": sample_steps(config, task)}
-
-    keys = flatten(config.to_dict(), model._schema)
-    settings = {key: x for key, x in keys.items() if key.startswith(("model.", "sample."))}
-    del settings["sample.count"]
-    settings |= {"checkpoint": request.checkpoint.id.partition("@")[0], "step": model.step}
-    settings["weights"] = config.weights
+    settings = _settings(model) | {"checkpoint": request.checkpoint.id.partition("@")[0]}
+    given = ascii([settings.get(f"the content of {key}") for key in _PICTURES])
+    given += ascii(list(brief.notes.get("prompt", ())))
+    Identity(config.to_dict(), model._schema, model._hashes, given).require_same_on_all_hosts()
+    sampler = model._sampler_for(count, None, brief, with_steps=True)
     album = Album(json.loads(json.dumps(settings)), count, lambda i: drawn | brief.note(i))
     output, done = hosts.from_leader(lambda: album.open(folder, is_own=bool(request.output)))
 
@@ -43,3 +48,15 @@ def run(request: Request) -> dict[str, Any]:
         "already_there": min(done, count),
     }
     return summary | {"weights": config.weights, **drawn}
+
+
+def _settings(model: Model) -> dict[str, Any]:
+    """All that the samples depend on, beside the checkpoint."""
+    keys, source = flatten(model.config.to_dict(), model._schema), model._task.source
+    settings = {key: x for key, x in keys.items() if key.startswith(("model.", "sample."))}
+    del settings["sample.count"]
+    for key in filter(keys.get, _PICTURES):
+        settings[f"the content of {key}"] = pictures.digest(keys[key], key)
+    settings |= {f"the file that {key} names": digest for key, digest in model._hashes.items()}
+    settings["the data's shape and levels"] = (*source.image_shape, source.levels)
+    return settings | {"step": model.step, "weights": model.config.weights}

@@ -18,5 +18,6 @@ def run(request: Request) -> dict[str, Any]:
         named = None  # a workdir that the user gave is never written outside of
     name = run_name(request.config_name, request.overrides, request.config.exp_name)
     destination = InWorkdir(request.writable_workdir(), name, request.fresh, named)
-    parts.describe(request.config, find_task(request.config.task), destination.workdir)
+    task = find_task(request.config.task)
+    parts.describe(request.config, task, destination.workdir, may_resume=not request.fresh)
     return Experiment(request.config)._train(destination, checkpoint)

@@ -3,9 +3,11 @@
 import functools
 import hashlib
 import json
+from pathlib import Path
 
 from flax import traverse_util
 
+from vdm import files
 from vdm.config.loading import resolve
 from vdm.errors import UserError
 from vdm.pretrained import diffusers
@@ -27,5 +29,7 @@ def find(name: str) -> Checkpoint | None:
         return {("step",): 0, **{("params", *p): x for p, x in imported.read_params().items()}}
 
     config = resolve(traverse_util.unflatten_dict(imported.keys, sep=".")).to_dict()
-    identity = hashlib.sha256(json.dumps([name, imported.keys]).encode()).hexdigest()
+    # A folder may be saved into again.
+    local = [files.digest(file) for file in sorted(Path(name).glob("**/*.safetensors"))]
+    identity = hashlib.sha256(json.dumps([name, imported.keys, local]).encode()).hexdigest()
     return Checkpoint(name, name, identity, read, config, only_weights="ema")

@@ -13,27 +13,38 @@ from ml_collections import ConfigDict
 
 from vdm import storage
 from vdm.config.keys import Key, checked
-from vdm.config.loading import RECIPES, resolve
+from vdm.config.loading import RECIPES, keys_of, resolve
 from vdm.errors import UserError
 from vdm.logs import log
 from vdm.restoring.checkpoint import Checkpoint
 from vdm.restoring.locating import find_checkpoint
 from vdm.runs import finding
 from vdm.runs.checkpoints import arrays_of, filled
+from vdm.runs.identity import Identity
 from vdm.storage import Place
 from vdm.tasks.task import Task, Tree, Variables
 from vdm.training import hosts
 
 
-def describe(config: ConfigDict, task: type[Task], workdir: Place | None = None) -> None:
-    """Fills in each part's architecture. A recipe that has no run yet gives its own."""
+def describe(
+    config: ConfigDict, task: type[Task], workdir: Place | None = None, may_resume: bool = False
+) -> None:
+    """Fills in each part's architecture. A recipe that has no run yet gives its own, and a run that
+    will be resumed gives that of its copy."""
     model = config.get("model")
+
+    def architecture(part: str) -> str:
+        stored = _earlier_run(config, task, workdir) if may_resume and workdir else None
+        if stored:
+            return json.dumps(stored["model"][f"{part}_args"])
+        return _architecture(part, model[part], workdir)
+
     for part in task.frozen_parts:
         name = model[part]
         if name and not _is_recipe(name) and "://" not in name:
             model[part] = name = str(storage.place(name))
         if name and not model[f"{part}_args"]:
-            text = hosts.from_leader(functools.partial(_architecture, part, name, workdir))
+            text = hosts.from_leader(functools.partial(architecture, part))
             model[f"{part}_args"] = checked(f"model.{part}_args", Key({}, ""), json.loads(text))
 
 
@@ -66,6 +77,17 @@ def load(config: ConfigDict, task: Task, blank: Tree, workdir: Place) -> Tree:
         frozen = {**frozen, part: weights}
         log.info(f"The {part} is copied from {found.location}")
     return frozen
+
+
+def _earlier_run(config: ConfigDict, task: type[Task], workdir: Place) -> Any:
+    """The config of the newest one that differs only in what the program fills in."""
+    schema = keys_of(task)
+    ours, known = Identity(config.to_dict(), schema, {}, None), schema.keys()
+    for run in sorted(finding.runs_in(workdir), key=lambda run: run.started, reverse=True):
+        changed = [change.key for change in ours.differences(run.config, {}, None)]
+        if all(key in known and schema[key].is_filled for key in changed):
+            return run.config
+    return None
 
 
 def _architecture(part: str, name: str, workdir: Place | None) -> str:

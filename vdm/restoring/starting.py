@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 from vdm import storage
@@ -74,6 +75,13 @@ class Starter:
     def _continued(self, source: Checkpoint, strict: bool) -> TrainState:
         """The stored state. What it lacks, such as another optimiser's state, starts afresh."""
         stored, shapes = source.read(), self.rule.variable_shapes
+        for part in self.rule.task.frozen_parts if source.config else ():
+            before = (source.config or {}).get("model", {}).get(part)
+            if before and before != self.config.model[part]:
+                raise UserError(
+                    f"{source.location} holds a copy of {before}, so model.{part} can't change. To "
+                    "start from its weights with another, name it in training.init_from."
+                )
         in_model = {path: x for path, x in stored.items() if path[0] in _MODEL}
         model = source.matching(in_model, arrays_of(shapes), strict)
         is_complete = len(model) == len(arrays_of(shapes))
@@ -98,7 +106,7 @@ class Starter:
     def _fine_tuned(self, source: Checkpoint) -> Variables:
         which = self.config.training.init_weights
         stored, _ = source.model((source.only_weights or "ema") if which == "auto" else which)
-        wanted = arrays_of(self.rule.variable_shapes)
+        wanted, fresh = arrays_of(self.rule.variable_shapes), self._fresh_variables()
         loaded = fitting(stored, wanted)
         if not any(path[0] == "params" for path in loaded):
             raise UserError(
@@ -110,7 +118,18 @@ class Starter:
             log.warning("\n  ".join([f"{report} These didn't match:", *unmatched]))
         else:
             log.info(report)
-        return filled(self._fresh_variables(), loaded)
+        return filled(fresh, self._still_valid(loaded, stored, arrays_of(fresh)))
+
+    def _still_valid(self, loaded: Arrays, stored: Arrays, fresh: Arrays) -> Arrays:
+        """The config's frozen parts count, and another part's statistics don't describe them."""
+        task = self.rule.task
+        anew = {("frozen", part) for part in task.frozen_parts}
+        in_parts = [path for path in {*stored, *fresh} if path[:2] in anew]
+        if not all(np.array_equal(stored.get(path, ()), fresh.get(path, ())) for path in in_parts):
+            log.warning("A frozen part isn't the one that these weights were trained with.")
+            anew |= {path[:2] for path in loaded if path[0] == "stats"}
+        anew |= {("stats", name) for name in task.refitted_stats}
+        return {path: x for path, x in loaded.items() if path[:2] not in anew}
 
     def _fresh_variables(self) -> Variables:
         def make() -> Variables:

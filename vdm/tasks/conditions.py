@@ -29,6 +29,7 @@ from vdm.tasks.task import Batch, Tree
 
 _Setting = functools.partial(Key, changes_weights=False)
 _FIELDS = {"class": "labels", "text": "text", "image": "reference"}
+STATS = ("empty_text", "empty_reference")
 _STORED = np.dtype(np.float16)  # of embeddings
 _TEXTS_CHECKED_AT_ONCE = 4096
 
@@ -104,7 +105,7 @@ class Conditions:
 
     def fitted_stats(self, train: Split) -> Tree:
         self._require_labels_fit(train)
-        return {name: self._of_nothing(name) for name in self.blank_stats()}
+        return self._encoders_stats()
 
     def absent(self, stats: Tree, count: int) -> dict[str, jax.Array]:
         """No class, the empty prompt, and an image of zero tokens."""
@@ -164,8 +165,8 @@ class Conditions:
             if field not in brief.fields:
                 key = "sample.prompt" if field == "text" else "sample.reference"
                 log.warning(f"{key} isn't set, so samples are drawn without that condition.")
-            elif stats is not None and field != "labels":
-                self._require_same_encoder(stats, field)
+            elif field != "labels":
+                self._require_same_encoder(stats or self._encoders_stats(), field)
         return brief
 
     def _configured_wishes(self) -> dict[str, Any]:
@@ -219,13 +220,19 @@ class Conditions:
     def _look_at(self, images: np.ndarray) -> np.ndarray:
         return self._image_encoder(to_picture(images, self._source.levels)).astype(_STORED)
 
+    def _encoders_stats(self) -> Tree:
+        return {name: self._of_nothing(name) for name in self.blank_stats()}
+
     def _of_nothing(self, stat: str) -> np.ndarray:
         """What an encoder makes of the empty prompt, or of a black picture."""
         field, black = stat.removeprefix("empty_"), np.zeros((1, *self._source.image_shape))
         found = (self._embed([""]) if field == "text" else self._look_at(black))[0]
         if found.shape != (wanted := self.spec()[field].shape):
-            key = "model.text_width" if field == "text" else "model.image_tokens"
-            raise UserError(f"The encoder gives {found.shape}, but {key} makes that {wanted}.")
+            key, fit = ("text_width", found.shape[1]) if field == "text" else ("image_tokens", "()")
+            raise UserError(
+                f"The encoder gives {found.shape}, but model.{key} makes that {wanted}. Set it "
+                f"to {fit}."
+            )
         return found.astype(np.float32)
 
     def _require_same_encoder(self, stats: Tree, field: str) -> None:

@@ -10,6 +10,7 @@ from vdm.config.keys import Key, checked
 from vdm.diffusion.grids import GRIDS
 from vdm.diffusion.samplers import SAMPLERS
 from vdm.diffusion.schedules import Schedule
+from vdm.errors import UserError
 
 _OUR_ARGUMENTS = {
     "eta": Key(0.0, "", at_least=0, at_most=1),
@@ -56,6 +57,8 @@ def _bound(sample: ConfigDict, key: str, ours: Any) -> Any:
     bound = plugins.bind(
         plugins.find(f"sample.{key}", sample[key], ours), f"sample.{key}_args", args
     )
-    for name in args.keys() & _OUR_ARGUMENTS.keys() if sample[key] in ours else ():
+    for name in args if sample[key] in ours else ():
+        if name not in _OUR_ARGUMENTS:
+            raise UserError(f"sample.{key}_args.{name} can't be set.")
         checked(f"sample.{key}_args.{name}", _OUR_ARGUMENTS[name], args[name])
     return bound

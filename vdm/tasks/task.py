@@ -97,6 +97,8 @@ class Task(abc.ABC):
     loss_name: ClassVar[str] = "loss"  # logged as train_<name> and eval_<name>
     # Tasks whose trained models arrive in `frozen`. `model.<name>` names each, if it is wanted.
     frozen_parts: ClassVar[tuple[str, ...]] = ()
+    # Statistics that fine-tuning takes from `prepare`, and not from the weights' own run.
+    refitted_stats: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: ConfigDict, source: Source) -> None:
         """Checks the config and builds the parts. `source` has shapes, but has read no data."""

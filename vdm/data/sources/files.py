@@ -1,12 +1,12 @@
 """`files`: whatever `data.path` holds. Also the base of other sources that need preparing."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 from ml_collections import ConfigDict
 
+from vdm import files
 from vdm.data.entries import Found, Reading
 from vdm.data.source import Columns, Source
 from vdm.errors import UserError
@@ -90,8 +90,7 @@ class Files(Source):
             table = reading.lone_table(path)
             if table and reading.lists_urls(table, self._reading()):
                 # By content, so that a copy of the list has the same dead links.
-                with table.open("rb") as file:
-                    names.append(hashlib.file_digest(file, "sha256").hexdigest())
+                names.append(files.digest(table))
             else:
                 names.append(str(path.resolve()))
                 signatures.append(folders.signature(table.parent if table else path, key))

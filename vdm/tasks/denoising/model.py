@@ -88,6 +88,7 @@ def _build_schedule(model: ConfigDict) -> Process:
         return Custom(function=bind(args), shift=model.shift)
     bind(args)
     limits = {"steps": Key(1, "", at_least=1), "mean": Key(0.0, "")}
+    limits |= {} if model.schedule == "flow" else {"sigma_min": Key(1.0, "", above=0)}
     args = {
         name: checked(f"model.schedule_args.{name}", limits.get(name, Key(0.0, "", at_least=0)), x)
         for name, x in args.items()

@@ -16,7 +16,7 @@ from vdm.diffusion import noise
 from vdm.diffusion.objectives import ERRORS, OBJECTIVES
 from vdm.diffusion.schedules import time_of
 from vdm.errors import UserError
-from vdm.tasks import pixels
+from vdm.tasks import conditions, pixels
 from vdm.tasks.autoencoder import require_multiple
 from vdm.tasks.brief import Brief
 from vdm.tasks.denoising.keys import KEYS, check
@@ -32,6 +32,7 @@ _LATENT, _EPS, _CONDITION, _DROPOUT = range(4)
 class DenoisingTask(Task):
     keys = KEYS
     frozen_parts = ("autoencoder",)
+    refitted_stats = conditions.STATS
 
     def __init__(self, config: ConfigDict, source: Source) -> None:
         super().__init__(config, source)
