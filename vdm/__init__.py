@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from vdm.data.source import Source
     from vdm.errors import DivergedError, MachineError, UserError
     from vdm.experiment import Experiment
+    from vdm.geometry.voxels import Voxels
     from vdm.model import Model, load
     from vdm.tasks.task import Average, Context, Label, Loss, Task, Variables
 
@@ -31,6 +32,7 @@ __all__ = [
     "Task",
     "UserError",
     "Variables",
+    "Voxels",
     "default_config",
     "load",
     "load_config",
@@ -43,6 +45,7 @@ _HOMES = {
     "vdm.data.source": ("Source",),
     "vdm.errors": ("DivergedError", "MachineError", "UserError"),
     "vdm.experiment": ("Experiment",),
+    "vdm.geometry.voxels": ("Voxels",),
     "vdm.model": ("Model", "load"),
     "vdm.tasks.task": ("Average", "Context", "Label", "Loss", "Task", "Variables"),
 }

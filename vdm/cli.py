@@ -145,6 +145,7 @@ def _request(options: FlagValues, overrides: Overrides) -> "Request":
         options.output,
         options.fresh,
         options.input,
+        options.trust_code,
     )
 
 

@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 from vdm import files, logs, storage
 from vdm.config import rules
 from vdm.config.loading import ConfigLike, keys_of, resolve
+from vdm.data.batching import Packer
 from vdm.data.dataset import Dataset, load_dataset
 from vdm.errors import UserError
 from vdm.evaluation.evaluator import Evaluation, Evaluator, choose_split
@@ -151,7 +152,19 @@ class Experiment:
         most_steps = min(training.substeps, *intervals(config))
         program = choose_program(rule, plan, training.deterministic, most_steps)
         slow_work = (self._evaluator(split), self._snapshot_sampler(split))
-        return Job(config, identity, self._dataset, rule, program, plan.flops_per_step, *slow_work)
+        packer = self._packer(plan)
+        flops = memory.packed_flops(rule, plan, packer.usual) if packer else plan.flops_per_step
+        return Job(config, identity, self._dataset, rule, program, flops, *slow_work, packer)
+
+    def _packer(self, plan: memory.Plan) -> Packer | None:
+        if self.task.packing is None:
+            return None
+        training, sizes = self.config.training, self._dataset.splits["train"].column("sizes")[:]
+        packs = devices.count() * plan.micro_batches
+        packer = Packer(self.task.packing, sizes, training.batch_size_train, packs, training.seed)
+        rows = " or ".join(f"{rows * training.batch_size_train:,}" for rows in packer.usual)
+        log.info(f"Packing: a batch takes {rows} rows. The mean example has {sizes.mean():,.0f}")
+        return packer
 
     @functools.cached_property
     def _dataset(self) -> Dataset:
@@ -190,7 +203,8 @@ class Experiment:
         budget = memory.budget_bytes(training.memory_gb)
         plan = memory.plan_training(self._rule, budget, training.micro_batches, training.remat)
         parameters = self._parameter_count()
-        log.info(f"Model: {parameters:,} parameters, {plan.flops_per_step / 1e9:,.1f} GFLOP a step")
+        cost = f"{'up to ' * bool(self.task.packing)}{plan.flops_per_step / 1e9:,.1f} GFLOP"
+        log.info(f"Model: {parameters:,} parameters, {cost} a step")
         if training.freeze:
             log.info(f"Training {self._parameter_count(only_trained=True):,} of them")
         log.info(f"Optimiser: {self._rule.optimizer.describe()}")

@@ -3,7 +3,7 @@
 import io
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,15 +62,28 @@ def png_bytes(picture: np.ndarray) -> bytes:
     return buffer.getvalue()
 
 
+def resized(pictures: np.ndarray, size: int) -> np.ndarray:
+    """Square colour pictures, at another size."""
+    return np.stack([Image.fromarray(picture).resize((size, size)) for picture in pictures])
+
+
 def line_plot(x: np.ndarray, y: np.ndarray, x_label: str, y_label: str, style: str) -> np.ndarray:
     """A plot of y against x, as a picture. `style` is matplotlib's format string."""
+    return _plot(lambda axes: axes.plot(x, y, style), x_label, y_label)
+
+
+def histogram(values: np.ndarray, x_label: str, y_label: str) -> np.ndarray:
+    return _plot(lambda axes: axes.hist(values, bins=40), x_label, y_label)
+
+
+def _plot(draw: Callable[[Any], Any], x_label: str, y_label: str) -> np.ndarray:
     # Imported here: it is slow to import, and checking a config doesn't need it.
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(4.8, 3.6), dpi=100, layout="constrained")
     axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
-    axes.plot(x, y, style)
+    draw(axes)
     axes.grid(alpha=0.3)
     canvas = FigureCanvasAgg(figure)
     canvas.draw()

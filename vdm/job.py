@@ -10,7 +10,7 @@ from typing import Any
 from flax import serialization
 from ml_collections import ConfigDict
 
-from vdm.data.batching import training_batches
+from vdm.data.batching import Packer, training_batches
 from vdm.data.dataset import Dataset
 from vdm.errors import DivergedError, Interrupted, MachineError, Stopped
 from vdm.evaluation.evaluator import Evaluator
@@ -44,6 +44,7 @@ class Job:
     flops_per_step: int
     evaluator: Evaluator
     sampler: Sampler | None
+    packer: Packer | None
 
     def run(
         self,
@@ -114,13 +115,13 @@ class Job:
         patiently(lambda: self.evaluator.encode(variables))
         size, last_step = config.training.batch_size_train, config.training.num_steps_train
         steps, prefetch = range(int(carry.state.step), last_step), self.program.capacity + 2
+        seed, part = config.training.seed, hosts.part(size)
         batches = stack.enter_context(
-            training_batches(
-                task.source, train, size, config.training.seed, steps, prefetch, hosts.part(size)
-            )
+            training_batches(task.source, train, size, seed, steps, prefetch, part, self.packer)
         )
         log.info(f"Compiling the step for {devices.describe()}")
-        trainer = patiently(functools.partial(Trainer, self.program, carry, batches))
+        shapes = self.packer.usual if self.packer else (0,)
+        trainer = patiently(functools.partial(Trainer, self.program, carry, batches, shapes))
 
         pace = Pace(trainer, last_step, size, len(train), self.flops_per_step)
         workdir = str(destination.workdir or "")

@@ -14,7 +14,7 @@ from vdm import images
 from vdm.errors import DivergedError, Interrupted, MachineError, Stopped
 from vdm.evaluation import estimate
 from vdm.evaluation.evaluator import Evaluator
-from vdm.evaluation.sampling import Sampler
+from vdm.evaluation.sampling import Sampler, joined
 from vdm.logs import log
 from vdm.progress import Progress, progress
 from vdm.runs.keeper import Keeper
@@ -185,12 +185,9 @@ class Loop:
         if (sampler := self.sampler) is not None:
             variables = self.trainer.state.variables(self.config.weights)
             batches = self._slowly(lambda: list(sampler(variables, self.config.sample.seed)))
-            pictures, brief = self.task.render(np.concatenate(batches)), sampler.brief
-            numbers = np.arange(len(pictures))
-            if "image" in brief.fields:
-                given = self.task.render(brief.arrays(numbers)["image"])
-                pictures = np.concatenate([given, pictures], axis=2)
-            captions = [brief.caption(number) for number in numbers]
+            numbers, brief = np.arange(sampler.count), sampler.brief
+            pictures = self.task.snapshot(joined(batches), brief.arrays(numbers))
+            captions = [brief.caption(number) for number in range(sampler.count)]
             grid = images.contact_sheet(pictures, captions)
             self.keeper.write_snapshot(self.trainer.step, grid, captions)
 

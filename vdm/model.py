@@ -14,14 +14,18 @@ from vdm.config import keys
 from vdm.config.loading import ConfigLike, keys_of, resolve
 from vdm.data.dataset import checked_split
 from vdm.errors import UserError
-from vdm.evaluation.sampling import Sampler, sample_steps
+from vdm.evaluation.sampling import Sampler, joined, sample_steps
 from vdm.evaluation.scoring import Draws, Scorer
+from vdm.logs import log
 from vdm.restoring import MODEL_KEYS, Checkpoint, find_on_leader, parts
 from vdm.runs import code
 from vdm.runs.identity import Identity
 from vdm.tasks import build_task, find_task
 from vdm.tasks.brief import Brief
 from vdm.tasks.denoising.task import DenoisingTask
+from vdm.tasks.shapes.base import ShapeTask, shapes_of
+from vdm.tasks.shapes.features import FIRST_STAGE, SparseFlowTask, TwoStages
+from vdm.tasks.shapes.structure import StructureTask
 from vdm.tasks.variational.task import VariationalTask
 from vdm.training import devices, memory
 
@@ -45,14 +49,21 @@ def load(
     """
     found = find_on_leader(checkpoint)
     overrides: dict[str, str | None] = {"weights": weights} if weights else {}
-    return Model(found.config_with(config, overrides, trust_code), found)
+    return Model(found.config_with(config, overrides, trust_code), found, trust_code)
 
 
 class Model:
     """Made by `vdm.load`. `config` is the resolved config, and `step` the checkpoint's step."""
 
-    def __init__(self, config: ConfigDict, checkpoint: Checkpoint) -> None:
-        self.config = config
+    def __init__(
+        self,
+        config: ConfigDict,
+        checkpoint: Checkpoint,
+        trust_code: bool = False,
+        workdir: str | None = None,
+    ) -> None:
+        self.config, self._checkpoint = config, checkpoint
+        self._trust_code, self._workdir = trust_code, workdir
         parts.describe(config, find_task(config.task))
         self._task = build_task(config)
         self._schema = keys_of(type(self._task))
@@ -69,19 +80,20 @@ class Model:
 
     def sample(
         self, count: int, *, steps: int | None = None, seed: int | None = None, **choices: Any
-    ) -> np.ndarray:
-        """[count, height, width, channels] levels.
+    ) -> Any:
+        """[count, height, width, channels] levels, or for shapes a list of `Voxels`.
 
         Each keyword takes the place of the config's key in `sample`, such as `guidance`.
         `label` and `prompt` may be lists, and `image`, `mask` and `reference` arrays of levels.
         """
         wishes = {name: choices.pop(name) for name in _WISHES if name in choices}
         wishes = {name: wish for name, wish in wishes.items() if wish is not None}
-        model = self._with_sample_keys(choices) if choices else self
+        model = (self._with_sample_keys(choices) if choices else self)._drawing
         seed = self._checked("sample.seed", self.config.sample.seed if seed is None else seed)
-        brief = model._task.sample_brief(self._variables, None, **wishes)
+        brief = model._task.sample_brief(model._variables, None, **wishes)
         sampler = model._sampler_for(count, steps, brief)
-        return np.concatenate(list(sampler(self._on_devices, seed, brief)))
+        samples = joined(sampler(self._drawing._on_devices, seed, brief))
+        return shapes_of(samples) if isinstance(self._task, ShapeTask) else samples
 
     def bits_per_dim(self, images: ArrayLike, *, draws: int = 8, seed: int = 0) -> np.ndarray:
         """The bound for each of [n, height, width, channels] images of whole-number levels.
@@ -157,6 +169,7 @@ class Model:
                 {"sample": choices}, stored=self.config.to_dict(), trust_code=True
             )
             variant._task, variant._samplers = build_task(variant.config), {}
+            variant.__dict__.pop("_two_stages", None)
             self._variants[key] = variant
         return self._variants[key]
 
@@ -167,6 +180,30 @@ class Model:
         if not isinstance(self._task, VariationalTask):
             raise UserError(f"{method} is for variational models; the task is {self.config.task}.")
         return self._task
+
+    @functools.cached_property
+    def _first_stage(self) -> "Model | None":
+        if not (isinstance(self._task, SparseFlowTask) and self.config.model.structure):
+            return None
+        found = parts.beside(self.config, FIRST_STAGE, self._checkpoint, self._workdir)
+        log.info(f"The first stage is {found.location}")
+        return Model(found.config_with(None, {}, self._trust_code), found)
+
+    @property
+    def _drawing(self) -> "Model":
+        """The model that samples: this one, together with its first stage if it needs one."""
+        return self._two_stages if isinstance(self._task, SparseFlowTask) else self
+
+    @functools.cached_property
+    def _two_stages(self) -> "Model":
+        if (first := self._first_stage) is None:
+            raise UserError("Sampling needs a first stage. Name it in model.structure.")
+        assert isinstance(first._task, StructureTask)
+        both = copy.copy(self)
+        both._task, both._samplers = TwoStages(self.config, self._task.source, first._task), {}
+        both._variables = self._variables.replace(frozen={FIRST_STAGE: first._variables})
+        both._shapes = self._shapes.replace(frozen={FIRST_STAGE: first._shapes})
+        return both
 
     @functools.cached_property
     def _on_devices(self) -> Any:

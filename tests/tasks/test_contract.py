@@ -1,5 +1,6 @@
 """What `Experiment` promises for every task."""
 
+import functools
 import time
 
 import pytest
@@ -11,6 +12,7 @@ from tests.support import (
     curves,
     finish,
     images,
+    shapes,
     start,
     toy,
     train,
@@ -34,10 +36,19 @@ def latent_and_conditional(folder):
     return images.denoising(KEYS | keys | {"model.text_encoder": str(images.bert(folder / "bert"))})
 
 
+def of_shapes(task, folder):
+    keys = {} if "autoencoder" in task else {"model.conditions": ("class",), "model.classes": 3}
+    return shapes.config(task, shapes.boxes(folder / "boxes"), KEYS | keys)
+
+
 CONFIGS = {
     "variational": lambda _: toy(KEYS | {"model.importance_sampling": "adaptive"}),
     "denoising": latent_and_conditional,
     "autoencoder": lambda _: images.autoencoder(KEYS),
+    **{
+        task: functools.partial(of_shapes, task)
+        for task in ("structure", "sparse_flow", "voxel_autoencoder")
+    },
 }
 
 
@@ -67,4 +78,6 @@ def test_four_devices_take_the_steps_of_one(calm, tmp_path):
     finished = command(*flags, JAX_NUM_CPU_DEVICES=4)
     assert "4 × cpu" in finished.stderr
     ours, theirs = curves(finished.result["workdir"])[:6], curves(calm[1])[:6]
+    for row in (*ours, *theirs):
+        row.pop("train_padding", None)
     assert ours == [pytest.approx(row, rel=1e-4) for row in theirs] and len(ours) == 6

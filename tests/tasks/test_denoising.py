@@ -24,8 +24,8 @@ LEARNING = {
     "model.prediction": "x",
     "model.schedule": "flow",
     "model.objective": "logit_normal",
-    "model.objective_args": {"mean": 3},
-    "training.num_steps_train": 400,
+    "model.objective_args": {"mean": 6},  # where z tells nothing
+    "training.num_steps_train": 1500,
     "optimizer.learning_rate": 0.05,
     "optimizer.lr_schedule": "linear",
     "optimizer.ema_rate": 0.9,

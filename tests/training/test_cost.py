@@ -22,8 +22,9 @@ def compiled_step(remat):
     program = programs.choose_program(experiment._rule, plan, deterministic=False, most_steps=1)
     state = programs._zeros(experiment._rule.shapes)
     program.compile(devices.replicate(programs.Carry(state, program.no_metrics())))
-    used = program._call._compiled.memory_analysis()
-    flops = program._call._compiled.cost_analysis()["flops"]
+    (call,) = program._executables.values()
+    used = call._compiled.memory_analysis()
+    flops = call._compiled.cost_analysis()["flops"]
     return plan, flops, used.temp_size_in_bytes + used.argument_size_in_bytes
 
 

@@ -22,7 +22,8 @@ COMMON_KEYS: dict[str, Key] = {
     "exp_name": _Setting("exp_vdm", "Goes into the run's name, unless left at this default."),
     "task": Key(
         "variational",
-        "What is learned: `variational`, `denoising`, `autoencoder`, or your own.",
+        "What is learned: `variational`, `denoising`, `autoencoder`, `structure`, `sparse_flow`, "
+        "`voxel_autoencoder`, or your own.",
         is_part=True,
     ),
     "ckpt_restore_dir": Key(

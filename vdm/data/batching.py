@@ -1,5 +1,6 @@
 """Training batches. Each is a function of the seed and its step, so the step is the position."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Iterator
@@ -8,9 +9,74 @@ import grain
 import numpy as np
 
 from vdm.data.dataset import Split
+from vdm.data.packing import Packing
 from vdm.data.source import AUGMENT_DRAWS, Columns, Source
 
-_ORDER, _AUGMENTATION = 1, 2
+_ORDER, _AUGMENTATION, _DEALING = 1, 2, 3
+_MOST_STEPS_DEALT, _STEPS_REHEARSED = 32, 256
+# Each shape costs a compilation, so a smaller one must save this share of the rows.
+_LEAST_SAVING = 0.04
+
+
+class _Stream:
+    """Every epoch is a new shuffle of the whole split, and a batch may span two epochs."""
+
+    def __init__(self, examples: int, seed: int) -> None:
+        self._examples = examples
+        # Not grain's shuffle, which takes milliseconds per index on a split of a few examples.
+        self._order = functools.lru_cache(maxsize=2)(
+            lambda epoch: np.argsort(_uniforms(_ORDER, seed, epoch, examples), kind="stable")
+        )
+
+    def __call__(self, positions: np.ndarray) -> np.ndarray:
+        epochs, places = np.divmod(positions, self._examples)
+        return np.concatenate([self._order(e)[places[epochs == e]] for e in np.unique(epochs)])
+
+
+class Packer:
+    """Chooses each step's examples and the shape that they are packed into.
+
+    The examples of several steps are dealt out by size, so that all batches are about equally
+    large. That doesn't depend on the number of packs, and each is still seen once an epoch.
+
+    Attributes:
+      usual: The rows for each example in up to three shapes, and the share of steps that take each.
+        A batch that fits none takes a fourth, which any fits.
+    """
+
+    def __init__(
+        self, packing: Packing, sizes: np.ndarray, batch_size: int, packs: int, seed: int
+    ) -> None:
+        self._packing, self._sizes, self._packs, self._seed = packing, sizes, packs, seed
+        self._batch_size, self._room = batch_size, batch_size // packs
+        self._stream = _Stream(len(sizes), seed)
+        self._steps_dealt = int(np.clip(len(sizes) // batch_size, 1, _MOST_STEPS_DEALT))
+
+        needs = [self._arranged(step)[2] for step in range(_STEPS_REHEARSED)]
+        most = packing.arrange(sizes.max(keepdims=True), 1)[1]
+        self._ladder = [most]
+        for rows in (1.02 * max(needs), *np.quantile(needs, (0.9, 0.5))):
+            if rows < (1 - _LEAST_SAVING) * self._ladder[0]:
+                self._ladder.insert(0, packing.rounded(rows, self._room))
+        taken = collections.Counter(map(self._rung, needs))
+        self.usual = {rows: count / len(needs) for rows, count in sorted(taken.items())}
+
+    def batch(self, split: Split, step: int, part: slice) -> Columns:
+        indices, places, need = self._arranged(step)
+        return self._packing.pack(split[indices[part]], places[part], self._room, self._rung(need))
+
+    def _rung(self, need: int) -> int:
+        return next(rows for rows in self._ladder if rows >= need)
+
+    def _arranged(self, step: int) -> tuple[np.ndarray, np.ndarray, int]:
+        deal, turn = divmod(step, self._steps_dealt)
+        count = self._steps_dealt * self._batch_size
+        drawn = self._stream(deal * count + np.arange(count))
+        by_size = drawn[np.argsort(self._sizes[drawn], kind="stable")].reshape(self._batch_size, -1)
+        turns = np.argsort(_uniforms(_DEALING, self._seed, deal, by_size.shape), kind="stable")
+        indices = by_size[turns == turn]
+        places, need = self._packing.arrange(self._sizes[indices], self._packs)
+        return indices[places], places, need
 
 
 @contextlib.contextmanager
@@ -22,20 +88,15 @@ def training_batches(
     steps: range,
     prefetch: int,
     part: slice = slice(None),
+    packer: Packer | None = None,
 ) -> Iterator[Iterator[Columns]]:
-    """That `part` of each batch of `steps`, up to `prefetch` of them made ahead in a thread.
-
-    Every epoch is a new shuffle of the whole split, and a batch may span two epochs.
-    """
-
-    # Not grain's shuffle, which takes milliseconds per index on a split of a few examples.
-    @functools.lru_cache(maxsize=2)
-    def order(epoch: int) -> np.ndarray:
-        return np.argsort(_uniforms(_ORDER, seed, epoch, len(split)), kind="stable")
+    """That `part` of each batch of `steps`, up to `prefetch` of them made ahead in a thread."""
+    stream = _Stream(len(split), seed)
 
     def load(step: int) -> Columns:
-        epochs, places = np.divmod(step * batch_size + np.arange(batch_size)[part], len(split))
-        indices = np.concatenate([order(e)[places[epochs == e]] for e in np.unique(epochs)])
+        if packer:
+            return packer.batch(split, step, part)
+        indices = stream(step * batch_size + np.arange(batch_size)[part])
         uniforms = _uniforms(_AUGMENTATION, seed, step, (batch_size, AUGMENT_DRAWS))[part]
         return split.select(source.augment(split.all_fields(indices), uniforms))
 

@@ -3,22 +3,20 @@
 import dataclasses
 import functools
 import hashlib
-import math
 import shutil
 import sqlite3
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import filelock
 import numpy as np
 from ml_collections import ConfigDict
 
 from vdm import files, storage
-from vdm.data import columns, preparing, streaming
+from vdm.data import columns, preparing
 from vdm.data.entries import Found
 from vdm.data.formats.folders import CACHE_MARK
-from vdm.data.preparing import Recipe
 from vdm.data.source import Columns
 from vdm.errors import MachineError, UserError
 from vdm.logs import log
@@ -26,6 +24,18 @@ from vdm.logs import log
 # Raise it when the same files and recipe would give another cache.
 _VERSION = 1
 _SUMMARY = "summary.json"
+
+
+class Recipe(Protocol):
+    """All that decides what a cache holds, the files aside. Its repr names the cache."""
+
+    def prepare(self, parts: Sequence[Found], folder: Path, most_bytes: float) -> dict[str, Any]:
+        """Writes the cache's files, and returns their summary."""
+
+    def columns(
+        self, folder: Path, summary: Any, table: columns.Table, split: str, slots: np.ndarray
+    ) -> dict[str, Any]:
+        """A split's own fields, beside its names, labels and captions."""
 
 
 def cache_folder(data: ConfigDict, name: str) -> Path:
@@ -78,7 +88,7 @@ class Cache:
         log.info(f"Preparing the data, once, into {folder}")
         try:
             most_bytes = self.most_gb * 1e9 or shutil.disk_usage(partial).free / 2
-            summary = preparing.prepare(read(partial), recipe, partial, most_bytes)
+            summary = recipe.prepare(read(partial), partial, most_bytes)
             for file in partial.iterdir():
                 files.flush_to_disk(file)
             sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
@@ -108,21 +118,11 @@ def _summary_if_current(folder: Path, signature: str) -> dict[str, Any] | None:
 
 
 def _splits(folder: Path, summary: dict[str, Any], recipe: Recipe) -> dict[str, Columns]:
-    target, table = recipe.target, columns.Table(folder / preparing.DATABASE)
-    if summary["is_streamed"]:
-        size = summary["slots"] * math.prod(target.shape) * target.dtype.itemsize
-        log.info(f"The prepared data would take {size / 1e9:.3g} GB, so it is streamed.")
-        pixels: Callable[[np.ndarray], np.ndarray] = streaming.Stream(table, target)
-    else:
-        shape = (summary["slots"], *target.shape)
-        mapped = np.memmap(folder / preparing.PIXELS, target.dtype, "r", shape=shape)
-        pixels = np.asarray(mapped).__getitem__
-
+    table = columns.Table(folder / preparing.DATABASE)
     splits: dict[str, Columns] = {}
-    for split, fingerprint in summary["fingerprints"].items():
+    for split in summary["fingerprints"]:
         slots, _, keys, labels = np.asarray(np.load(folder / f"{split}.npy", mmap_mode="r")).T
-        fields: dict[str, Any] = {
-            "images": columns.Lazy(pixels, slots, target.shape, target.dtype, fingerprint),
+        fields: dict[str, Any] = recipe.columns(folder, summary, table, split, slots) | {
             "names": columns.Lazy(functools.partial(table.texts, "name"), slots),
             "groups": keys,
         }

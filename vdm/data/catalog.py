@@ -39,7 +39,7 @@ class Described(NamedTuple):
 
 class Catalog:
     def __init__(self, database: sqlite3.Connection, reading: Reading, use_splits: bool) -> None:
-        self._database, self._reading, self._use_splits = database, reading, use_splits
+        self.database, self._reading, self._use_splits = database, reading, use_splits
         self._scopes: dict[tuple[int, str], str] = {}  # the table that speaks for a folder
         self._has_sidecars = False
         database.executescript(_SCHEMA)
@@ -47,18 +47,18 @@ class Catalog:
     def add_image(self, slot: int, part: int, entry: Entry, digest: int) -> None:
         address = entry.address and json.dumps([entry.window, *entry.address])
         values = (slot, part, entry.name, "/".join(entry.folders), json.dumps(dict(entry.facts)))
-        self._database.execute(
+        self.database.execute(
             "INSERT INTO images VALUES (?,?,?,?,?,?,?)", (*values, digest, address)
         )
 
     def add_unusable(self, part: int, name: str) -> None:
         """So that its row isn't reported too."""
-        self._database.execute("INSERT OR IGNORE INTO unusable VALUES (?,?)", (part, name))
+        self.database.execute("INSERT OR IGNORE INTO unusable VALUES (?,?)", (part, name))
 
     def add_row(self, part: int, row: Row) -> Skipped | None:
         self._scopes[part, row.scope] = row.table
         values = (part, row.name.casefold(), row.name, json.dumps(row.facts), row.table)
-        if self._database.execute(
+        if self.database.execute(
             "INSERT OR IGNORE INTO rows VALUES (?,?,?,?,?,0)", values
         ).rowcount:
             return None
@@ -67,12 +67,12 @@ class Catalog:
     def add_sidecar(self, part: int, sidecar: Sidecar) -> None:
         self._has_sidecars = True
         stem = posixpath.splitext(sidecar.name)[0]
-        self._database.execute("INSERT INTO sidecars VALUES (?,?,?,?)", (part, stem, *sidecar))
+        self.database.execute("INSERT INTO sidecars VALUES (?,?,?,?)", (part, stem, *sidecar))
 
-    def described(self) -> Iterator[Described | Skipped]:
-        paths = [path for (path,) in self._database.execute("SELECT DISTINCT folders FROM images")]
+    def described(self, noun: str = "image") -> Iterator[Described | Skipped]:
+        paths = [path for (path,) in self.database.execute("SELECT DISTINCT folders FROM images")]
         splits = splitting.split_folders(paths) if self._use_splits else {}
-        images = self._database.execute("SELECT * FROM images")
+        images = self.database.execute("SELECT * FROM images")
         for slot, part, name, path, own, digest, address in images:
             folders, facts = path.split("/") if path else [], json.loads(own)
             if marks := [splits[folder] for folder in folders if folder in splits]:
@@ -92,15 +92,13 @@ class Catalog:
                 facts["split"] = splitting.split_named(mark, name)
             yield Described(slot, part, name, folders, facts, digest, address)
         unused = "SELECT name, source FROM rows WHERE NOT is_used AND (part, name) NOT IN unusable"
-        for name, table in self._database.execute(unused):
-            yield Skipped(name, f"{table} names it, but there is no such image")
+        for name, table in self.database.execute(unused):
+            yield Skipped(name, f"{table} names it, but there is no such {noun}")
 
     def unusable_but_unlisted(self) -> set[str]:
         """Files that a table leaves out anyway."""
         query = "SELECT part, name FROM unusable EXCEPT SELECT part, name FROM rows"
-        return {
-            name for part, name in self._database.execute(query) if self._table_over(part, name)
-        }
+        return {name for part, name in self.database.execute(query) if self._table_over(part, name)}
 
     def _table_over(self, part: int, name: str) -> str | None:
         while self._scopes and name.strip("/"):
@@ -112,24 +110,24 @@ class Catalog:
     def _row_for(self, part: int, name: str) -> dict[str, str] | None:
         """Letter case counts only between files that differ in nothing else, as on Windows."""
         query = "SELECT rowid, name, facts FROM rows WHERE part = ? AND folded = ?"
-        rows = self._database.execute(query, (part, name.casefold())).fetchall()
+        rows = self.database.execute(query, (part, name.casefold())).fetchall()
         exact = [row for row in rows if row[1] == name]
         if not exact and (len(rows) != 1 or self._has_image(part, rows[0][1])):
             return None
         number, _, facts = (exact or rows)[0]
-        self._database.execute("UPDATE rows SET is_used = 1 WHERE rowid = ?", (number,))
+        self.database.execute("UPDATE rows SET is_used = 1 WHERE rowid = ?", (number,))
         return json.loads(facts)
 
     def _has_image(self, part: int, name: str) -> bool:
         query = "SELECT 1 FROM images WHERE part = ? AND name = ?"
-        return bool(self._database.execute(query, (part, name)).fetchone())
+        return bool(self.database.execute(query, (part, name)).fetchone())
 
     def _sidecars_of(self, part: int, name: str) -> list[tuple[str, bytes]]:
         folder, slash, file = name.rpartition("/")
         query = "SELECT name, content FROM sidecars WHERE part = ? AND stem IN (?, ?)"
-        own = self._database.execute(query, (part, posixpath.splitext(name)[0], name)).fetchall()
+        own = self.database.execute(query, (part, posixpath.splitext(name)[0], name)).fetchall()
         key = folder + slash + file.partition(".")[0]  # WebDataset's
-        return own or self._database.execute(query, (part, key, f"{key}.caption")).fetchall()
+        return own or self.database.execute(query, (part, key, f"{key}.caption")).fetchall()
 
     def _from_sidecars(self, part: int, name: str) -> dict[str, str]:
         facts: dict[str, str] = {}

@@ -112,7 +112,8 @@ def checked_split(what: str, columns: Columns, source: Source, spec: Spec) -> Sp
     columns = {"conditioning": np.zeros(count, np.uint8), **columns}
     for name, field in spec.items():
         if name not in columns:
-            raise UserError(f"{what} has no {name!r}, which the task reads.")
+            mend = " Add them, or change model.conditions." * (name in _DESCRIPTIVE)
+            raise UserError(f"{what} has no {name!r}, which the task reads.{mend}")
         if columns[name].shape[1:] != field.shape:
             raise UserError(
                 f"{what} has {name} of shape {columns[name].shape}, but the model takes "

@@ -10,16 +10,19 @@ from vdm.errors import UserError
 
 # Reading stops early if none of this many images can be used.
 _HOPELESS = 200
+_CASES_SHOWN = 5
 _LITTLE_OF_A_RANGE = 1 / 4
 _EVENTS = {
     "enlarged": "{} were smaller than the model's size, and were enlarged.",
     "frames": "{} have several frames or pages, of which only the first is used.",
     "clipped": "{} have values outside data.value_range, which were clipped.",
+    "colourless": "{} have no colours, and are grey.",
 }
 
 
 class Findings:
-    def __init__(self, max_damaged: float) -> None:
+    def __init__(self, max_damaged: float, noun: str = "image") -> None:
+        self.noun = noun
         self.class_names: list[str] = []
         self._max_damaged = max_damaged
         self._skipped: list[Skipped] = []
@@ -36,6 +39,10 @@ class Findings:
 
     def warn(self, text: str) -> None:
         self.add(Note(text))
+
+    def warn_of(self, cases: list[str], what: str) -> None:
+        if cases:
+            self.warn(f"{len(cases):,} {self.noun}s {what}: {'; '.join(cases[:_CASES_SHOWN])}.")
 
     def tell(self, text: str) -> None:
         self.add(Note(text, "info"))
@@ -58,9 +65,11 @@ class Findings:
         seen = self._extremes.get(prepared.window, (math.inf, -math.inf))
         self._extremes[prepared.window] = (min(seen[0], least), max(seen[1], most))
         slack = (high - low) / 1000
-        self._events.update(
-            prepared.events + ["clipped"] * (least < low - slack or most > high + slack)
-        )
+        self.count(prepared.events + ["clipped"] * (least < low - slack or most > high + slack))
+
+    def count(self, events: list[str]) -> None:
+        """One usable example, and what happened to it."""
+        self._events.update(events)
         self._images += 1
 
     def require_few_damaged(self, good: int) -> None:
@@ -70,9 +79,9 @@ class Findings:
         worst = [skipped for skipped in self._skipped if skipped.is_damaged] or self._skipped
         listed = "".join(f"\n  {file}: {reason}" for file, reason, _ in worst[:5])
         if not good:
-            raise UserError(f"The data has no image that can be used.{listed}")
+            raise UserError(f"The data has no {self.noun} that can be used.{listed}")
         raise UserError(
-            f"{self._damaged:,} of {total:,} images can't be used, which is more than "
+            f"{self._damaged:,} of {total:,} {self.noun}s can't be used, which is more than "
             f"data.max_damaged ({self._max_damaged:g}). Mend them, or raise that:{listed}"
         )
 
@@ -91,7 +100,7 @@ class Findings:
 
     def _warnings(self) -> list[str]:
         found = [
-            text.format(f"{count:,} of {self._images:,} images")
+            text.format(f"{count:,} of {self._images:,} {self.noun}s")
             for event, text in _EVENTS.items()
             if (count := self._events[event])
         ]

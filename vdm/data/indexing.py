@@ -106,8 +106,8 @@ def _assign_splits(database: sqlite3.Connection, options: Splitting, findings: F
         findings.skip(Skipped(name, reason, is_damaged=False))
     if meanings.get(None) == "train" and len(meanings) > 1:
         findings.warn(
-            "Some images are held out for their folder's or file's name, though nothing is named "
-            "train. If that name is a label, set --config.data.use_splits=False."
+            f"Some {findings.noun}s are held out for their folder's or file's name, though nothing "
+            "is named train. If that name is a label, set --config.data.use_splits=False."
         )
     if options.split_by:
         (groups,) = database.execute("SELECT count(DISTINCT key) FROM examples").fetchone()
@@ -133,10 +133,11 @@ def _assign_splits(database: sqlite3.Connection, options: Splitting, findings: F
             )
         database.execute(f"UPDATE examples SET split = NULL WHERE {twins.format('digest')}")
     elif copies := _count(database, twins.format("digest")):
-        findings.warn(f"{copies:,} evaluation images have a copy in the training split.")
+        findings.warn(f"{copies:,} evaluation {findings.noun}s have a copy in the training split.")
     elif options.split_by and (shared := _count(database, twins.format("key"))):
         findings.warn(
-            f"{shared:,} evaluation images share their {options.split_by} with training ones."
+            f"{shared:,} evaluation {findings.noun}s share their {options.split_by} with training "
+            "ones."
         )
 
 

@@ -4,21 +4,26 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
+import math
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from vdm.data import indexing, splitting
-from vdm.data.catalog import Catalog
+import numpy as np
+
+from vdm.data import indexing, splitting, streaming
+from vdm.data.catalog import Catalog, Described
+from vdm.data.columns import Lazy, Table
 from vdm.data.entries import Entry, Found, Reading, Row, Sidecar, Skipped, Unusable
 from vdm.data.findings import Findings
 from vdm.data.pixels import Prepared, Target
 from vdm.errors import UserError
+from vdm.logs import log
 from vdm.progress import progress
 
-PIXELS, DATABASE = "pixels.bin", "examples.sqlite"
+_PIXELS, DATABASE = "pixels.bin", "examples.sqlite"
 THREADS = min(
     32, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 )
@@ -35,41 +40,80 @@ class Recipe:
     splitting: indexing.Splitting
     max_damaged: float
 
-
-def prepare(
-    parts: Sequence[Found], recipe: Recipe, folder: Path, most_bytes: float
-) -> dict[str, Any]:
-    """Returns the summary. Past `most_bytes`, no pixels are kept, and the data will be streamed."""
-    findings = Findings(recipe.max_damaged)
-    with (
-        contextlib.closing(sqlite3.connect(folder / "catalog.sqlite")) as database,
-        (folder / PIXELS).open("wb") as file,
-        progress("Preparing", None, "images") as bar,
-    ):
-        database.execute("ATTACH ? AS kept", (str(folder / DATABASE),))
-        database.executescript("PRAGMA journal_mode = OFF; PRAGMA main.synchronous = OFF;")
-        catalog = Catalog(database, recipe.reading, recipe.splitting.use_splits)
-        pixels = _Pixels(file, most_bytes)
-        for part, found in enumerate(parts):
-            entries = _entries_only(found, part, catalog, findings)
-            for entry, outcome in _decoded(entries, recipe.target):
-                if isinstance(outcome, Unusable):
-                    findings.skip(Skipped(entry.name, str(outcome)))
-                    catalog.add_unusable(part, entry.name)
-                    continue
-                data = outcome.image.tobytes()
+    def prepare(self, parts: Sequence[Found], folder: Path, most_bytes: float) -> dict[str, Any]:
+        """Past `most_bytes`, no pixels are kept, and the data will be streamed."""
+        findings = Findings(self.max_damaged)
+        with (
+            catalog_in(folder, self) as catalog,
+            (folder / _PIXELS).open("wb") as file,
+            progress("Preparing", None, "images") as bar,
+        ):
+            pixels = _Pixels(file, most_bytes)
+            for part, entry, prepared in usable(parts, self.target, catalog, findings):
+                data = prepared.image.tobytes()
                 catalog.add_image(pixels.count, part, entry, splitting.digest(data))
                 pixels.add(entry, data)
-                findings.see(outcome)
+                findings.see(prepared)
                 bar.advance(1)
-        findings.excuse(catalog.unusable_but_unlisted())
-        named = [role for role in ("label", "caption") if getattr(recipe.reading, f"{role}_column")]
-        index = indexing.write_index(
-            database, catalog.described(), folder, recipe.splitting, findings, named
-        )
+            summary = index(catalog, catalog.described(), folder, self, findings)
+        summary |= {"slots": pixels.count, "is_streamed": pixels.is_streamed}
+        return summary | findings.summary()
+
+    def columns(
+        self, folder: Path, summary: dict[str, Any], table: Table, split: str, slots: np.ndarray
+    ) -> dict[str, Any]:
+        target = self.target
+        fetch: Callable[[np.ndarray], np.ndarray]
+        shape = (summary["slots"], *target.shape)
+        if not summary["is_streamed"]:
+            fetch = np.asarray(
+                np.memmap(folder / _PIXELS, target.dtype, "r", shape=shape)
+            ).__getitem__
+        else:
+            fetch = streaming.Stream(table, target)
+            if split == "train":
+                size = math.prod(shape) * target.dtype.itemsize
+                log.info(f"The prepared data would take {size / 1e9:.3g} GB, so it is streamed.")
+        fingerprint = summary["fingerprints"][split]
+        return {"images": Lazy(fetch, slots, target.shape, target.dtype, fingerprint)}
+
+
+@contextlib.contextmanager
+def catalog_in(folder: Path, recipe: Any) -> Iterator[Catalog]:
+    """Of which only the index is kept."""
+    with contextlib.closing(sqlite3.connect(folder / "catalog.sqlite")) as database:
+        database.execute("ATTACH ? AS kept", (str(folder / DATABASE),))
+        database.executescript("PRAGMA journal_mode = OFF; PRAGMA main.synchronous = OFF;")
+        yield Catalog(database, recipe.reading, recipe.splitting.use_splits)
         database.commit()
     (folder / "catalog.sqlite").unlink()
-    return {**index, **findings.summary(), "slots": pixels.count, "is_streamed": pixels.is_streamed}
+
+
+def usable(
+    parts: Sequence[Found], target: Any, catalog: Catalog, findings: Findings
+) -> Iterator[tuple[int, Entry, Any]]:
+    """Each entry with its part, and what `target.prepare` makes of it. All else is noted."""
+    for part, found in enumerate(parts):
+        for entry, outcome in _decoded(_entries_only(found, part, catalog, findings), target):
+            if isinstance(outcome, Unusable):
+                findings.skip(Skipped(entry.name, str(outcome)))
+                catalog.add_unusable(part, entry.name)
+            else:
+                yield part, entry, outcome
+
+
+def index(
+    catalog: Catalog,
+    described: Iterable[Described | Skipped],
+    folder: Path,
+    recipe: Any,
+    findings: Findings,
+) -> dict[str, Any]:
+    findings.excuse(catalog.unusable_but_unlisted())
+    named = [role for role in ("label", "caption") if getattr(recipe.reading, f"{role}_column")]
+    return indexing.write_index(
+        catalog.database, described, folder, recipe.splitting, findings, named
+    )
 
 
 class _Pixels:

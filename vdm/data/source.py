@@ -1,7 +1,7 @@
 """What a data set has to offer."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,10 @@ class Source(abc.ABC):
 
     def facts(self) -> Mapping[str, Any]:
         """What `--mode=data` should add to its result, such as `skipped`. Called after `load`."""
+        return {}
+
+    def previews(self, splits: Sequence[Mapping[str, Any]]) -> Mapping[str, np.ndarray]:
+        """Further pictures for `--mode=data`, by name. The training split comes first."""
         return {}
 
     def augment(self, batch: Columns, uniforms: np.ndarray) -> Columns:

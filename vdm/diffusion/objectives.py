@@ -15,10 +15,8 @@ from jax.scipy.special import ndtri
 from vdm.diffusion.predictions import Parametrisation
 from vdm.diffusion.schedules import NoiseLevel, time_of
 
-_frozen = dataclasses.dataclass(frozen=True)
 
-
-@_frozen
+@dataclasses.dataclass(frozen=True)
 class Objective:
     """The plain error of the network's output, at uniform times (Ho et al. 2020)."""
 
@@ -38,7 +36,7 @@ class Objective:
         return self.parametrisation.gain(level) ** 2
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True)
 class LogitNormal(Objective):
     """The same error, at times whose logit is normal (Esser et al. 2024)."""
 
@@ -49,7 +47,7 @@ class LogitNormal(Objective):
         return jax.nn.sigmoid(self.mean + self.deviation * ndtri(uniforms))
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True)
 class Bound(Objective):
     """½γ′ on ε: the diffusion term of the variational bound, in nats (Kingma et al. 2021)."""
 
@@ -57,7 +55,7 @@ class Bound(Objective):
         return self.parametrisation.schedule.gamma_slope(t) / 2 * level.alpha**2
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True)
 class Sigmoid(Bound):
     """The bound's weight times sigmoid(bias + γ) (Kingma and Gao 2023)."""
 
@@ -67,7 +65,7 @@ class Sigmoid(Bound):
         return super()._weight(t, level) * jax.nn.sigmoid(self.bias + level.gamma)
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True)
 class P2(Objective):
     """(1 + SNR)^−power on ε (Choi et al. 2022)."""
 
@@ -77,7 +75,7 @@ class P2(Objective):
         return jax.nn.sigmoid(level.gamma) ** self.power * level.alpha**2
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True)
 class MinSnr(Objective):
     """min(SNR, cap) on x (Hang et al. 2023)."""
 
@@ -87,7 +85,7 @@ class MinSnr(Objective):
         return jnp.minimum(level.alpha**2, self.cap * level.sigma**2)
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True)
 class Edm(Objective):
     """With s = σ/α: ln s is normal, and (s² + d²)/(s·d)² is on x (Karras et al. 2022)."""
 

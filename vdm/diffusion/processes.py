@@ -18,13 +18,12 @@ from vdm.diffusion.schedules import NoiseLevel
 from vdm.errors import UserError
 
 Curve = tuple[jax.Array, jax.Array]  # α and σ
-_frozen = dataclasses.dataclass(frozen=True, kw_only=True)
 # A time this near above k/T, in steps, is k/T rounded in float32.
 _SAME_STEP = 1e-3
 _EARLIEST = 1e-6
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Process(abc.ABC):
     """`shift` multiplies σ/α. It is N/n for images of size N and a schedule made for size n
     (Hoogeboom et al. 2023). `steps` is T, or 0 in continuous time."""
@@ -71,7 +70,7 @@ class Process(abc.ABC):
                 )
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class _Discrete(Process):
     """α² is the product of 1 − β over the steps so far. Between steps, log α² is linear."""
 
@@ -89,7 +88,7 @@ class _Discrete(Process):
         return jnp.exp(log_square / 2), jnp.sqrt(-jnp.expm1(log_square))
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Linear(_Discrete):
     """Ho et al. (2020). The βs are those for 1,000 steps, and are scaled for another number.
 
@@ -101,11 +100,13 @@ class Linear(_Discrete):
     power: float = 1.0
 
     def betas(self) -> np.ndarray:
-        ends = np.array([self.beta_start, self.beta_end]) ** (1 / self.power)
-        return np.minimum(np.linspace(*ends, self.steps) ** self.power * 1000 / self.steps, 0.999)
+        first, last = np.array([self.beta_start, self.beta_end]) ** (1 / self.power)
+        return np.minimum(
+            np.linspace(first, last, self.steps) ** self.power * 1000 / self.steps, 0.999
+        )
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class DiscreteCosine(_Discrete):
     """Nichol and Dhariwal (2021)."""
 
@@ -117,7 +118,7 @@ class DiscreteCosine(_Discrete):
         return np.minimum(1 - squares[1:] / squares[:-1], 0.999)
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Exponential(_Discrete):
     """α² = e^(−rate·t)."""
 
@@ -127,7 +128,7 @@ class Exponential(_Discrete):
         return np.full(self.steps, -math.expm1(-self.rate / self.steps))
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Cosine(Process):
     """α = cos(πt/2), cut to |γ| ≤ `limit` so that ε still tells x at t = 1."""
 
@@ -139,7 +140,7 @@ class Cosine(Process):
         return jnp.sin(edge + span * (1 - t)), jnp.sin(edge + span * t)
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class SquareRoot(Process):
     """α² = 1 − t, cut in the same way."""
 
@@ -150,7 +151,7 @@ class SquareRoot(Process):
         return jnp.sqrt(edge + (1 - 2 * edge) * (1 - t)), jnp.sqrt(edge + (1 - 2 * edge) * t)
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Flow(Process):
     """Rectified flow (Liu et al. 2023; Lipman et al. 2023)."""
 
@@ -163,7 +164,7 @@ class Flow(Process):
         return alpha + sigma
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class _Exploding(Process):
     """α = 1."""
 
@@ -186,7 +187,7 @@ class _Exploding(Process):
         return jnp.log(self.sigma_max / self.sigma_min)
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Karras(_Exploding):
     """Karras et al. (2022), eq. 5."""
 
@@ -197,7 +198,7 @@ class Karras(_Exploding):
         return (low + t * (high - low)) ** self.rho
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class LogSpaced(_Exploding):
     """Song et al. (2021)."""
 
@@ -205,7 +206,7 @@ class LogSpaced(_Exploding):
         return self.sigma_min * jnp.exp(t * self._log_range())
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Edm(_Exploding):
     """With uniform t, ln σ is normal, within σ's range (Karras et al. 2022, table 1)."""
 
@@ -223,7 +224,7 @@ class Edm(_Exploding):
         return jnp.exp(self.mean + self.deviation * normal)
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Custom(Process):
     """The user's function from t to α and σ."""
 

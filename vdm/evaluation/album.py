@@ -1,25 +1,29 @@
 """A folder of samples, which a later command with the same settings carries on."""
 
+import itertools
 import json
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from vdm import images, storage
+from vdm import storage
 from vdm.data.pictures import SAMPLING_FILE, STEPS_FOLDER
 from vdm.errors import UserError
 from vdm.logs import log
 from vdm.runs.checkpoints import require_readable
 from vdm.storage import Place
+from vdm.tasks.task import SampleFiles
 
 FORMAT_VERSION = 1
 _INDEX = "samples.jsonl"
 _NUMBERED = re.compile(r"\d{5,}\.")
 # The index is written whole each time, since a bucket can't append.
 _SECONDS_BETWEEN_INDEXES = 10
+
+Line = dict[str, Any]
 
 
 class Album:
@@ -28,7 +32,7 @@ class Album:
     ) -> None:
         """`settings` are all that the pictures depend on, and `note` says how one was drawn."""
         self._settings, self._count, self._note = settings, count, note
-        self._lines: list[str] = []
+        self._lines: list[Line] = []
         self._is_indexed, self._indexed_at = True, -np.inf
 
     def open(self, folder: Place, is_own: bool) -> list[Any]:
@@ -44,24 +48,28 @@ class Album:
         storage.write_json(self._folder / SAMPLING_FILE, facts)
         return [str(self._folder), len(self._lines)]
 
-    def add(self, first: int, pictures: np.ndarray, strips: np.ndarray | None) -> None:
-        for number in range(len(self._lines), first + len(pictures)):
-            for folder, some in ((self._folder / STEPS_FOLDER, strips), (self._folder, pictures)):
-                if some is not None:
-                    data = images.png_bytes(some[number - first])
-                    storage.write(folder / _name(number), data, durable=False)
-            self._lines.append(self._line(number))
+    def add(self, first: int, samples: Sequence[SampleFiles]) -> None:
+        for number in range(len(self._lines), first + len(samples)):
+            files, note = samples[number - first]
+            named = {name.format(f"{number:05d}"): data for name, data in files.items()}
+            for name, data in named.items():
+                storage.write(self._folder / name, data, durable=False)
+            line = {"file": next(iter(named)), **self._note(number), **note}
+            if "problem" in note:
+                log.warning(f"{line['file']}: {note['problem']}")
+            self._lines.append(line)
             self._is_indexed = False
         if time.monotonic() - self._indexed_at > _SECONDS_BETWEEN_INDEXES:
             self.write_index()
 
     def write_index(self) -> None:
         if not self._is_indexed:
-            storage.write(self._folder / _INDEX, "".join(self._lines).encode())
+            text = "".join(json.dumps(line) + "\n" for line in self._lines)
+            storage.write(self._folder / _INDEX, text.encode())
             self._is_indexed, self._indexed_at = True, time.monotonic()
 
-    def _line(self, number: int) -> str:
-        return json.dumps({"file": _name(number), **self._note(number)}) + "\n"
+    def problems(self) -> int:
+        return sum("problem" in line for line in self._lines[: self._count])
 
     def _among(self, parent: Place) -> Place:
         for name in reversed(storage.names_in(parent)):
@@ -80,25 +88,22 @@ class Album:
         try:
             facts = storage.read_json(folder / SAMPLING_FILE)
             version, before = facts["format_version"], facts["settings"]
+            lines = [dict(line) for line in _index(folder)]
         except (ValueError, KeyError, TypeError):
-            return f", and a damaged {SAMPLING_FILE}"
+            return f", and a damaged {SAMPLING_FILE} or {_INDEX}"
         require_readable(folder, version, FORMAT_VERSION)
         for key, value in before.items():
             if self._settings.get(key) != value:
                 return f", for which {key} was {value!r} and not {self._settings.get(key)!r}"
-        if any(line != self._line(i) for i, line in enumerate(_index(folder))):
+        if any(line != line | self._note(i) for i, line in enumerate(lines)):
             return ", from other prompts or pictures"
         return None
 
-    def _finished_lines(self, folder: Place) -> list[str]:
-        lines, there = _index(folder), set(storage.names_in(folder))
-        return lines[: next((i for i in range(len(lines)) if _name(i) not in there), len(lines))]
+    def _finished_lines(self, folder: Place) -> list[Line]:
+        there = set(storage.names_in(folder))
+        return list(itertools.takewhile(lambda line: line.get("file") in there, _index(folder)))
 
 
-def _index(folder: Place) -> list[str]:
+def _index(folder: Place) -> list[Line]:
     path = folder / _INDEX
-    return path.read_bytes().decode().splitlines(keepends=True) if path.is_file() else []
-
-
-def _name(number: int) -> str:
-    return f"{number:05d}.png"
+    return list(map(json.loads, path.read_bytes().splitlines())) if path.is_file() else []

@@ -1,7 +1,7 @@
 """Draws samples on all devices. Sample i depends only on the seed and on i."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -39,7 +39,7 @@ class Sampler:
     ) -> None:
         if not can_sample(task):
             raise UserError(f"The task {config.task} doesn't sample.")
-        self._count, self.brief = count, brief
+        self.count, self.brief = count, brief
         draw = task.sample_with_steps if with_steps else task.sample
         one = brief.arrays(np.zeros(1, int))
 
@@ -69,16 +69,20 @@ class Sampler:
     ) -> Iterator[tuple[int, Any]]:
         """The batches with a sample after the first `done`, each with its first one's number."""
         seeds, size = devices.replicate(np.int32(seed)), self._batch_size
-        first = done - done % size if done < self._count else self._count
-        with progress("Sampling", self._count, "samples", first) as bar:
-            for start in range(first, self._count, size):
+        first = done - done % size if done < self.count else self.count
+        with progress("Sampling", self.count, "samples", first) as bar:
+            for start in range(first, self.count, size):
                 signals.check()
                 numbers = np.arange(start, start + size, dtype=np.int32)[hosts.part(size)]
                 inputs = devices.scatter((numbers, brief.arrays(numbers)))
                 batch = devices.gather(self._sample(variables, *inputs, seeds))
-                kept = min(size, self._count - start)
+                kept = min(size, self.count - start)
                 bar.advance(kept)
                 yield start, jax.tree.map(operator.itemgetter(slice(kept)), batch)
+
+
+def joined(batches: Iterable[Any]) -> Any:
+    return jax.tree.map(lambda *x: np.concatenate(x), *batches)
 
 
 def sample_steps(config: ConfigDict, task: Task) -> int:

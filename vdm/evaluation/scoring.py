@@ -1,5 +1,6 @@
 """Runs a task's loss over examples, and keeps each example's result."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -29,30 +30,38 @@ class Draws(NamedTuple):
 class Scorer:
     def __init__(self, task: Task, batch_size: int, deterministic: bool) -> None:
         self._task, self._batch_size = task, batch_size
-        self._score = devices.Parallel(self._score_on_device, deterministic=deterministic)
+        self._for_rows = functools.cache(
+            lambda _: devices.Parallel(self._score_on_device, deterministic=deterministic)
+        )
 
     def __call__(
         self, variables: Variables, split: Split, draws: Draws, seed: int
     ) -> dict[str, Average]:
         """The loss and the metrics of every draw, in float64. `variables` are on the devices."""
-        count = len(draws.row)
-        seeds = devices.replicate(np.int32(seed))
-        results = []
+        count, size, packing = len(draws.row), self._batch_size, self._task.packing
+        # The last batch is filled up with its last draw, and the filling is cut off below.
+        numbers, rows = np.arange(count + -count % size).reshape(-1, size), 0
+        if packing:
+            sizes = split.column("sizes")[draws.row[np.minimum(numbers, count - 1)]]
+            places, needs = zip(*(packing.arrange(x, devices.count()) for x in sizes), strict=True)
+            numbers, rows = np.take_along_axis(numbers, np.array(places), axis=1), max(needs)
+        seeds, results = devices.replicate(np.int32(seed)), []
         with progress("Evaluating", count, "draws") as bar:
-            for start in range(0, count, self._batch_size):
+            for chosen in np.minimum(numbers, count - 1)[:, hosts.part(size)]:
                 signals.check()
-                # The last batch is filled up with its last draw, and the filling is cut off below.
-                chosen = np.minimum(np.arange(start, start + self._batch_size), count - 1)
-                chosen = chosen[hosts.part(self._batch_size)]
                 some = Draws(*(field[chosen].astype(np.int32) for field in draws))
-                inputs = devices.scatter((split[some.row], some))
-                results.append(self._score(variables, *inputs, seeds))
+                batch = split[some.row]
+                if packing:
+                    batch = packing.pack(batch, chosen, size // devices.count(), rows)
+                inputs = devices.scatter((batch, some))
+                results.append(self._for_rows(rows)(variables, *inputs, seeds))
                 # Fetching one batch behind keeps the devices busy.
                 if len(results) > 1:
                     results[-2] = devices.gather(results[-2])
-                    bar.advance(self._batch_size)
+                    bar.advance(size)
             results[-1] = devices.gather(results[-1])
-        return jax.tree.map(lambda *x: np.concatenate(x, dtype=np.float64)[:count], *results)
+        in_order = np.argsort(numbers.ravel())[:count]
+        return jax.tree.map(lambda *x: np.concatenate(x, dtype=np.float64)[in_order], *results)
 
     def _score_on_device(
         self, variables: Variables, batch: Batch, draws: Draws, seed: jax.Array

@@ -3,6 +3,7 @@
 import collections
 import io
 import math
+import re
 import time
 from typing import Any
 
@@ -23,11 +24,9 @@ _SUMMARY = "preview.json"
 
 def run(request: Request) -> dict[str, Any]:
     folder = request.results_dir()
-    is_earlier_preview = (folder / _SUMMARY).exists()
-    for name in (
-        ("examples.npz", "preview.png") if request.output and not is_earlier_preview else ()
-    ):
-        if (folder / name).exists():
+    is_others = request.output and not (folder / _SUMMARY).exists()
+    for name in storage.names_in(folder) if is_others else ():
+        if re.fullmatch(r"examples\.npz|preview(-.*)?\.png", name):
             raise UserError(f"{folder} already holds a {name}. Choose another --output.")
     experiment = Experiment(request.config)
     task, dataset = experiment.task, experiment._dataset
@@ -52,6 +51,9 @@ def run(request: Request) -> dict[str, Any]:
     _describe(result)
     if hosts.is_leader():
         _write(folder, result, _examples(dataset), task.render)
+        splits = [{n: split.column(n) for n in split.columns} for split in dataset.splits.values()]
+        for name, picture in task.source.previews(splits).items():
+            storage.write(folder / f"preview-{name}.png", images.png_bytes(picture))
     return result
 
 

@@ -26,6 +26,7 @@ class Request:
     output: str | None
     fresh: bool
     input: str | None = None
+    trust_code: bool = False
 
     def writable_workdir(self) -> Place:
         return hosts.writable_dir(self.workdir or _DEFAULT_WORKDIR, "--workdir")

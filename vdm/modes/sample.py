@@ -1,10 +1,10 @@
 """`--mode=sample`: a folder of pictures, and `samples.jsonl` to say how each was drawn."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
-import jax
-
+from vdm import images
 from vdm.config.loading import flatten
 from vdm.data import pictures
 from vdm.evaluation.album import Album
@@ -13,6 +13,7 @@ from vdm.logs import log
 from vdm.model import Model
 from vdm.modes.request import Request
 from vdm.runs.identity import Identity
+from vdm.tasks.task import SampleFiles, Task
 from vdm.training import hosts
 
 _PICTURES = ("sample.image", "sample.mask", "sample.reference")
@@ -22,7 +23,7 @@ def run(request: Request) -> dict[str, Any]:
     assert request.checkpoint is not None
     config, count = request.config, request.config.sample.count
     folder = request.results_dir()
-    model = Model(config, request.checkpoint)
+    model = Model(config, request.checkpoint, request.trust_code, request.workdir)._drawing
     task, brief = model._task, model._task.sample_brief(model._variables, None)
     if (asked := max(map(len, brief.fields.values()), default=0)) > count:
         log.warning(f"sample.count is {count}, so only that many of the {asked} given are used.")
@@ -38,7 +39,7 @@ def run(request: Request) -> dict[str, Any]:
     try:
         for first, batch in sampler.numbered(model._on_devices, config.sample.seed, brief, done):
             if hosts.is_leader():
-                album.add(first, *jax.tree.map(task.render, batch))
+                album.add(first, _files(task, *batch))
     finally:
         album.write_index()
     summary = {
@@ -46,8 +47,16 @@ def run(request: Request) -> dict[str, Any]:
         "output": output,
         "step": model.step,
         "already_there": min(done, count),
+        "problems": album.problems(),
     }
     return summary | {"weights": config.weights, **drawn}
+
+
+def _files(task: Task, samples: Any, strips: Any) -> Sequence[SampleFiles]:
+    each = task.sample_files(samples)
+    for sample, strip in zip(each, task.render(strips), strict=True) if strips is not None else ():
+        sample.files[f"{pictures.STEPS_FOLDER}/{{}}.png"] = images.png_bytes(strip)
+    return each
 
 
 def _settings(model: Model) -> dict[str, Any]:
@@ -59,4 +68,6 @@ def _settings(model: Model) -> dict[str, Any]:
         settings[f"the content of {key}"] = pictures.digest(keys[key], key)
     settings |= {f"the file that {key} names": digest for key, digest in model._hashes.items()}
     settings["the data's shape and levels"] = (*source.image_shape, source.levels)
+    if first := model._first_stage:
+        settings["the first stage"] = (first._checkpoint.id.partition("@")[0], first.step)
     return settings | {"step": model.step, "weights": model.config.weights}

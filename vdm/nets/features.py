@@ -42,6 +42,19 @@ def from_patches(patches: jax.Array, size: int) -> jax.Array:
     return squares.swapaxes(2, 3).reshape(count, rows * size, columns * size, -1)
 
 
+def to_cubes(grids: jax.Array, size: int) -> jax.Array:
+    """Each cube of `size` voxels of [n, x, y, z] becomes the channels of one cell."""
+    count, cells = len(grids), grids.shape[1] // size
+    cubes = grids.reshape(count, *(cells, size) * 3).transpose(0, 1, 3, 5, 2, 4, 6)
+    return cubes.reshape(count, cells, cells, cells, -1)
+
+
+def from_cubes(cubes: jax.Array, size: int) -> jax.Array:
+    count, cells = cubes.shape[:2]
+    grids = cubes.reshape(count, *[cells] * 3, *[size] * 3).transpose(0, 1, 4, 2, 5, 3, 6)
+    return grids.reshape(count, *[cells * size] * 3)
+
+
 def with_fourier_features(z: jax.Array, frequencies: tuple[float, ...]) -> jax.Array:
     """Appends fast sines and cosines of each value, which let the network see its last bits."""
     angles = z[..., None] * (2 * math.pi * jnp.array(frequencies))

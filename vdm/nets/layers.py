@@ -5,6 +5,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from vdm.nets import kernels
 
@@ -50,3 +51,13 @@ def dropout(x: jax.Array, keys: jax.Array | None, rate: float) -> jax.Array:
 
 def keys_for(keys: jax.Array | None, block: int) -> jax.Array | None:
     return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, block)
+
+
+def modulated(name: str, x: jax.Array, vector: jax.Array | None) -> tuple[jax.Array, Any]:
+    """The normalised x, and a gate for the branch's output."""
+    if vector is None:
+        return nn.LayerNorm(dtype=x.dtype, name=f"{name}_norm")(x), 1
+    h = nn.LayerNorm(dtype=x.dtype, use_bias=False, use_scale=False)(x)
+    all_three = dense(f"{name}_modulation", 3 * x.shape[-1], nn.swish(vector), ZEROS)
+    shift, scale, gate = jnp.split(all_three[:, None], 3, axis=-1)
+    return h * (1 + scale) + shift, 1 + gate

@@ -52,9 +52,8 @@ class PyramidUNet(nn.Module):
             4 * self.width, self.width, self.classes, self.dtype, *quirks, name="conditioning"
         )(time, condition)
         norm, numbers = Norm(self.groups, self.norm_epsilon), itertools.count()
-        block, attention = (
-            nn.remat(part) if self.remat else part for part in (ResBlock, PixelAttention)
-        )
+        block = nn.remat(ResBlock) if self.remat else ResBlock
+        attention = nn.remat(PixelAttention) if self.remat else PixelAttention
 
         def stage(name: str, h: jax.Array, width: int, attends: bool) -> jax.Array:
             own_keys = keys_for(keys, next(numbers))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from vdm.nets.attention import Attention, Tokens
 from vdm.nets.conditioning import Condition, Conditioning, Embedded
 from vdm.nets.features import from_patches, place_embedding, to_patches
-from vdm.nets.layers import ZEROS, Conv, dense, dropout, keys_for
+from vdm.nets.layers import ZEROS, Conv, dense, dropout, keys_for, modulated
 
 _TIME_FEATURES = 128
 
@@ -29,25 +29,15 @@ class _Block(nn.Module):
         self, own: Tokens, vector: jax.Array | None, others: Tokens | None, keys: jax.Array | None
     ) -> jax.Array:
         x, width = own.values, own.values.shape[-1]
-        h, gate = _modulated("own", x, vector)
+        h, gate = modulated("own", x, vector)
         among = Attention(self.head_width, self.favor_features, name="own")
         x += gate * among(h, own._replace(values=h))
         if others is not None:
-            h, _ = _modulated("cross", x, None)
+            h, _ = modulated("cross", x, None)
             x += Attention(self.head_width, name="cross")(h, others)
-        h, gate = _modulated("mlp", x, vector)
+        h, gate = modulated("mlp", x, vector)
         h = dropout(nn.gelu(dense("mlp_in", 4 * width, h)), keys, self.dropout)
         return x + gate * dense("mlp_out", width, h, ZEROS)
-
-
-def _modulated(name: str, x: jax.Array, vector: jax.Array | None) -> tuple[jax.Array, Any]:
-    """The normalised x, and a gate for the branch's output."""
-    if vector is None:
-        return nn.LayerNorm(dtype=x.dtype, name=f"{name}_norm")(x), 1
-    h = nn.LayerNorm(dtype=x.dtype, use_bias=False, use_scale=False)(x)
-    all_three = dense(f"{name}_modulation", 3 * x.shape[-1], nn.swish(vector), ZEROS)
-    shift, scale, gate = jnp.split(all_three[:, None], 3, axis=-1)
-    return h * (1 + scale) + shift, 1 + gate
 
 
 class _Transformer(nn.Module):
@@ -101,7 +91,7 @@ class DiT(_Transformer):
         x, (vector, tokens) = self._embedded(z, time, condition)
         for i in range(self.depth):
             x = self._block(i)(Tokens(x), vector, tokens, keys_for(keys, i))
-        h, gate = _modulated("last", x, vector)
+        h, gate = modulated("last", x, vector)
         return self._image(gate * h, z, kernel_init=ZEROS).astype(z.dtype)
 
 
@@ -125,5 +115,5 @@ class UViT(_Transformer):
             x = self._block(i)(Tokens(x, is_real), None, None, keys_for(keys, i))
             if i < self.depth // 2:
                 skips.append(x)
-        h, _ = _modulated("last", x[:, : patches.shape[1]], None)
+        h, _ = modulated("last", x[:, : patches.shape[1]], None)
         return Conv(z.shape[-1], ZEROS, name="conv_out")(self._image(h, z)).astype(z.dtype)

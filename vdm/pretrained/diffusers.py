@@ -136,7 +136,7 @@ def _scheduler_keys(repository: Repository) -> dict[str, Any]:
     name, file = repository.name, "scheduler_config.json"
     config = repository.json(file if repository.find(file) else f"scheduler/{file}")
     _require_fixed(config, name)
-    course, steps = config.get("beta_schedule"), config.get("num_train_timesteps", 1000)
+    course, steps = config.get("beta_schedule", ""), config.get("num_train_timesteps", 1000)
     args = {"steps": steps}
     _require(
         course in ("linear", "scaled_linear", "squaredcos_cap_v2"),
@@ -187,7 +187,7 @@ def _converted(weights: Weights, levels: int) -> Params:
         # They count the way up from the bottom.
         name = re.sub(r"(?<=up_blocks\.)\d+", lambda m: str(levels - 1 - int(m[0])), name)
         for pattern, replacement in _RENAMED:
-            name = re.sub(pattern, replacement, name)  # type: ignore[call-overload]
+            name = re.sub(pattern, replacement, name)
         *path, leaf = name.split(".")
         if x.ndim > 1:
             is_dense = x.shape[2:] in ((), (1, 1))

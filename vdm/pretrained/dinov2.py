@@ -15,7 +15,8 @@ from vdm.pretrained import layers
 from vdm.pretrained.hub import Repository
 from vdm.pretrained.layers import Scope
 
-_MEAN, _DEVIATION = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])  # ImageNet's
+# ImageNet's.
+_MEAN, _DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 _PICTURES_AT_ONCE = 8
 
 

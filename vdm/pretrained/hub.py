@@ -11,6 +11,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from vdm import files
 from vdm.errors import UserError
 from vdm.logs import log
 
@@ -28,6 +29,7 @@ class Repository:
 
     name: str
     key: str  # the config key or flag that named it
+    others: tuple[str, ...] = ()  # files beside the weights and the config that `digest` covers
 
     def find(self, file: str) -> Path | None:
         """None if the model has no such file."""
@@ -48,7 +50,7 @@ class Repository:
 
     def weights(self, stem: str = "model") -> Weights:
         """In float32. Other formats than safetensors are pickles, and are never read."""
-        weights = {}
+        weights: Weights = {}
         for path in self._weight_files(stem):
             try:
                 weights |= safetensors.numpy.load_file(path)
@@ -58,13 +60,9 @@ class Repository:
 
     @functools.cached_property
     def digest(self) -> str:
-        """Of an encoder's weights, config and tokenizer, wherever they are kept."""
-        others = filter(None, map(self.find, ("config.json", "tokenizer.json")))
-        digest = hashlib.sha256()
-        for path in (*self._weight_files("model"), *others):
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()
+        """Of an encoder's files, wherever they are kept."""
+        paths = (*self._weight_files("model"), *map(self.file, ("config.json", *self.others)))
+        return hashlib.sha256("".join(map(files.digest, paths)).encode()).hexdigest()
 
     def _weight_files(self, stem: str) -> list[Path]:
         whole, index = f"{stem}.safetensors", f"{stem}.safetensors.index.json"

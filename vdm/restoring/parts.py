@@ -17,7 +17,7 @@ from vdm.config.loading import RECIPES, keys_of, resolve
 from vdm.errors import UserError
 from vdm.logs import log
 from vdm.restoring.checkpoint import Checkpoint
-from vdm.restoring.locating import find_checkpoint
+from vdm.restoring.locating import find_checkpoint, find_on_leader
 from vdm.runs import finding
 from vdm.runs.checkpoints import arrays_of, filled
 from vdm.runs.identity import Identity
@@ -39,11 +39,11 @@ def describe(
             return json.dumps(stored["model"][f"{part}_args"])
         return _architecture(part, model[part], workdir)
 
-    for part in task.frozen_parts:
+    for part in (*task.frozen_parts, *task.sampling_parts):
         name = model[part]
         if name and not _is_recipe(name) and "://" not in name:
             model[part] = name = str(storage.place(name))
-        if name and not model[f"{part}_args"]:
+        if name and part in task.frozen_parts and not model[f"{part}_args"]:
             text = hosts.from_leader(functools.partial(architecture, part))
             model[f"{part}_args"] = checked(f"model.{part}_args", Key({}, ""), json.loads(text))
 
@@ -55,13 +55,7 @@ def load(config: ConfigDict, task: Task, blank: Tree, workdir: Place) -> Tree:
         name, expected = config.model[part], config.model[f"{part}_args"].to_dict()
         found = _find(part, name, workdir)
         if found is None:
-            command = shlex.join(["python", "main.py", f"--config={name}", f"--workdir={workdir}"])
-            if config.data.path:
-                command += " " + shlex.quote(f"--config.data.path={config.data.path}")
-            raise UserError(
-                f"model.{part} is the recipe {name}, which has no finished run in {workdir}. "
-                f"Train it first:\n  {command}"
-            )
+            raise _untrained(config, part, workdir)
         actual = _of_task(part, name, found.config)
         if odd := [
             key for key in expected if json.dumps(expected[key]) != json.dumps(actual.get(key))
@@ -77,6 +71,38 @@ def load(config: ConfigDict, task: Task, blank: Tree, workdir: Place) -> Tree:
         frozen = {**frozen, part: weights}
         log.info(f"The {part} is copied from {found.location}")
     return frozen
+
+
+def beside(config: ConfigDict, part: str, owner: Checkpoint, workdir: str | None) -> Checkpoint:
+    """A part that `owner` doesn't hold among its arrays, but that its export has as a folder."""
+    name, run_dir = config.model[part], owner.run_dir
+    where = storage.place(workdir or (run_dir.parent.parent if run_dir else "runs"))
+
+    def locate() -> str | None:
+        is_unchanged = name == (owner.config or {}).get("model", {}).get(part)
+        copy = storage.place(owner.location) / part
+        found = (
+            find_checkpoint(copy) if is_unchanged and copy.is_dir() else _find(part, name, where)
+        )
+        if found:
+            _of_task(part, name, found.config)
+        return found.location if found else None
+
+    if location := hosts.from_leader(locate):
+        return find_on_leader(location)
+    raise _untrained(config, part, where)
+
+
+def _untrained(config: ConfigDict, part: str, workdir: Place) -> UserError:
+    name = config.model[part]
+    flags = [f"--config={name}", f"--workdir={workdir}"]
+    usual, ours = resolve(name).data.to_dict(), config.data.to_dict()
+    if usual["dataset"] == ours["dataset"]:
+        flags += [f"--config.data.{key}={x}" for key, x in ours.items() if x != usual.get(key, x)]
+    return UserError(
+        f"model.{part} is the recipe {name}, which has no finished run in {workdir}. Train it "
+        f"first:\n  {shlex.join(['python', 'main.py', *flags])}"
+    )
 
 
 def _earlier_run(config: ConfigDict, task: type[Task], workdir: Place) -> Any:

@@ -123,7 +123,7 @@ class Starter:
     def _still_valid(self, loaded: Arrays, stored: Arrays, fresh: Arrays) -> Arrays:
         """The config's frozen parts count, and another part's statistics don't describe them."""
         task = self.rule.task
-        anew = {("frozen", part) for part in task.frozen_parts}
+        anew: set[tuple[str, ...]] = {("frozen", part) for part in task.frozen_parts}
         in_parts = [path for path in {*stored, *fresh} if path[:2] in anew]
         if not all(np.array_equal(stored.get(path, ()), fresh.get(path, ())) for path in in_parts):
             log.warning("A frozen part isn't the one that these weights were trained with.")

@@ -7,6 +7,9 @@ from vdm.data.sources import build_source
 from vdm.errors import UserError
 from vdm.tasks.autoencoder import AutoencoderTask
 from vdm.tasks.denoising.task import DenoisingTask
+from vdm.tasks.shapes.autoencoder import VoxelAutoencoderTask
+from vdm.tasks.shapes.features import SparseFlowTask
+from vdm.tasks.shapes.structure import StructureTask
 from vdm.tasks.task import Task
 from vdm.tasks.variational.task import VariationalTask
 
@@ -14,6 +17,9 @@ TASKS: dict[str, type[Task]] = {
     "variational": VariationalTask,
     "denoising": DenoisingTask,
     "autoencoder": AutoencoderTask,
+    "structure": StructureTask,
+    "sparse_flow": SparseFlowTask,
+    "voxel_autoencoder": VoxelAutoencoderTask,
 }
 
 

@@ -58,6 +58,13 @@ def draw(moments: jax.Array, keys: jax.Array) -> jax.Array:
     return mean + deviation * noise.normal(keys, mean.shape[1:])
 
 
+def divergence(moments: jax.Array) -> jax.Array:
+    """Each example's mean KL of a latent value from the standard normal."""
+    mean, deviation = jnp.split(moments, 2, axis=-1)
+    each = (mean**2 + deviation**2 - 1) / 2 - jnp.log(deviation)
+    return each.reshape(len(each), -1).mean(axis=1)
+
+
 class AutoencoderTask(Task):
     """Its samples are reconstructions."""
 
@@ -88,10 +95,10 @@ class AutoencoderTask(Task):
         network = self._network.clone(remat=context.remat, dtype=context.dtype)
         own = {"params": variables.params["network"]}
         moments: Any = network.apply(own, x, method="encode")
-        difference = network.apply(own, draw(moments, context.keys), method="decode") - x
+        rebuilt: Any = network.apply(own, draw(moments, context.keys), method="decode")
+        difference = rebuilt - x
         error = ERRORS[model.error](difference, 0).mean(_IMAGE_AXES)
-        mean, deviation = jnp.split(moments, 2, axis=-1)
-        kl = jnp.mean((mean**2 + deviation**2 - 1) / 2 - jnp.log(deviation), _IMAGE_AXES)
+        kl = divergence(moments)
         terms = {"error": error, "kl": kl, "squared_error": jnp.mean(difference**2, _IMAGE_AXES)}
         metrics = {name: Average(term) for name, term in terms.items()}
         return Loss(error + model.kl_weight * kl, metrics=metrics)

@@ -29,6 +29,7 @@ from vdm.tasks.task import Batch, Tree
 
 _Setting = functools.partial(Key, changes_weights=False)
 _FIELDS = {"class": "labels", "text": "text", "image": "reference"}
+_KINDS = {"label": "class", "prompt": "text", "reference": "image"}
 STATS = ("empty_text", "empty_reference")
 _STORED = np.dtype(np.float16)  # of embeddings
 _TEXTS_CHECKED_AT_ONCE = 4096
@@ -81,7 +82,7 @@ class Conditions:
             model.text_width = self._text_encoder.width
         if "reference" in self._fields and not model.image_tokens:
             model.image_tokens = self._image_encoder.shape
-        self._require_wishes_fit(self._configured_wishes())
+        self._require_wishes_fit(self.configured_wishes())
 
     def raw_spec(self) -> dict[str, Field]:
         wanted = {
@@ -148,36 +149,45 @@ class Conditions:
             )
         if "reference" in spec:
             self._require_same_encoder(stats, "reference")
-            images, made_by = split.column("images"), self._image_encoder.repository.digest
+            images, digest = split.column("images"), self._image_encoder.repository.digest
             columns["reference"] = cached(
-                "images", spec["reference"], made_by, lambda rows: self._look_at(images[rows])
+                "images", spec["reference"], digest, lambda rows: self._look_at(images[rows])
             )
         return columns
 
     def brief(self, stats: Tree | None, examples: Split | None, wishes: dict[str, Any]) -> Brief:
         """From `wishes`, or else from the config, or else from `examples`."""
-        wishes = self._configured_wishes() | wishes
+        brief = self.only_of(stats, self.configured_wishes() | wishes, examples)
+        for field in set(self._fields) - brief.fields.keys():
+            key = "sample.prompt" if field == "text" else "sample.reference"
+            log.warning(f"{key} isn't set, so samples are drawn without that condition.")
+        return brief
+
+    def only_of(
+        self, stats: Tree | None, wishes: dict[str, Any], examples: Split | None = None
+    ) -> Brief:
+        """The same, without the config's say."""
         self._require_wishes_fit(wishes)
         makers = {"labels": self._labels, "text": self._prompts, "reference": self._references}
         brief = Brief()
         for field in self._fields:
             brief |= makers[field](wishes, examples)
-            if field not in brief.fields:
-                key = "sample.prompt" if field == "text" else "sample.reference"
-                log.warning(f"{key} isn't set, so samples are drawn without that condition.")
-            elif field != "labels":
+            if field in brief.fields and field != "labels":
                 self._require_same_encoder(stats or self._encoders_stats(), field)
         return brief
 
-    def _configured_wishes(self) -> dict[str, Any]:
+    def configured_wishes(self) -> dict[str, Any]:
         sample = self._config.sample
         prompts = Path(sample.prompt_file) if sample.prompt_file else sample.prompt
         wishes = {"label": sample.label, "prompt": prompts, "reference": sample.reference}
         return {name: wish for name, wish in wishes.items() if wish}
 
+    def takes(self, wish: str) -> bool:
+        return _KINDS[wish] in self._model.conditions
+
     def _require_wishes_fit(self, wishes: dict[str, Any]) -> None:
-        for wish, kind in {"label": "class", "prompt": "text", "reference": "image"}.items():
-            if wish in wishes and kind not in self._model.conditions:
+        for wish, kind in _KINDS.items():
+            if wish in wishes and not self.takes(wish):
                 raise UserError(f"sample.{wish} is set, but model.conditions has no {kind}.")
         if "label" in wishes:
             in_range = Key((), "", items=int, at_least=0, below=self._model.classes)
@@ -273,7 +283,7 @@ class Conditions:
 
     @functools.cached_property
     def _text_encoder(self) -> TextEncoder:
-        repository = Repository(self._model.text_encoder, "model.text_encoder")
+        repository = Repository(self._model.text_encoder, "model.text_encoder", ("tokenizer.json",))
         return TextEncoder(repository, self._model.text_length)
 
     @functools.cached_property

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -13,9 +13,10 @@ from ml_collections import ConfigDict
 
 from vdm.config.keys import Key
 from vdm.data.dataset import Spec, Split
-from vdm.data.source import Source
+from vdm.data.packing import Packing
+from vdm.data.source import Columns, Source
 from vdm.errors import UserError
-from vdm.images import to_picture
+from vdm.images import png_bytes, to_picture
 from vdm.tasks.brief import Brief
 
 Tree = Any  # nested dicts of arrays
@@ -87,6 +88,13 @@ class Label:
     averaged: bool = True  # False: the EMA holds a copy
 
 
+class SampleFiles(NamedTuple):
+    """Contents by name, in which `{}` stands for the sample's number. The first is the sample."""
+
+    files: dict[str, bytes]
+    note: dict[str, Any]  # for samples.jsonl. A `problem` is also logged
+
+
 class Task(abc.ABC):
     """What is learned: how to initialise, what the loss is, how to sample and show a sample.
 
@@ -97,8 +105,12 @@ class Task(abc.ABC):
     loss_name: ClassVar[str] = "loss"  # logged as train_<name> and eval_<name>
     # Tasks whose trained models arrive in `frozen`. `model.<name>` names each, if it is wanted.
     frozen_parts: ClassVar[tuple[str, ...]] = ()
+    # Those that only sampling needs, and that a run therefore doesn't hold.
+    sampling_parts: ClassVar[tuple[str, ...]] = ()
     # Statistics that fine-tuning takes from `prepare`, and not from the weights' own run.
     refitted_stats: ClassVar[tuple[str, ...]] = ()
+    # For examples of different sizes. `example_spec` is then the largest's.
+    packing: Packing | None = None
 
     def __init__(self, config: ConfigDict, source: Source) -> None:
         """Checks the config and builds the parts. `source` has shapes, but has read no data."""
@@ -185,6 +197,15 @@ class Task(abc.ABC):
         """Samples, or a batch's `images`, as uint8 pictures of shape [n, height, width, 1 or 3]."""
         return to_picture(samples, self.source.levels)
 
+    def sample_files(self, samples: Any) -> Sequence[SampleFiles]:
+        """What `--mode=sample` writes for each of a batch."""
+        return [SampleFiles({"{}.png": png_bytes(x)}, {}) for x in self.render(samples)]
+
+    def snapshot(self, samples: Any, asked: Columns) -> np.ndarray:
+        """A picture of each sample for TensorBoard. `asked` are its brief's fields."""
+        given = [self.render(asked["image"])] if "image" in asked else []
+        return np.concatenate([*given, self.render(samples)], axis=2)
+
     def figures(
         self, variables: Variables, metrics: Mapping[str, np.ndarray]
     ) -> Mapping[str, np.ndarray]:
@@ -218,8 +239,11 @@ def averages(task: Task, loss: Loss, context: Context) -> dict[str, Average]:
     return result
 
 
-def batch_spec(task: Task, size: int) -> dict[str, jax.ShapeDtypeStruct]:
-    return {
-        name: jax.ShapeDtypeStruct((size, *spec.shape), spec.dtype)
-        for name, spec in task.example_spec().items()
-    }
+def batch_spec(task: Task, size: int, rows: int = 0) -> dict[str, jax.ShapeDtypeStruct]:
+    """With `rows`, of a batch that is packed into that many for each example."""
+    one = (
+        task.packing.spec(task.example_spec(), rows)
+        if rows and task.packing
+        else task.example_spec()
+    )
+    return {name: jax.ShapeDtypeStruct((size, *x.shape), x.dtype) for name, x in one.items()}

@@ -141,7 +141,7 @@ def scatter(batch: Any) -> Any:
 
 def gather(tree: Any) -> Any:
     """The inverse of `scatter`: the whole batch, on every host."""
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), hosts.fetch(tree))
+    return jax.tree.map(lambda x: np.concatenate(x), hosts.fetch(tree))
 
 
 def first(tree: Any) -> Any:

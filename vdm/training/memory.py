@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import resource
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ class Plan:
     remat: bool
     memory_bytes: float  # an estimate, for one device
     flops_per_step: int  # over all devices, without what remat computes again
+    update_flops: int = 0  # the optimiser's part of those
 
 
 def budget_bytes(memory_gb: float) -> float:
@@ -77,13 +78,26 @@ def plan_training(rule: StepRule, budget: float, micro_batches: int, remat: str)
         activations = cost.peak_bytes(trace(remat)[0])
         choices = [micro_batches] if micro_batches else _divisors(share)
         count = next((n for n in choices if fixed + activations / n <= budget), choices[-1])
-        return Plan(count, remat, fixed + activations / count, flops)
+        return Plan(count, remat, fixed + activations / count, flops, cost.flops(update))
 
     plan = fit(remat == "always")
     is_tiny = not micro_batches and share // plan.micro_batches < min(share, _SMALLEST_EFFICIENT)
     if remat == "auto" and (is_tiny or plan.memory_bytes > budget):
         return fit(True)
     return plan
+
+
+def packed_flops(rule: StepRule, plan: Plan, shares: Mapping[int, float]) -> int:
+    """Of a mean step, given how often it is packed into each number of rows."""
+    packs = devices.count() * plan.micro_batches
+
+    def of_packs(rows: int) -> int:
+        sums = functools.partial(rule.sums, first_place=0, remat=False)
+        batch = batch_spec(rule.task, rule.batch_size // packs, rows)
+        with kernels.traced_for("plain"):
+            return packs * cost.flops(jax.make_jaxpr(sums)(rule.shapes, batch))
+
+    return round(plan.update_flops + sum(share * of_packs(rows) for rows, share in shares.items()))
 
 
 def explain(plan: Plan, budget: float, batch_size: int) -> None:

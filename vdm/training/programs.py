@@ -5,7 +5,7 @@ because XLA's CPU backend runs a convolution's backward pass about 30 times slow
 """
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -46,14 +46,21 @@ class Program(abc.ABC):
         place = jax.ShapeDtypeStruct((), jnp.int32)
         micro_batch = batch_spec(rule.task, self._micro_size)
         self._sum_shapes = self._sums.eval_shape(rule.shapes, micro_batch, place)
+        self._executables: dict[Any, Any] = {}
         self._metric_shapes = jax.eval_shape(rule.update, rule.shapes, self._sum_shapes)[1]
 
     def no_metrics(self) -> dict[str, Average]:
         """On the host."""
         return _zeros(self._metric_shapes)
 
+    def compile(self, carry: Carry, packed_rows: Iterable[int] = (0,)) -> None:
+        """Ahead of time, so that no step's time includes it. A packed batch of another shape than
+        these is compiled when it comes."""
+        for rows in packed_rows:
+            self._compile_for(carry, self.stage([self._blank_batch(rows)]))
+
     @abc.abstractmethod
-    def compile(self, carry: Carry) -> None: ...
+    def _compile_for(self, carry: Carry, staged: Any) -> Any: ...
 
     @abc.abstractmethod
     def stage(self, batches: Sequence[Columns]) -> Any:
@@ -63,14 +70,16 @@ class Program(abc.ABC):
     def __call__(self, carry: Carry, staged: Any) -> tuple[Carry, jax.Array]:
         """Starts one step per batch. Gives the carry, and its streak of bad steps once more."""
 
-    def _compiled(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Ahead of time, so that no step's time includes it. The first argument is donated."""
-        options = _CPU_REMAT_OPTIONS if self._plan.remat and devices.is_cpu() else None
-        parallel = devices.Parallel(
-            function, donate=(0,), deterministic=self._deterministic, options=options
-        )
-        parallel.compile(*arguments)
-        return parallel
+    def _compiled(self, function: Callable[..., Any], batch: Batch, *arguments: Any) -> Any:
+        """Once for each shape of `batch`. The first argument is donated."""
+        key = (function, *(x.shape for x in jax.tree.leaves(batch)))
+        if key not in self._executables:
+            options = _CPU_REMAT_OPTIONS if self._plan.remat and devices.is_cpu() else None
+            self._executables[key] = devices.Parallel(
+                function, donate=(0,), deterministic=self._deterministic, options=options
+            )
+            self._executables[key].compile(*arguments)
+        return self._executables[key]
 
     def _micro_sums(self, state: TrainState, batch: Batch, number: Any) -> Sums:
         return self._sums(state, batch, devices.index() * self._share + number * self._micro_size)
@@ -84,8 +93,8 @@ class Program(abc.ABC):
         layout = (devices.local_count(), self._plan.micro_batches, self._micro_size)
         return {name: x.reshape(*layout, *x.shape[1:]) for name, x in batch.items()}
 
-    def _blank_batch(self) -> Columns:
-        return _zeros(batch_spec(self._rule.task, self._share * devices.local_count()))
+    def _blank_batch(self, rows: int = 0) -> Columns:
+        return _zeros(batch_spec(self._rule.task, self._share * devices.local_count(), rows))
 
 
 class WholeSteps(Program):
@@ -95,12 +104,11 @@ class WholeSteps(Program):
         super().__init__(rule, plan, deterministic)
         self.capacity = capacity
 
-    def compile(self, carry: Carry) -> None:
-        arguments = self.stage([self._blank_batch()])
-        self._call = self._compiled(self._steps, carry, *arguments)
+    def _compile_for(self, carry: Carry, staged: Any) -> Any:
+        return self._compiled(self._steps, staged[0], carry, *staged)
 
     def __call__(self, carry: Carry, staged: Any) -> tuple[Carry, jax.Array]:
-        return self._call(carry, *staged)
+        return self._compile_for(carry, staged)(carry, *staged)
 
     def stage(self, batches: Sequence[Columns]) -> Any:
         padded = [*batches, *[batches[-1]] * (self.capacity - len(batches))]
@@ -130,25 +138,25 @@ class WholeSteps(Program):
 class MicroBatchCalls(Program):
     """One call per micro-batch, and one for the update."""
 
-    def compile(self, carry: Carry) -> None:
-        def add(sums: Sums, state: TrainState, batch: Batch, number: jax.Array) -> Sums:
-            return optax.tree.add(sums, self._micro_sums(state, batch, number))
-
-        def finish(carry: Carry, sums: Sums) -> tuple[Carry, jax.Array]:
-            carry = self._update(carry, sums)
-            return carry, carry.state.health.streak
-
-        sums, piece = self._no_sums(), self.stage([self._blank_batch()])[0]
-        self._add = self._compiled(add, sums, carry.state, *piece)
-        self._finish = self._compiled(finish, carry, sums)
+    def _compile_for(self, carry: Carry, staged: Any) -> Any:
+        sums, piece = self._no_sums(), staged[0]
+        add = self._compiled(self._add, piece[0], sums, carry.state, *piece)
+        return sums, add, self._compiled(self._finish, {}, carry, sums)
 
     def __call__(self, carry: Carry, staged: Any) -> tuple[Carry, jax.Array]:
-        sums = self._no_sums()
+        sums, add, finish = self._compile_for(carry, staged)
         for piece in staged:
             signals.check()  # such a step can take minutes, and the carry is still whole
             # Calls that queue up would each hold their own activations.
-            sums = jax.block_until_ready(self._add(sums, carry.state, *piece))
-        return self._finish(carry, sums)
+            sums = jax.block_until_ready(add(sums, carry.state, *piece))
+        return finish(carry, sums)
+
+    def _add(self, sums: Sums, state: TrainState, batch: Batch, number: jax.Array) -> Sums:
+        return optax.tree.add(sums, self._micro_sums(state, batch, number))
+
+    def _finish(self, carry: Carry, sums: Sums) -> tuple[Carry, jax.Array]:
+        carry = self._update(carry, sums)
+        return carry, carry.state.health.streak
 
     def stage(self, batches: Sequence[Columns]) -> Any:
         (batch,) = map(self._by_micro_batch, batches)
@@ -166,7 +174,9 @@ def choose_program(rule: StepRule, plan: Plan, deterministic: bool, most_steps: 
     if _loops_on_device():
         batch_bytes = cost.tree_bytes(batch_spec(rule.task, rule.batch_size // hosts.count()))
         fitting = max(1, int(_MOST_BATCH_BYTES_PER_CALL // batch_bytes))
-        return WholeSteps(rule, plan, deterministic, min(most_steps, fitting))
+        # Packed batches differ in shape, and so can't be stacked.
+        capacity = 1 if rule.task.packing else min(most_steps, fitting)
+        return WholeSteps(rule, plan, deterministic, capacity)
     if plan.micro_batches == 1:
         return WholeSteps(rule, plan, deterministic, 1)
     return MicroBatchCalls(rule, plan, deterministic)

@@ -14,6 +14,7 @@ from flax import traverse_util
 from ml_collections import ConfigDict
 
 from vdm.config import rules
+from vdm.data.packing import PLACES
 from vdm.diffusion import noise
 from vdm.errors import UserError
 from vdm.streams import Stream, stream_key
@@ -101,7 +102,7 @@ class StepRule:
     def sums(self, state: TrainState, batch: Batch, first_place: Any, remat: bool) -> Sums:
         """The sums over `batch`, whose examples start at `first_place` in the global batch."""
         step_key = jax.random.fold_in(stream_key(self.seed, Stream.TRAINING), state.step)
-        places = first_place + jnp.arange(len(next(iter(batch.values()))))
+        places = batch.get(PLACES, first_place + jnp.arange(len(next(iter(batch.values())))))
         keys, uniforms = jax.vmap(noise.stratified, (None, 0, None))(
             step_key, places, self.batch_size
         )

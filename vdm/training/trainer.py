@@ -1,7 +1,7 @@
 """Keeps the devices fed with steps, and keeps the time."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import jax
 
@@ -26,11 +26,17 @@ class Trainer:
       data_seconds: The time that the host waited for batches.
     """
 
-    def __init__(self, program: Program, start: Carry, batches: Iterator[Columns]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        start: Carry,
+        batches: Iterator[Columns],
+        packed_rows: Iterable[int] = (0,),
+    ) -> None:
         """`start` is on the host."""
         self._program, self._batches = program, batches
         self._carry = devices.replicate(start)
-        program.compile(self._carry)
+        program.compile(self._carry, packed_rows)
         self.first_step = self.step = self.finished_step = int(start.state.step)
         self.streak = int(start.state.health.streak)
         self.seconds = self.data_seconds = 0.0

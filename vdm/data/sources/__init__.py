@@ -8,11 +8,12 @@ from ml_collections import ConfigDict
 from vdm import plugins
 from vdm.config.schema import COMMON_KEYS
 from vdm.data.source import Source
-from vdm.data.sources import adjusted, cifar10, digits, files, imagenet, mnist, tfds
+from vdm.data.sources import adjusted, cifar10, digits, files, imagenet, mnist, shapes, tfds
 from vdm.errors import UserError
 
 SOURCES: Mapping[str, Any] = {
     "files": files.Files,
+    "shapes": shapes.Shapes,
     "cifar10": cifar10.Cifar10,
     "cifar10_aug": cifar10.Cifar10Augmented,
     "cifar10_aug_with_channel": cifar10.Cifar10AugmentedWithChannels,
@@ -55,7 +56,20 @@ def _refuse_unused_keys(data: ConfigDict, part: type[Source]) -> None:
             "data.path is set, but data.dataset is digits, which reads no files. For your own "
             "images, use --config=folder."
         )
-    exceptions = {"files": ("url", "args"), "tfds": ("eval_path", "url")}
+    exceptions = {
+        "files": ("url", "args"),
+        "tfds": ("eval_path", "url"),
+        "shapes": (
+            "url",
+            "args",
+            "flip",
+            "turn",
+            "image_width",
+            "channels",
+            "levels",
+            "value_range",
+        ),
+    }
     unused = exceptions.get(data.dataset.partition(":")[0], _FOR_FILES)
     for key in unused:
         if data.to_dict()[key] != COMMON_KEYS[f"data.{key}"].default:

@@ -55,19 +55,26 @@ class Files(Source):
 
     def load(self) -> Mapping[str, Columns]:
         from vdm.data.cache import Cache, cache_folder
-        from vdm.data.indexing import Splitting
-        from vdm.data.pixels import Target
-        from vdm.data.preparing import Recipe
 
         data = self._data
-        target = Target(self.image_shape, self.levels, data.value_range)
-        splitting = Splitting(data.test_share, data.split_by, data.use_splits, self.keeps_order)
-        recipe = Recipe(target, self._reading(), splitting, data.max_damaged)
         cache = Cache(cache_folder(data, "prepared"), data.cache_gb, data.ignore_cache)
-        splits, self._summary = cache.load(*self._whereabouts(), recipe, self._read)
+        splits, self._summary = cache.load(*self._whereabouts(), self._recipe(), self._read)
         self.is_streamed = self._summary["is_streamed"]
         self._report()
         return splits
+
+    def _recipe(self) -> Any:
+        from vdm.data.pixels import Target
+        from vdm.data.preparing import Recipe
+
+        target = Target(self.image_shape, self.levels, self._data.value_range)
+        return Recipe(target, self._reading(), self._splitting(), self._data.max_damaged)
+
+    def _splitting(self) -> Any:
+        from vdm.data.indexing import Splitting
+
+        data = self._data
+        return Splitting(data.test_share, data.split_by, data.use_splits, self.keeps_order)
 
     def _name(self) -> str:
         return Path(self._data.path).name

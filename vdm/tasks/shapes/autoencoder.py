@@ -1,0 +1,82 @@
+"""A KL autoencoder of occupancy, so that the first stage can serve a large grid."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+from vdm.config.keys import Key
+from vdm.data.dataset import Split
+from vdm.data.source import Source
+from vdm.errors import UserError
+from vdm.nets.voxel_autoencoder import VoxelAutoencoder
+from vdm.tasks.autoencoder import divergence, draw
+from vdm.tasks.brief import Brief
+from vdm.tasks.shapes import base
+from vdm.tasks.task import Average, Batch, Context, Loss, Variables
+
+_ARCHITECTURE = {
+    "latent_channels": Key(8, "Channels of the latent.", at_least=1),
+    "width": Key(128, "Channels within.", at_least=1),
+    "depth": Key(2, "Blocks of the encoder, and of the decoder.", at_least=0),
+    "patch_size": Key(4, "The side of the cube of voxels that has one latent.", at_least=1),
+}
+_GRID = (1, 2, 3)
+
+
+def build(model: Mapping[str, Any]) -> VoxelAutoencoder:
+    return VoxelAutoencoder(**{n: model.get(n, key.default) for n, key in _ARCHITECTURE.items()})
+
+
+def spec(resolution: int) -> dict[str, jax.ShapeDtypeStruct]:
+    return {"occupancy": jax.ShapeDtypeStruct((resolution,) * 3, np.uint8)}
+
+
+class VoxelAutoencoderTask(base.ShapeTask):
+    """Its loss is Dice's (Milletari et al. 2016), and its snapshots are reconstructions."""
+
+    keys = base.KEYS | {
+        **{f"model.{name}": key for name, key in _ARCHITECTURE.items()},
+        "model.kl_weight": Key(1e-3, "The weight of the mean KL per latent value.", at_least=0),
+    }
+
+    def __init__(self, config: ConfigDict, source: Source) -> None:
+        super().__init__(config, source)
+        self._network = build(config.model)
+        base.require_divides(config.model.patch_size, self.grid.resolution)
+
+    def example_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return spec(self.grid.resolution)
+
+    def init(self, key: jax.Array) -> Variables:
+        blank = jnp.zeros((1, *[self.grid.resolution] * 3))
+        return Variables({"network": self._network.init(key, blank)["params"]})
+
+    def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
+        network = self._network.clone(remat=context.remat, dtype=context.dtype)
+        own, truth = {"params": variables.params["network"]}, batch["occupancy"].astype(float)
+        moments: Any = network.apply(own, truth, method="encode")
+        logits: Any = network.apply(own, draw(moments, context.keys), method="decode")
+        odds, guess = jax.nn.sigmoid(logits), logits > 0
+        dice = 1 - (2 * jnp.sum(odds * truth, _GRID) + 1) / (jnp.sum(odds + truth, _GRID) + 1)
+        overlap = jnp.sum(guess * truth, _GRID) / jnp.sum(jnp.maximum(guess, truth), _GRID)
+        kl = divergence(moments)
+        metrics = {"dice": Average(dice), "kl": Average(kl), "iou": Average(overlap)}
+        return Loss(dice + self.config.model.kl_weight * kl, metrics=metrics)
+
+    def sample_brief(
+        self, variables: Variables | None, examples: Split | None, **wishes: Any
+    ) -> Brief:
+        if examples is None:
+            raise UserError(
+                "A voxel autoencoder draws nothing. Name it in model.voxel_autoencoder."
+            )
+        return Brief({f"true_{n}": examples.column(n) for n in ("coords", "sizes", "occupancy")})
+
+    def sample(self, variables: Variables, keys: jax.Array, steps: int, **asked: Any) -> Any:
+        own = {"params": variables.params["network"]}
+        logits: Any = self._network.apply(own, asked["true_occupancy"])
+        return self.most_likely(logits)

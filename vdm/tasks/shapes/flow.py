@@ -1,0 +1,185 @@
+"""Flow matching on voxels, which both stages are."""
+
+import abc
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from vdm.config.keys import Key
+from vdm.data.dataset import Split
+from vdm.data.source import Source
+from vdm.diffusion import noise, objectives, steering
+from vdm.diffusion.predictions import Parametrisation
+from vdm.diffusion.processes import Flow
+from vdm.diffusion.schedules import Denoiser
+from vdm.errors import UserError
+from vdm.nets.sparse import Sparse
+from vdm.nets.sparse_transformer import SparseTransformer
+from vdm.tasks import conditions, solver
+from vdm.tasks.brief import Brief
+from vdm.tasks.shapes import base
+from vdm.tasks.task import Average, Batch, Context, Loss, Tree, Variables
+
+KEYS = {
+    **base.KEYS,
+    "model.width": Key(768, "The transformer's channels.", at_least=1),
+    "model.depth": Key(12, "Its blocks.", at_least=0),
+    "model.head_width": Key(64, "Channels of a head of attention. 0 is one head.", at_least=0),
+    "model.sigma_min": Key(1e-5, "The noise that is left as t nears 0.", at_least=0, below=1),
+    "model.times": Key("logit_normal", "The density of t.", choices=("logit_normal", "uniform")),
+    "model.time_mean": Key(1.0, "The mean of t's logit."),
+    "model.time_deviation": Key(1.0, "Its deviation.", above=0),
+    **conditions.KEYS,
+    **solver.keys("euler"),
+    "sample.image": Key(
+        "", "`--input`, which here is `sample.reference`.", changes_weights=False, is_path=True
+    ),
+}
+_TIME_BINS, _SAMPLE_STEPS = 10, 50
+# The uses of an example's key. Those after them are a stage's own.
+_NOISE, _CONDITION, _SAMPLER, FIRST_FREE_USE = range(4)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Of what a stage's network sees. `most` rows of an object make whole blocks of `rows`."""
+
+    resolution: int
+    channels: int
+    rows: int
+    most: int
+    is_windowed: bool = False
+
+
+class FlowTask(base.ShapeTask):
+    refitted_stats = conditions.STATS
+    _shown: tuple[str, ...]  # the data's fields that a snapshot has as the truth
+
+    def __init__(self, config: ConfigDict, source: Source) -> None:
+        super().__init__(config, source)
+        model, self.layout = config.model, self._layout()
+        if model.width % (model.head_width or 1):
+            raise UserError(
+                f"model.head_width is {model.head_width}, which doesn't divide model.width "
+                f"({model.width})."
+            )
+        self.conditions, self._solver = (
+            conditions.Conditions(config, source),
+            solver.Solver(config.sample),
+        )
+        self._flow = flow = Parametrisation("flow", Flow(sigma_min=model.sigma_min))
+        self._objective = (
+            objectives.LogitNormal(flow, model.time_mean, model.time_deviation)
+            if model.times == "logit_normal"
+            else objectives.Objective(flow)
+        )
+        self._network = SparseTransformer(
+            *(model.width, model.depth, model.head_width, self.layout.resolution),
+            *(self.layout.most // self.layout.rows, self.layout.is_windowed, model.classes),
+        )
+
+    @abc.abstractmethod
+    def _layout(self) -> Layout: ...
+
+    def init(self, key: jax.Array) -> Variables:
+        layout, stats = self.layout, self.conditions.blank_stats()
+        sparse = Sparse.of(jnp.zeros((1, layout.rows, 3)), jnp.ones(1, int), layout.rows)
+        condition = self.conditions.for_network(self.conditions.absent(stats, 1))
+        z = jnp.zeros((1, layout.rows, layout.channels))
+        params = self._network.init(key, z, sparse, jnp.zeros(1), condition)["params"]
+        stats |= {"mean": jnp.zeros(layout.channels), "scale": jnp.ones(layout.channels)}
+        return Variables({"network": params}, stats=stats)
+
+    def encoded_fields(self, variables: Variables, split: Split) -> dict[str, Any]:
+        return self.conditions.encoded(variables.stats, split)
+
+    def condition_fields(self) -> tuple[str, ...]:
+        return tuple(self.conditions.spec())
+
+    def describe_evaluation(self) -> dict[str, Any]:
+        return {"times": self.config.model.times}
+
+    def default_sample_steps(self) -> int:
+        return _SAMPLE_STEPS
+
+    def sample_brief(
+        self, variables: Variables | None, examples: Split | None, **wishes: Any
+    ) -> Brief:
+        stats = None if variables is None else variables.stats
+        brief = self.conditions.brief(stats, examples, self._wishes(wishes))
+        if examples is None:
+            return brief
+        has_own_picture = "reference" in brief.fields and "reference" not in brief.notes
+        shown = (*self._shown, *["images"] * has_own_picture)
+        return brief | Brief({f"true_{name}": examples.column(name) for name in shown})
+
+    def _wishes(self, given: dict[str, Any]) -> dict[str, Any]:
+        if "mask" in given:
+            raise UserError(f"The task {self.config.task} takes no mask.")
+        picture = {"image": self.config.sample.image} if self.config.sample.image else {}
+        wishes = self.conditions.configured_wishes() | picture | given
+        return {"reference" if name == "image" else name: wish for name, wish in wishes.items()}
+
+    def _flow_loss(
+        self, variables: Variables, sparse: Sparse, x: jax.Array, batch: Batch, context: Context
+    ) -> Loss:
+        """The mean squared error of a value, over all real voxels."""
+        x = sparse.in_blocks((x - variables.stats["mean"]) / variables.stats["scale"])
+        eps = sparse.noise(noise.fold_in(context.keys, _NOISE), x.shape[-1])
+        t, schedule = self._objective.times(context.uniforms), self._flow.schedule
+        level = schedule(t[sparse.owners])
+        alpha, sigma, _ = level.against(x)
+
+        dropping = noise.fold_in(context.keys, _CONDITION) if context.training else None
+        condition = self.conditions.of_batch(variables.stats, batch, dropping)
+        inputs = (alpha * x + sigma * eps, sparse, schedule.network_time(t), condition)
+        output = self._apply(variables, *inputs, remat=context.remat, dtype=context.dtype)
+        errors = jnp.square(output - self._flow.target(level, x, eps)).mean(axis=-1)
+        total, size = sparse.sums(errors)[:, 0], sparse.sums(sparse.is_real)[:, 0]
+
+        member = jax.nn.one_hot((t * _TIME_BINS).astype(int), _TIME_BINS).T
+        by_time = {f"loss_by_time/{i}": Average(m * total, m * size) for i, m in enumerate(member)}
+        return Loss(total, size, by_time)
+
+    def _drawn(
+        self,
+        variables: Variables,
+        coords: jax.Array,
+        sizes: jax.Array,
+        keys: jax.Array,
+        steps: int,
+        asked: Batch,
+    ) -> jax.Array:
+        """[n, most, channels] values for `coords`, in the data's units."""
+        sample, schedule = self.config.sample, self._flow.schedule
+        sparse = Sparse.of(coords, sizes, self.layout.rows)
+
+        def denoiser(condition: Batch) -> Denoiser:
+            return self._flow.denoiser(
+                lambda z, time: self._apply(variables, z, sparse, time, condition).reshape(z.shape)
+            )
+
+        absent = self.conditions.absent(variables.stats, len(keys))
+        steered = denoiser({name: asked.get(name, nothing) for name, nothing in absent.items()})
+        if absent.keys() & asked.keys():
+            guidance = (sample.guidance, sample.guidance_interval)
+            steered = steering.guided(steered, denoiser(absent), *guidance)
+        z = sparse.noise(noise.fold_in(keys, _NOISE), self.layout.channels)
+        z, times = z.reshape(*coords.shape[:2], -1), self._solver.times(schedule, steps)
+        x = self._solver.run(steered, schedule, times, z, noise.fold_in(keys, _SAMPLER))
+        return x * variables.stats["scale"] + variables.stats["mean"]
+
+    def _apply(
+        self,
+        variables: Variables,
+        z: jax.Array,
+        sparse: Sparse,
+        time: jax.Array,
+        condition: Tree,
+        **settings: Any,
+    ) -> Any:
+        network, own = self._network.clone(**settings), {"params": variables.params["network"]}
+        return network.apply(own, z, sparse, time, self.conditions.for_network(condition))
