@@ -6,7 +6,7 @@ and a choice of memory format and of `torch.compile`.
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -140,7 +140,7 @@ class Baseline:
         self._format = torch.channels_last if last else torch.contiguous_format
         self._model = model = Vdm(config.model)
         model.load(params)
-        model.to(DEVICE, memory_format=self._format)
+        cast(Any, model).to(DEVICE, memory_format=self._format)
         self._images, self._ema_rate = self._tensor(images), config.optimizer.ema_rate
         self._ema = [x.detach().clone() for x in model.parameters()]
         self._optimizer = torch.optim.AdamW(

@@ -64,7 +64,7 @@ def png_bytes(picture: np.ndarray) -> bytes:
 
 def resized(pictures: np.ndarray, size: int) -> np.ndarray:
     """Square colour pictures, at another size."""
-    return np.stack([Image.fromarray(picture).resize((size, size)) for picture in pictures])
+    return np.array([Image.fromarray(picture).resize((size, size)) for picture in pictures])
 
 
 def line_plot(x: np.ndarray, y: np.ndarray, x_label: str, y_label: str, style: str) -> np.ndarray:

@@ -15,7 +15,9 @@ def frechet(a: np.ndarray, b: np.ndarray) -> float:
     That needs no root of a matrix, and so holds with fewer examples than features too.
     """
     a, b = a.astype(float), b.astype(float)
-    root_a, root_b = (np.linalg.qr((x - x.mean(0)) / (len(x) - 1) ** 0.5, "r") for x in (a, b))
+    root_a, root_b = (
+        np.asarray(np.linalg.qr((x - x.mean(0)) / (len(x) - 1) ** 0.5, "r")) for x in (a, b)
+    )
     shared = np.linalg.norm(root_a @ root_b.T, "nuc")
     spread = np.sum(root_a**2) + np.sum(root_b**2) - 2 * shared
     return float(np.sum((a.mean(0) - b.mean(0)) ** 2) + spread)

@@ -32,8 +32,8 @@ def attend_heads(
         return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
     mask = None if is_real is None else is_real[:, None, None]
     dtype = jnp.float32 if q.dtype == jnp.float16 and backend() != "gpu" else q.dtype
-    heads = (x.astype(dtype) for x in (q, k, v))
-    return jax.nn.dot_product_attention(*heads, mask=mask).astype(v.dtype)
+    query, key, value = (x.astype(dtype) for x in (q, k, v))
+    return jax.nn.dot_product_attention(query, key, value, mask=mask).astype(v.dtype)
 
 
 def _suits_cudnn(q: jax.Array) -> bool:
