@@ -17,6 +17,7 @@ from tests.support import (
     toy,
     train,
 )
+from tests.test_hosts import run_both
 from vdm.runs.checkpoints import saved_steps
 from vdm.tasks import TASKS
 
@@ -52,7 +53,13 @@ CONFIGS = {
 }
 
 
-@pytest.fixture(scope="module", params=TASKS)
+QUICK = ("variational", "denoising", "sparse_flow")
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(task, marks=[] if task in QUICK else pytest.mark.slow) for task in TASKS],
+)
 def calm(request, tmp_path_factory):
     """A config's flags, and its run that nothing disturbed."""
     folder = tmp_path_factory.mktemp(request.param)
@@ -77,7 +84,17 @@ def test_four_devices_take_the_steps_of_one(calm, tmp_path):
     flags = (*calm[0], "--config.training.num_steps_train=6", f"--workdir={tmp_path}")
     finished = command(*flags, JAX_NUM_CPU_DEVICES=4)
     assert "4 × cpu" in finished.stderr
-    ours, theirs = curves(finished.result["workdir"])[:6], curves(calm[1])[:6]
+    assert_same_first_steps(finished.result["workdir"], calm[1])
+
+
+@pytest.mark.slow
+def test_two_hosts_take_the_steps_of_one(calm, tmp_path):
+    flags = (*calm[0], "--config.training.num_steps_train=6", "--config.sample.count=4")
+    assert_same_first_steps(run_both(*flags, f"--workdir={tmp_path}")["workdir"], calm[1])
+
+
+def assert_same_first_steps(run, other):
+    ours, theirs = curves(run)[:6], curves(other)[:6]
     for row in (*ours, *theirs):
         row.pop("train_padding", None)
     assert ours == [pytest.approx(row, rel=1e-4) for row in theirs] and len(ours) == 6

@@ -106,6 +106,7 @@ def test_a_missing_first_stage_is_named_with_its_command(workdir, main, tmp_path
     assert exported.code == 0 and "no first stage" in exported.stderr
 
 
+@pytest.mark.slow
 def test_a_first_stage_in_latents_takes_a_picture_and_other_features_go_to_npz(main, tmp_path):
     data, slab = tmp_path / "data", np.argwhere(np.ones((8, 2, 8)))
     data.mkdir()
