@@ -40,13 +40,14 @@ def test_digits_beats_histograms_and_draws_digits(tmp_path):
     assert ours > baseline + 0.05 and len(set(classifier.predict(samples))) == 10
 
 
-def test_digits_class_draws_the_digits_that_it_is_asked_for(tmp_path):
-    run = command("--config=digits_class", f"--workdir={tmp_path}").result["workdir"]
+@pytest.mark.parametrize(("recipe", "least"), [("digits_class", 0.9), ("digits_masked", 0.85)])
+def test_the_digits_that_are_asked_for_are_drawn(recipe, least, tmp_path):
+    run = command(f"--config={recipe}", f"--workdir={tmp_path}").result["workdir"]
     real = load_digits()
     classifier = LogisticRegression(max_iter=5000).fit(real.data, real.target)
     labels = np.arange(500) % 10
     samples = vdm.load(run).sample(500, label=labels).reshape(500, 64)
-    assert np.mean(classifier.predict(samples) == labels) >= 0.9
+    assert np.mean(classifier.predict(samples) == labels) >= least
 
 
 def test_emoji_text_follows_its_captions(tmp_path):

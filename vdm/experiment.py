@@ -21,12 +21,20 @@ from vdm.evaluation.sampling import Sampler, snapshot_size
 from vdm.job import Job
 from vdm.logs import log
 from vdm.loop import intervals
-from vdm.restoring import MODEL_KEYS, Checkpoint, find_on_leader, parts, posthoc
+from vdm.restoring import (
+    MODEL_KEYS,
+    Checkpoint,
+    adapter_files,
+    find_checkpoint,
+    find_on_leader,
+    parts,
+    posthoc,
+)
 from vdm.runs import code
 from vdm.runs.finding import Destination, InDirectory
 from vdm.runs.identity import Identity
 from vdm.storage import Place, PlaceLike
-from vdm.tasks import build_task, find_task
+from vdm.tasks import adapters, build_task, find_task
 from vdm.tasks.task import Task, can_sample
 from vdm.training import devices, hosts, memory, signals, wandb, writers
 from vdm.training.programs import choose_program
@@ -72,6 +80,7 @@ class Experiment:
         JSON file and for TensorBoard.
         """
         config = self.config
+        adapters.require_none_named(config)
         evals_dir = hosts.writable_dir(logdir, "--output") / "evals"
         devices.share(config.training.batch_size_eval, "training.batch_size_eval")
         checkpoint = find_on_leader(checkpoint_dir)
@@ -135,7 +144,12 @@ class Experiment:
 
     def _train(self, destination: Destination, checkpoint: Checkpoint | None) -> dict[str, Any]:
         with signals.handled(), logs.recording() as log_into:
-            return signals.watched(self._job).run(destination, checkpoint, log_into)
+            result = signals.watched(self._job).run(destination, checkpoint, log_into)
+        if adapters.is_in(self.config.to_dict()):
+            run = storage.place(result["workdir"])
+            write = functools.partial(adapter_files.write, run)
+            result["adapter"] = hosts.from_leader(lambda: write(find_checkpoint(run)))
+        return result
 
     def _job(self) -> Job:
         """What can be the user's mistake shows here, before any directory is made."""
@@ -143,6 +157,7 @@ class Experiment:
         self._check_batches()
         if rules.is_posthoc(config.weights):
             raise UserError(f"weights={config.weights} is rebuilt after training. Leave it out.")
+        adapters.require_none_named(config)
         if config.optimizer.power_emas and not training.keep_every:
             log.warning("Set training.keep_every, or few widths of EMA can be rebuilt later.")
         if config.wandb.project:

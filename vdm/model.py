@@ -17,17 +17,18 @@ from vdm.errors import UserError
 from vdm.evaluation.sampling import Sampler, joined, sample_steps
 from vdm.evaluation.scoring import Draws, Scorer
 from vdm.logs import log
-from vdm.restoring import MODEL_KEYS, Checkpoint, find_on_leader, parts
+from vdm.restoring import MODEL_KEYS, Checkpoint, adapter_files, find_on_leader, parts
 from vdm.runs import code
 from vdm.runs.identity import Identity
-from vdm.tasks import build_task, find_task
+from vdm.tasks import adapters, build_task, find_task
 from vdm.tasks.brief import Brief
 from vdm.tasks.denoising.task import DenoisingTask
 from vdm.tasks.shapes.base import ShapeTask, shapes_of
 from vdm.tasks.shapes.features import FIRST_STAGE, SparseFlowTask, TwoStages
 from vdm.tasks.shapes.structure import StructureTask
+from vdm.tasks.task import Task, Tree
 from vdm.tasks.variational.task import VariationalTask
-from vdm.training import devices, memory
+from vdm.training import devices, hosts, memory
 
 _WISHES = ("label", "prompt", "image", "mask", "reference")
 
@@ -92,7 +93,7 @@ class Model:
         seed = self._checked("sample.seed", self.config.sample.seed if seed is None else seed)
         brief = model._task.sample_brief(model._variables, None, **wishes)
         sampler = model._sampler_for(count, steps, brief)
-        samples = joined(sampler(self._drawing._on_devices, seed, brief))
+        samples = joined(sampler(model._on_devices, seed, brief))
         return shapes_of(samples) if isinstance(self._task, ShapeTask) else samples
 
     def bits_per_dim(self, images: ArrayLike, *, draws: int = 8, seed: int = 0) -> np.ndarray:
@@ -122,6 +123,7 @@ class Model:
         `gamma` and `conditioning` (1 for an augmented image, and 0 by default) are each one number,
         or one for each example. For a denoising model, `conditioning` is labels or prompts.
         """
+        adapters.require_none_named(self.config)
         task, z = self._task, np.asarray(z, np.float32)
         if isinstance(task, DenoisingTask):
             channels = task.model.space.channels
@@ -165,11 +167,13 @@ class Model:
         """The same weights, with a task of its own, which is kept for its compiled code."""
         if (key := repr(sorted(choices.items()))) not in self._variants:
             variant = copy.copy(self)
+            variant.__dict__["_on_devices"] = self._on_devices
             variant.config = resolve(
                 {"sample": choices}, stored=self.config.to_dict(), trust_code=True
             )
             variant._task, variant._samplers = build_task(variant.config), {}
-            variant.__dict__.pop("_two_stages", None)
+            for name in ("_two_stages", "_adapted"):
+                variant.__dict__.pop(name, None)
             self._variants[key] = variant
         return self._variants[key]
 
@@ -191,19 +195,36 @@ class Model:
 
     @property
     def _drawing(self) -> "Model":
-        """The model that samples: this one, together with its first stage if it needs one."""
+        """The model that samples: this one, with its first stage or with the config's adapters."""
+        if "sample.adapter" in self._schema and self.config.sample.adapter:
+            return self._adapted
         return self._two_stages if isinstance(self._task, SparseFlowTask) else self
+
+    @functools.cached_property
+    def _adapted(self) -> "Model":
+        base, names = adapters.base_of(self._variables), self.config.sample.adapter
+        loaded = hosts.from_leader(
+            lambda: {name: adapter_files.read(name, base, "sample.adapter") for name in names}
+        )
+        return self._with(self._task, {adapters.LOADED: [loaded[name] for name in names]})
+
+    def _with(self, task: Task, frozen: Tree) -> "Model":
+        other = copy.copy(self)
+        placed = self._on_devices
+        placed = placed.replace(frozen={**placed.frozen, **devices.replicate(frozen)})
+        other.__dict__["_on_devices"] = placed
+        other._task, other._samplers = task, {}
+        other._variables = self._variables.replace(frozen={**self._variables.frozen, **frozen})
+        other._shapes = jax.eval_shape(lambda variables: variables, other._variables)
+        return other
 
     @functools.cached_property
     def _two_stages(self) -> "Model":
         if (first := self._first_stage) is None:
             raise UserError("Sampling needs a first stage. Name it in model.structure.")
         assert isinstance(first._task, StructureTask)
-        both = copy.copy(self)
-        both._task, both._samplers = TwoStages(self.config, self._task.source, first._task), {}
-        both._variables = self._variables.replace(frozen={FIRST_STAGE: first._variables})
-        both._shapes = self._shapes.replace(frozen={FIRST_STAGE: first._shapes})
-        return both
+        both = TwoStages(self.config, self._task.source, first._task)
+        return self._with(both, {FIRST_STAGE: first._variables})
 
     @functools.cached_property
     def _on_devices(self) -> Any:

@@ -77,6 +77,11 @@ def denoising(changes=None):
     return traverse_util.unflatten_dict(_SHARED | keys | (changes or {}), sep=".")
 
 
+def masked(changes=None):
+    keys = {"task": "masked", "model.width": 8, "model.depth": 1, "model.head_width": 0}
+    return traverse_util.unflatten_dict(_SHARED | keys | (changes or {}), sep=".")
+
+
 def autoencoder(changes=None):
     model = {"width": 8, "multipliers": (1,), "depth": 0, "patch_size": 2, "latent_channels": 2}
     keys = {"task": "autoencoder", **{f"model.{name}": value for name, value in model.items()}}

@@ -42,7 +42,22 @@ def of_shapes(task, folder):
     return shapes.config(task, shapes.boxes(folder / "boxes"), KEYS | keys)
 
 
+def masked(folder):
+    train(images.autoencoder({"model.codebook_size": 8}), folder / "tokeniser")
+    keys = {"model.conditions": ("class",), "model.classes": 3}
+    return images.masked(KEYS | keys | {"model.autoencoder": str(folder / "tokeniser")})
+
+
+def adapter(folder):
+    train(images.denoising(), folder / "base")
+    keys = {"model.adapter_rank": 2, "training.init_from": str(folder / "base")}
+    return images.denoising(KEYS | keys)
+
+
 CONFIGS = {
+    "masked": masked,
+    "adapter": adapter,
+    "codebook": lambda _: images.autoencoder(KEYS | {"model.codebook_size": 8}),
     "variational": lambda _: toy(KEYS | {"model.importance_sampling": "adaptive"}),
     "denoising": latent_and_conditional,
     "autoencoder": lambda _: images.autoencoder(KEYS),
@@ -58,7 +73,10 @@ QUICK = ("variational", "denoising", "sparse_flow")
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(task, marks=[] if task in QUICK else pytest.mark.slow) for task in TASKS],
+    params=[
+        pytest.param(task, marks=[] if task in QUICK else pytest.mark.slow)
+        for task in TASKS | CONFIGS
+    ],
 )
 def calm(request, tmp_path_factory):
     """A config's flags, and its run that nothing disturbed."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from vdm import plugins
+from vdm.config.recipes import is_recipe
 from vdm.errors import UserError, suggestion
 
 _TRUTH = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
@@ -29,6 +30,7 @@ class Key:
       members: Entries that a dict always has. It may have others too.
       changes_weights: False if training gives the same weights whatever the value is.
       is_path: The value is a path. A local one is stored absolute.
+      is_checkpoint: The value is such a path, or a recipe whose newest finished run is meant.
       is_part: The value names a part, which may be the user's `my_file.py:Name`.
       is_filled: The program fills in an empty value, which therefore leaves a stored one as it is.
     """
@@ -45,6 +47,7 @@ class Key:
     members: Mapping[str, "Key"] = dataclasses.field(default_factory=dict)
     changes_weights: bool = True
     is_path: bool = False
+    is_checkpoint: bool = False
     is_part: bool = False
     is_filled: bool = False
 
@@ -144,7 +147,10 @@ def _checked_text(name: str, key: Key, text: str) -> str:
             f"{name} must be {allowed_values(key)}, not {text!r}.{suggestion(text, key.choices)}"
         )
     # Stored absolute, so that a checkpoint's config still holds in another working directory.
-    if (key.is_path and text and "://" not in text) or (key.is_part and plugins.is_user_code(text)):
+    is_path = key.is_path or (
+        key.is_checkpoint and (not is_recipe(text) or Path(text, "config.json").exists())
+    )
+    if (is_path and text and "://" not in text) or (key.is_part and plugins.is_user_code(text)):
         return str(Path(text).expanduser().absolute())
     return text
 

@@ -12,6 +12,7 @@ from vdm import plugins
 from vdm.config import keys, rules
 from vdm.config.keys import Key
 from vdm.config.overrides import Overrides
+from vdm.config.recipes import RECIPES
 from vdm.config.schema import COMMON_KEYS
 from vdm.errors import UserError, suggestion
 from vdm.tasks import find_task
@@ -19,10 +20,6 @@ from vdm.tasks.task import Task
 
 # A config itself, the path of its file, or the name of a shipped recipe.
 ConfigLike: TypeAlias = ConfigDict | Mapping[str, Any] | str | os.PathLike[str]
-
-_PACKAGE = Path(__file__).parents[1]
-# A wheel holds the recipes inside the package, and a checkout beside it.
-RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
 def default_config(task: str = "variational") -> ConfigDict:

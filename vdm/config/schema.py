@@ -23,7 +23,7 @@ COMMON_KEYS: dict[str, Key] = {
     "task": Key(
         "variational",
         "What is learned: `variational`, `denoising`, `autoencoder`, `structure`, `sparse_flow`, "
-        "`voxel_autoencoder`, or your own.",
+        "`voxel_autoencoder`, `masked`, or your own.",
         is_part=True,
     ),
     "ckpt_restore_dir": Key(
@@ -74,6 +74,7 @@ COMMON_KEYS: dict[str, Key] = {
         "", "The column or array of images or their names, if it isn't found."
     ),
     "data.caption_column": _Setting("", "That of the captions."),
+    "data.caption": _Setting("", "The caption of every image that has none."),
     "data.label_column": _Setting("", "That of the labels."),
     "data.flip": Key(False, "Mirror half of the training images."),
     "data.turn": Key(False, "Turn half of them by 1 to 3 quarters."),
@@ -117,9 +118,9 @@ COMMON_KEYS: dict[str, Key] = {
     ),
     "training.init_from": Key(
         "",
-        "A checkpoint or export whose weights alone start this run, where their names and shapes "
-        "match.",
-        is_path=True,
+        "A checkpoint, an export or a recipe's newest finished run. Its weights alone start this "
+        "run, where their names and shapes match, or are an adapter's base.",
+        is_checkpoint=True,
     ),
     "training.init_weights": Key(
         "auto",
@@ -267,6 +268,12 @@ COMMON_KEYS: dict[str, Key] = {
     "sample.seed": _Setting(
         0, "Sample i depends on this and on i alone.", at_least=0, at_most=_INT32_MAX
     ),
+    "sample.rank_by": _Setting(
+        "",
+        "Pictures. `--mode=sample` lists the samples [most like them](styles.md#a-second-round).",
+        is_path=True,
+    ),
+    "sample.keep_best": _Setting(1, "How many it lists for each prompt or label.", at_least=1),
     "distances.count": _Setting(
         0,
         "Samples that each evaluation draws for [FD-DINOv2 and its kin](judging.md). 0 is off.",

@@ -26,6 +26,10 @@ Spec = Mapping[str, jax.ShapeDtypeStruct | Field]
 _ROWS_IN_FINGERPRINT = 100_000
 # Fields that count only for a task that reads them: mending a caption must not restart any other.
 _DESCRIPTIVE = ("names", "captions", "labels", "groups")
+_MENDS = {
+    "captions": " Add them, set data.caption, or take text out of model.conditions.",
+    "labels": " Add them, or take class out of model.conditions.",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +116,7 @@ def checked_split(what: str, columns: Columns, source: Source, spec: Spec) -> Sp
     columns = {"conditioning": np.zeros(count, np.uint8), **columns}
     for name, field in spec.items():
         if name not in columns:
-            mend = " Add them, or change model.conditions." * (name in _DESCRIPTIVE)
+            mend = _MENDS.get(name, "")
             raise UserError(f"{what} has no {name!r}, which the task reads.{mend}")
         if columns[name].shape[1:] != field.shape:
             raise UserError(

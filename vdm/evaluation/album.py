@@ -68,8 +68,8 @@ class Album:
             storage.write(self._folder / _INDEX, text.encode())
             self._is_indexed, self._indexed_at = True, time.monotonic()
 
-    def problems(self) -> int:
-        return sum("problem" in line for line in self._lines[: self._count])
+    def lines(self) -> list[Line]:
+        return self._lines[: self._count]
 
     def _among(self, parent: Place) -> Place:
         for name in reversed(storage.names_in(parent)):

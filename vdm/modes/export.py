@@ -7,7 +7,8 @@ from vdm.errors import UserError
 from vdm.logs import log
 from vdm.model import Model
 from vdm.modes.request import Request
-from vdm.restoring import exports
+from vdm.restoring import adapter_files, exports
+from vdm.tasks import adapters
 from vdm.tasks.shapes.features import FIRST_STAGE
 from vdm.training import hosts
 
@@ -15,7 +16,10 @@ from vdm.training import hosts
 def run(request: Request) -> dict[str, Any]:
     assert request.checkpoint is not None
     checkpoint, config = request.checkpoint, request.config
-    folder = request.results_dir(must_not_hold=(*exports.FILES, FIRST_STAGE), what="an export")
+    adapters.require_none_named(config)
+    folder = request.results_dir(
+        must_not_hold=(*exports.FILES, adapter_files.FILE, FIRST_STAGE), what="an export"
+    )
     model = Model(config, checkpoint, request.trust_code, request.workdir)
     try:
         first = model._first_stage
@@ -28,6 +32,8 @@ def run(request: Request) -> dict[str, Any]:
         if first:
             _write(folder / FIRST_STAGE, first)
         _write(folder, model)
+        if adapters.is_in(checkpoint.config):
+            adapter_files.write(folder, checkpoint)
     return {"output": str(folder), "step": model.step, "weights": config.weights}
 
 

@@ -4,16 +4,18 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from vdm import images
+from vdm import images, storage
 from vdm.config.loading import flatten
 from vdm.data import pictures
 from vdm.evaluation.album import Album
+from vdm.evaluation.ranking import Ranking
 from vdm.evaluation.sampling import sample_steps
 from vdm.logs import log
 from vdm.model import Model
 from vdm.modes.request import Request
 from vdm.runs.identity import Identity
-from vdm.tasks.task import SampleFiles, Task
+from vdm.tasks import adapters
+from vdm.tasks.task import SampleFiles, Task, digest
 from vdm.training import hosts
 
 _PICTURES = ("sample.image", "sample.mask", "sample.reference")
@@ -33,6 +35,7 @@ def run(request: Request) -> dict[str, Any]:
     given += ascii(list(brief.notes.get("prompt", ())))
     Identity(config.to_dict(), model._schema, model._hashes, given).require_same_on_all_hosts()
     sampler = model._sampler_for(count, None, brief, with_steps=True)
+    ranking = Ranking(config, task.source) if config.sample.rank_by else None
     album = Album(json.loads(json.dumps(settings)), count, lambda i: drawn | brief.note(i))
     output, done = hosts.from_leader(lambda: album.open(folder, is_own=bool(request.output)))
 
@@ -47,8 +50,10 @@ def run(request: Request) -> dict[str, Any]:
         "output": output,
         "step": model.step,
         "already_there": min(done, count),
-        "problems": album.problems(),
+        "problems": sum("problem" in line for line in album.lines()),
     }
+    if ranking and hosts.is_leader():
+        summary["best"] = ranking.write(storage.place(output), album.lines())
     return summary | {"weights": config.weights, **drawn}
 
 
@@ -63,10 +68,13 @@ def _settings(model: Model) -> dict[str, Any]:
     """All that the samples depend on, beside the checkpoint."""
     keys, source = flatten(model.config.to_dict(), model._schema), model._task.source
     settings = {key: x for key, x in keys.items() if key.startswith(("model.", "sample."))}
-    del settings["sample.count"]
+    for key in ("sample.count", "sample.rank_by", "sample.keep_best"):
+        del settings[key]
+    if keys.get("sample.adapter"):
+        settings["the adapters' content"] = digest(model._variables.frozen[adapters.LOADED])
     for key in filter(keys.get, _PICTURES):
         settings[f"the content of {key}"] = pictures.digest(keys[key], key)
-    settings |= {f"the file that {key} names": digest for key, digest in model._hashes.items()}
+    settings |= {f"the file that {key} names": x for key, x in model._hashes.items()}
     settings["the data's shape and levels"] = (*source.image_shape, source.levels)
     if first := model._first_stage:
         settings["the first stage"] = (first._checkpoint.id.partition("@")[0], first.step)

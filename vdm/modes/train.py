@@ -5,7 +5,7 @@ from typing import Any
 from vdm import storage
 from vdm.experiment import Experiment
 from vdm.modes.request import Request
-from vdm.restoring import parts
+from vdm.restoring import adapting, parts
 from vdm.runs.finding import InWorkdir, is_inside
 from vdm.runs.naming import run_name
 from vdm.tasks import find_task
@@ -18,6 +18,8 @@ def run(request: Request) -> dict[str, Any]:
         named = None  # a workdir that the user gave is never written outside of
     name = run_name(request.config_name, request.overrides, request.config.exp_name)
     destination = InWorkdir(request.writable_workdir(), name, request.fresh, named)
+    if checkpoint:
+        adapting.inherit(request.config, checkpoint, request.overrides)
     task = find_task(request.config.task)
     parts.describe(request.config, task, destination.workdir, may_resume=not request.fresh)
     return Experiment(request.config)._train(destination, checkpoint)

@@ -1,5 +1,6 @@
 """Diffusion transformers over patches: DiT and U-ViT."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -12,6 +13,10 @@ from vdm.nets.features import from_patches, place_embedding, to_patches
 from vdm.nets.layers import ZEROS, Conv, dense, dropout, keys_for, modulated
 
 _TIME_FEATURES = 128
+_UNIT = nn.initializers.normal(1.0)
+
+# `down` is [blocks, attentions, width, rank], and `up` has the last two the other way round.
+Adapter = Mapping[str, jax.Array] | None
 
 
 class _Block(nn.Module):
@@ -26,18 +31,30 @@ class _Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, own: Tokens, vector: jax.Array | None, others: Tokens | None, keys: jax.Array | None
+        self,
+        own: Tokens,
+        vector: jax.Array | None,
+        others: Tokens | None,
+        keys: jax.Array | None,
+        adapter: Adapter,
     ) -> jax.Array:
         x, width = own.values, own.values.shape[-1]
         h, gate = modulated("own", x, vector)
         among = Attention(self.head_width, self.favor_features, name="own")
-        x += gate * among(h, own._replace(values=h))
+        x += gate * _adapted(among(h, own._replace(values=h)), adapter, 0)
         if others is not None:
             h, _ = modulated("cross", x, None)
-            x += Attention(self.head_width, name="cross")(h, others)
+            x += _adapted(Attention(self.head_width, name="cross")(h, others), adapter, 1)
         h, gate = modulated("mlp", x, vector)
         h = dropout(nn.gelu(dense("mlp_in", 4 * width, h)), keys, self.dropout)
         return x + gate * dense("mlp_out", width, h, ZEROS)
+
+
+def _adapted(h: jax.Array, adapter: Adapter, attention: int) -> jax.Array:
+    if adapter is None:
+        return h
+    down, up = (adapter[name][attention].astype(h.dtype) for name in ("down", "up"))
+    return h + nn.gelu(h @ down) @ up
 
 
 class _Transformer(nn.Module):
@@ -60,8 +77,14 @@ class _Transformer(nn.Module):
         self, z: jax.Array, time: jax.Array, condition: Condition
     ) -> tuple[jax.Array, Embedded]:
         patches = to_patches(z.astype(self.dtype), self.patch_size)
-        count, rows, columns, _ = patches.shape
-        x = dense("patches", self.width, patches.reshape(count, rows * columns, -1))
+        return self._placed(dense("patches", self.width, patches), time, condition)
+
+    @nn.nowrap
+    def _placed(
+        self, grid: jax.Array, time: jax.Array, condition: Condition
+    ) -> tuple[jax.Array, Embedded]:
+        count, rows, columns, _ = grid.shape
+        x = grid.reshape(count, rows * columns, -1)
         x += place_embedding(rows, columns, self.width).astype(self.dtype)
         embed = Conditioning(
             self.width, _TIME_FEATURES, self.classes, self.dtype, name="conditioning"
@@ -69,9 +92,30 @@ class _Transformer(nn.Module):
         return x, embed(time, condition)
 
     @nn.nowrap
-    def _block(self, i: int) -> Any:
-        block = nn.remat(_Block) if self.remat else _Block
-        return block(self.head_width, self.favor_features, self.dropout, name=f"block_{i}")
+    def _block(self, i: int, keys: jax.Array | None, adapter: Adapter) -> Any:
+        kind = nn.remat(_Block) if self.remat else _Block
+        block = kind(self.head_width, self.favor_features, self.dropout, name=f"block_{i}")
+        own = jax.tree.map(lambda x: x[i], adapter)
+        return lambda tokens, vector, others: block(tokens, vector, others, keys_for(keys, i), own)
+
+    @nn.nowrap
+    def _with_long_skips(
+        self, places: jax.Array, embedded: Embedded, keys: jax.Array | None, adapter: Adapter
+    ) -> jax.Array:
+        vector, tokens = embedded
+        x, is_real = jnp.concatenate([places, vector[:, None]], axis=1), None
+        if tokens is not None and tokens.is_real is not None:
+            is_real = jnp.concatenate([jnp.ones(x.shape[:2], bool), tokens.is_real], axis=1)
+            x = jnp.concatenate([x, tokens.values], axis=1)
+
+        skips: list[jax.Array] = []
+        for i in range(self.depth):
+            if i >= self.depth - self.depth // 2:
+                x = dense(f"skip_{i}", self.width, jnp.concatenate([x, skips.pop()], axis=-1))
+            x = self._block(i, keys, adapter)(Tokens(x, is_real), None, None)
+            if i < self.depth // 2:
+                skips.append(x)
+        return modulated("last", x[:, : places.shape[1]], None)[0]
 
     @nn.nowrap
     def _image(self, x: jax.Array, like: jax.Array, **init: Any) -> jax.Array:
@@ -86,11 +130,16 @@ class DiT(_Transformer):
 
     @nn.compact
     def __call__(
-        self, z: jax.Array, time: jax.Array, condition: Condition, keys: jax.Array | None
+        self,
+        z: jax.Array,
+        time: jax.Array,
+        condition: Condition,
+        keys: jax.Array | None,
+        adapter: Adapter = None,
     ) -> jax.Array:
         x, (vector, tokens) = self._embedded(z, time, condition)
         for i in range(self.depth):
-            x = self._block(i)(Tokens(x), vector, tokens, keys_for(keys, i))
+            x = self._block(i, keys, adapter)(Tokens(x), vector, tokens)
         h, gate = modulated("last", x, vector)
         return self._image(gate * h, z, kernel_init=ZEROS).astype(z.dtype)
 
@@ -100,20 +149,34 @@ class UViT(_Transformer):
 
     @nn.compact
     def __call__(
-        self, z: jax.Array, time: jax.Array, condition: Condition, keys: jax.Array | None
+        self,
+        z: jax.Array,
+        time: jax.Array,
+        condition: Condition,
+        keys: jax.Array | None,
+        adapter: Adapter = None,
     ) -> jax.Array:
-        patches, (vector, tokens) = self._embedded(z, time, condition)
-        x, is_real = jnp.concatenate([patches, vector[:, None]], axis=1), None
-        if tokens is not None and tokens.is_real is not None:
-            is_real = jnp.concatenate([jnp.ones(x.shape[:2], bool), tokens.is_real], axis=1)
-            x = jnp.concatenate([x, tokens.values], axis=1)
-
-        skips: list[jax.Array] = []
-        for i in range(self.depth):
-            if i >= self.depth - self.depth // 2:
-                x = dense(f"skip_{i}", self.width, jnp.concatenate([x, skips.pop()], axis=-1))
-            x = self._block(i)(Tokens(x, is_real), None, None, keys_for(keys, i))
-            if i < self.depth // 2:
-                skips.append(x)
-        h, _ = modulated("last", x[:, : patches.shape[1]], None)
+        h = self._with_long_skips(*self._embedded(z, time, condition), keys, adapter)
         return Conv(z.shape[-1], ZEROS, name="conv_out")(self._image(h, z)).astype(z.dtype)
+
+
+class TokenUViT(_Transformer):
+    """From [n, rows, columns] tokens to [n, places, choices] logits. `choices` is the mask."""
+
+    choices: int = 0
+
+    @nn.compact
+    def __call__(
+        self,
+        tokens: jax.Array,
+        condition: Condition,
+        keys: jax.Array | None,
+        adapter: Adapter = None,
+    ) -> jax.Array:
+        table = nn.Embed(
+            self.choices + 1, self.width, self.dtype, embedding_init=_UNIT, name="tokens"
+        )
+        masked_share = jnp.mean(tokens == self.choices, axis=(1, 2))  # in place of a time
+        inputs = self._placed(table(tokens), masked_share, condition)
+        h = self._with_long_skips(*inputs, keys, adapter)
+        return dense("logits", self.choices, h, ZEROS).astype(jnp.float32)

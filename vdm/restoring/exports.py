@@ -49,9 +49,7 @@ def find(path: Place) -> Checkpoint | None:
     data = (folder / _WEIGHTS).read_bytes()
     try:
         tensors = safetensors.numpy.load(data)
-        # The format begins with the header's length. The library reads metadata from files alone.
-        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-        facts = json.loads(header["__metadata__"]["vdm"])
+        facts = metadata(data, "vdm")
         config = storage.read_json(folder / _CONFIG)
     except FileNotFoundError as error:
         raise UserError(f"The export {folder} has no {_CONFIG}.") from error
@@ -74,6 +72,12 @@ def find(path: Place) -> Checkpoint | None:
         code=facts["code"],
         only_weights=facts["weights"],
     )
+
+
+def metadata(data: bytes, entry: str) -> Any:
+    """The library reads it from files alone. The format begins with the header's length."""
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    return json.loads(header["__metadata__"][entry])
 
 
 def _digest(tensors: Mapping[str, np.ndarray]) -> str:

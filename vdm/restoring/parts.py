@@ -13,7 +13,8 @@ from ml_collections import ConfigDict
 
 from vdm import storage
 from vdm.config.keys import Key, checked
-from vdm.config.loading import RECIPES, keys_of, resolve
+from vdm.config.loading import keys_of, resolve
+from vdm.config.recipes import is_recipe
 from vdm.errors import UserError
 from vdm.logs import log
 from vdm.restoring.checkpoint import Checkpoint
@@ -22,6 +23,7 @@ from vdm.runs import finding
 from vdm.runs.checkpoints import arrays_of, filled
 from vdm.runs.identity import Identity
 from vdm.storage import Place
+from vdm.tasks import adapters
 from vdm.tasks.task import Task, Tree, Variables
 from vdm.training import hosts
 
@@ -35,15 +37,13 @@ def describe(
 
     def architecture(part: str) -> str:
         stored = _earlier_run(config, task, workdir) if may_resume and workdir else None
-        if stored:
+        stored = stored or _base_config(config, workdir)
+        if stored and stored["model"].get(f"{part}_args"):
             return json.dumps(stored["model"][f"{part}_args"])
         return _architecture(part, model[part], workdir)
 
-    for part in (*task.frozen_parts, *task.sampling_parts):
-        name = model[part]
-        if name and not _is_recipe(name) and "://" not in name:
-            model[part] = name = str(storage.place(name))
-        if name and part in task.frozen_parts and not model[f"{part}_args"]:
+    for part in task.frozen_parts:
+        if model[part] and not model[f"{part}_args"]:
             text = hosts.from_leader(functools.partial(architecture, part))
             model[f"{part}_args"] = checked(f"model.{part}_args", Key({}, ""), json.loads(text))
 
@@ -58,7 +58,9 @@ def load(config: ConfigDict, task: Task, blank: Tree, workdir: Place) -> Tree:
             raise _untrained(config, part, workdir)
         actual = _of_task(part, name, found.config)
         if odd := [
-            key for key in expected if json.dumps(expected[key]) != json.dumps(actual.get(key))
+            key
+            for key in sorted(expected.keys() & actual)
+            if json.dumps(expected[key]) != json.dumps(actual[key])
         ]:
             raise UserError(
                 f"{found.location} has model.{odd[0]}={actual.get(odd[0])}, but model.{part}_args "
@@ -67,6 +69,7 @@ def load(config: ConfigDict, task: Task, blank: Tree, workdir: Place) -> Tree:
         shapes = Variables(blank[part])
         stored, _ = found.model(found.only_weights or "ema")
         params = {path: x for path, x in stored.items() if path[0] == "params"}
+        params |= {("params", *path): x for path, x in stored.items() if path[0] == "stats"}
         weights = filled(shapes, found.matching(params, arrays_of(shapes), strict=True)).params
         frozen = {**frozen, part: weights}
         log.info(f"The {part} is copied from {found.location}")
@@ -116,25 +119,41 @@ def _earlier_run(config: ConfigDict, task: type[Task], workdir: Place) -> Any:
     return None
 
 
+def _base_config(config: ConfigDict, workdir: Place | None) -> Any:
+    """An adapter uses its base's copy of each part."""
+    if not (adapters.is_in(config.to_dict()) and (name := config.training.init_from)):
+        return None
+    base = newest_run(name, workdir) if is_recipe(name) else find_checkpoint(name)
+    return base.config if base else None
+
+
 def _architecture(part: str, name: str, workdir: Place | None) -> str:
     found = _find(part, name, workdir)
     return json.dumps(_of_task(part, name, found.config if found else resolve(name).to_dict()))
 
 
-def _is_recipe(name: str) -> bool:
-    return name in (file.stem for file in RECIPES.glob("*.py"))
-
-
 def _find(part: str, name: str, workdir: Place | None) -> Checkpoint | None:
-    if not _is_recipe(name):
+    if not is_recipe(name):
         try:
             return find_checkpoint(name)
         except UserError as error:
             raise UserError(f"model.{part} names no recipe and no checkpoint. {error}") from error
+    return newest_run(name, workdir)
+
+
+def newest_run(name: str, workdir: Place | None) -> Checkpoint | None:
+    """Of the recipe `name`'s finished runs."""
+
+    def is_derived(config: Any) -> bool:
+        """What starts from such a run is filed beside it."""
+        has_other_adapter = adapters.is_in(config) != adapters.is_in(resolve(name).to_dict())
+        return has_other_adapter or config["training"].get("init_from") == name
+
     finished = [
         run
         for run in (finding.runs_in(workdir) if workdir else ())
         if name in (run.run_dir.name, run.run_dir.parent.name)
+        and not is_derived(run.config)
         and run.newest_step() == run.config["training"]["num_steps_train"] > 0
     ]
     return find_checkpoint(max(finished, key=lambda run: run.started).run_dir) if finished else None

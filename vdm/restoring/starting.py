@@ -2,20 +2,23 @@
 
 import dataclasses
 import functools
+from pathlib import Path
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from vdm import storage
+from vdm import files, storage
+from vdm.config.recipes import is_recipe
 from vdm.data.dataset import Dataset
 from vdm.errors import UserError
 from vdm.logs import log
-from vdm.restoring import parts
+from vdm.restoring import adapting, parts
 from vdm.restoring.checkpoint import MODEL_KEYS, Checkpoint
 from vdm.restoring.locating import find_checkpoint
 from vdm.runs.checkpoints import Arrays, arrays_of, filled, fitting, require_not_past
 from vdm.runs.identity import Identity, Origin
+from vdm.tasks import adapters
 from vdm.tasks.task import Variables
 from vdm.training import signals
 from vdm.training.state import TrainState
@@ -37,21 +40,37 @@ class Starter:
         if self._named is None:
             return None
         how, name = self._named
+        saved = Path(self.config.training.get("init_adapter", ""))
+        adapter = f"+{files.digest(saved)}" if saved.is_file() else ""
+        if how == _FINE_TUNE and is_recipe(name):  # as with a frozen part, only --fresh looks anew
+            return Origin(how, name, name + adapter)
         try:
-            return Origin(how, self._source.name, self._source.id)
+            return Origin(how, self._source.name, self._source.id + adapter)
         except UserError:
             # Resuming doesn't need it. Starting does, and `first_state` then says what is wrong.
             return Origin(how, name if "://" in name else str(storage.place(name)), None)
 
     def first_state(self, identity: Identity) -> tuple[TrainState, str | None]:
         """The state on the host, and the checkpoint that it came from."""
+        is_adapter = adapters.is_in(identity.config)
         if self._named is None:
+            if is_adapter:
+                raise UserError("An adapter needs a base. Name it in training.init_from.")
             return self._initial_state(self._fresh_variables()), None
         how, source = self._named[0], self._source
         source.require_unseen(self.config.data.validation_size, self.dataset.fingerprint)
+        if is_adapter and (how == _FINE_TUNE or not adapters.is_in(source.config)):
+            fresh = signals.watched(lambda: jax.device_get(jax.jit(self.rule.initial_variables)()))
+            variables = adapting.on_base(
+                self.config, fresh, source, self._weights(source), identity
+            )
+            return self._initial_state(variables), source.location
         if how == _FINE_TUNE:
             source.changes(dataclasses.replace(identity, data_fingerprint=None), MODEL_KEYS)
             return self._initial_state(self._fine_tuned(source)), source.location
+        stored = (source.config or {}).get("training", {}).get("init_adapter", "")
+        if self.config.training.get("init_adapter", stored) != stored:
+            raise UserError("That run has an adapter. With training.init_adapter, name its base.")
         state = self._continued(source, strict=how == _BRANCH)
         source.changes(identity)
         require_not_past(source.location, int(state.step), self.config.training.num_steps_train)
@@ -70,7 +89,19 @@ class Starter:
     @functools.cached_property
     def _source(self) -> Checkpoint:
         assert self._named is not None
-        return self.checkpoint or find_checkpoint(self._named[1])
+        how, name = self._named
+        if how != _FINE_TUNE or not is_recipe(name):
+            return self.checkpoint or find_checkpoint(name)
+        if found := parts.newest_run(name, self.workdir):
+            return found
+        raise UserError(
+            f"{how} is the recipe {name}, which has no finished run in {self.workdir}. Train it "
+            f"first, with --config={name} and its data."
+        )
+
+    def _weights(self, source: Checkpoint) -> str:
+        which = self.config.training.init_weights
+        return (source.only_weights or "ema") if which == "auto" else which
 
     def _continued(self, source: Checkpoint, strict: bool) -> TrainState:
         """The stored state. What it lacks, such as another optimiser's state, starts afresh."""
@@ -104,8 +135,7 @@ class Starter:
         return filled(self._initial_state(variables), carried)
 
     def _fine_tuned(self, source: Checkpoint) -> Variables:
-        which = self.config.training.init_weights
-        stored, _ = source.model((source.only_weights or "ema") if which == "auto" else which)
+        stored, _ = source.model(self._weights(source))
         wanted, fresh = arrays_of(self.rule.variable_shapes), self._fresh_variables()
         loaded = fitting(stored, wanted)
         if not any(path[0] == "params" for path in loaded):

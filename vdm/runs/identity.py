@@ -48,6 +48,10 @@ class Identity:
         before, now = _deciding(config, self.schema), _deciding(self.config, self.schema)
         if "training.num_steps_train" not in before.keys() & now.keys():
             before["training.num_steps_train"] = now["training.num_steps_train"] = None
+        for key in (key for key in before if key in self.schema and self.schema[key].is_filled):
+            if before[key] and now[key] and isinstance(now[key], dict):
+                # Filled in from another task's keys, of which a later release has more.
+                before[key], now[key] = now[key] | before[key], before[key] | now[key]
         found = [
             Difference(key, key, f"was {before.get(key)!r} and is {now.get(key)!r}")
             for key in before | now
@@ -80,7 +84,9 @@ class Identity:
         ours = {
             name: json.dumps(value)
             for name, value in flatten(self.config, self.schema).items()
-            if not (self.schema[name].is_path or name in self.code)
+            if not (
+                self.schema[name].is_path or self.schema[name].is_checkpoint or name in self.code
+            )
         }
         ours |= {f"the file that {key} names": digest for key, digest in self.code.items()}
         ours["the data"] = str(self.data_fingerprint)

@@ -7,6 +7,7 @@ from vdm.data.sources import build_source
 from vdm.errors import UserError
 from vdm.tasks.autoencoder import AutoencoderTask
 from vdm.tasks.denoising.task import DenoisingTask
+from vdm.tasks.masked.task import MaskedTask
 from vdm.tasks.shapes.autoencoder import VoxelAutoencoderTask
 from vdm.tasks.shapes.features import SparseFlowTask
 from vdm.tasks.shapes.structure import StructureTask
@@ -20,6 +21,7 @@ TASKS: dict[str, type[Task]] = {
     "structure": StructureTask,
     "sparse_flow": SparseFlowTask,
     "voxel_autoencoder": VoxelAutoencoderTask,
+    "masked": MaskedTask,
 }
 
 

@@ -1,4 +1,5 @@
-"""A KL autoencoder (Kingma and Welling 2014; Rombach et al. 2022), for latent diffusion."""
+"""An autoencoder (Rombach et al. 2022): with a KL term for latent diffusion, or with a codebook for
+masked tokens."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,10 +15,11 @@ from vdm.data.source import Source
 from vdm.diffusion import noise
 from vdm.diffusion.objectives import ERRORS
 from vdm.errors import UserError
+from vdm.nets import codebook
 from vdm.nets.autoencoder import Autoencoder
 from vdm.tasks import pixels
 from vdm.tasks.brief import Brief
-from vdm.tasks.task import Average, Batch, Context, Loss, Task, Variables
+from vdm.tasks.task import Average, Batch, Context, Loss, Task, Tree, Variables
 
 ARCHITECTURE = {
     "latent_channels": Key(4, "Channels of the latent.", at_least=1),
@@ -73,6 +75,10 @@ class AutoencoderTask(Task):
         "model.kl_weight": Key(
             1e-3, "The weight of the mean KL per latent value, beside the mean error.", at_least=0
         ),
+        "model.codebook_size": Key(0, "Codes that latents are rounded to. 0 is KL.", at_least=0),
+        "model.commitment": Key(
+            0.05, "The weight of a latent's distance² from its code.", at_least=0
+        ),
         "sample.image": Key(
             "", "A picture or a folder to reconstruct.", changes_weights=False, is_path=True
         ),
@@ -88,20 +94,40 @@ class AutoencoderTask(Task):
 
     def init(self, key: jax.Array) -> Variables:
         blank = jnp.zeros((1, *self.source.image_shape))
-        return Variables({"network": self._network.init(key, blank)["params"]})
+        size, channels = self.config.model.codebook_size, self._network.latent_channels
+        book = codebook.blank(size, channels) if size else {}
+        return Variables({"network": self._network.init(key, blank)["params"]}, stats=book)
+
+    def update_stats(self, stats: Tree, sums: Tree) -> Tree:
+        return codebook.updated(stats, sums) if stats else stats
 
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
         model, x = self.config.model, pixels.to_values(batch["images"], self.source)
         network = self._network.clone(remat=context.remat, dtype=context.dtype)
         own = {"params": variables.params["network"]}
         moments: Any = network.apply(own, x, method="encode")
-        rebuilt: Any = network.apply(own, draw(moments, context.keys), method="decode")
-        difference = rebuilt - x
-        error = ERRORS[model.error](difference, 0).mean(_IMAGE_AXES)
-        kl = divergence(moments)
-        terms = {"error": error, "kl": kl, "squared_error": jnp.mean(difference**2, _IMAGE_AXES)}
+        sums, book = {}, variables.stats
+        if book:
+            exact, tokens = self._rounded(book, moments)
+            latents = exact + jax.lax.stop_gradient(book["codes"][tokens] - exact)
+            distance = jnp.sum((exact - book["codes"][tokens]) ** 2, axis=-1).mean(axis=(1, 2))
+            terms = {name: jnp.full(len(x), y) for name, y in codebook.figures(book).items()}
+            terms["code_distance"], penalty = distance, model.commitment * distance
+            offers = -(-model.codebook_size // (4 * self.config.training.batch_size_train))
+            sums = codebook.sums(book, jax.lax.stop_gradient(exact), tokens, context.keys, offers)
+        else:
+            latents, terms = draw(moments, context.keys), {"kl": divergence(moments)}
+            penalty = model.kl_weight * terms["kl"]
+        rebuilt: Any = network.apply(own, latents, method="decode")
+        error = ERRORS[model.error](rebuilt - x, 0).mean(_IMAGE_AXES)
+        terms |= {"error": error, "squared_error": jnp.mean((rebuilt - x) ** 2, _IMAGE_AXES)}
         metrics = {name: Average(term) for name, term in terms.items()}
-        return Loss(error + model.kl_weight * kl, metrics=metrics)
+        return Loss(error + penalty, metrics=metrics, stats=sums)
+
+    def _rounded(self, book: Tree, moments: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The latents on the unit sphere, and their tokens."""
+        exact = codebook.unit(moments[..., : self._network.latent_channels])
+        return exact, codebook.nearest(book, exact)
 
     def sample_brief(
         self, variables: Variables | None, examples: Split | None, **wishes: Any
@@ -118,5 +144,9 @@ class AutoencoderTask(Task):
 
     def sample(self, variables: Variables, keys: jax.Array, steps: int, **asked: Any) -> jax.Array:
         x = pixels.to_values(asked["image"], self.source)
-        rebuilt: Any = self._network.apply({"params": variables.params["network"]}, x)
+        own, book = {"params": variables.params["network"]}, variables.stats
+        moments: Any = self._network.apply(own, x, method="encode")
+        latents = moments[..., : self._network.latent_channels]
+        latents = book["codes"][self._rounded(book, moments)[1]] if book else latents
+        rebuilt: Any = self._network.apply(own, latents, method="decode")
         return pixels.to_levels(rebuilt, self.source)

@@ -305,7 +305,7 @@ def _check(model: ConfigDict, sample: ConfigDict) -> None:
             f"sample.guidance is {sample.guidance:g}, which needs a model trained both with "
             f"a condition and without. Here {lack}. Set sample.guidance to 1."
         )
-    interval = sample.guidance_interval
+    interval = sample.get("guidance_interval", (0, 1))
     if len(interval) != 2 or interval[0] > interval[1]:
         raise UserError(f"sample.guidance_interval must be two rising times, not {interval}.")
 

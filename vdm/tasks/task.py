@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -105,8 +106,6 @@ class Task(abc.ABC):
     loss_name: ClassVar[str] = "loss"  # logged as train_<name> and eval_<name>
     # Tasks whose trained models arrive in `frozen`. `model.<name>` names each, if it is wanted.
     frozen_parts: ClassVar[tuple[str, ...]] = ()
-    # Those that only sampling needs, and that a run therefore doesn't hold.
-    sampling_parts: ClassVar[tuple[str, ...]] = ()
     # Statistics that fine-tuning takes from `prepare`, and not from the weights' own run.
     refitted_stats: ClassVar[tuple[str, ...]] = ()
     # For examples of different sizes. `example_spec` is then the largest's.
@@ -216,6 +215,14 @@ class Task(abc.ABC):
 def encoded(task: Task, variables: Variables, split: Split) -> Split:
     """The split as the loss reads it. `variables` are on the host."""
     return split.with_fields(task.encoded_fields(variables, split), task.example_spec())
+
+
+def digest(tree: Tree) -> str:
+    """Of the arrays' bytes, in the order of their names. Adapters' files depend on it."""
+    found = hashlib.sha256()
+    for array in jax.tree.leaves(tree):
+        found.update(np.asarray(array).tobytes())
+    return found.hexdigest()
 
 
 def can_sample(task: Task) -> bool:

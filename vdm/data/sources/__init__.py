@@ -26,7 +26,7 @@ SOURCES: Mapping[str, Any] = {
 }
 _FOR_FILES = (
     *("eval_path", "test_share", "split_by", "use_splits", "value_range", "channel_axis"),
-    *("image_column", "caption_column", "label_column"),
+    *("image_column", "caption_column", "label_column", "caption"),
 )
 
 

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from vdm import files
+from vdm.data.columns import TEXT, Lazy
 from vdm.data.entries import Found, Reading
 from vdm.data.source import Columns, Source
 from vdm.errors import UserError
@@ -61,6 +63,8 @@ class Files(Source):
         splits, self._summary = cache.load(*self._whereabouts(), self._recipe(), self._read)
         self.is_streamed = self._summary["is_streamed"]
         self._report()
+        if data.caption:
+            return {name: _captioned(columns, data.caption) for name, columns in splits.items()}
         return splits
 
     def _recipe(self) -> Any:
@@ -133,3 +137,11 @@ class Files(Source):
             dead = sum(item["reason"].startswith("dead link") for item in skipped)
             among = f", of which {dead:,} are dead links" if dead else ""
             log.warning("\n  ".join([f"Skipped {len(skipped):,}{among}:", *lines]))
+
+
+def _captioned(columns: Columns, caption: str) -> dict[str, Any]:
+    def fetch(rows: np.ndarray) -> np.ndarray:
+        own = columns["captions"][rows] if "captions" in columns else [""] * len(rows)
+        return np.array([text or caption for text in own], TEXT)
+
+    return {**columns, "captions": Lazy(fetch, np.arange(len(columns["names"])))}

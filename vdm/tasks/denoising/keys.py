@@ -8,7 +8,7 @@ from vdm.config.keys import Key
 from vdm.diffusion.objectives import ERRORS, OBJECTIVES
 from vdm.diffusion.predictions import PREDICTIONS
 from vdm.errors import UserError
-from vdm.tasks import conditions, solver
+from vdm.tasks import adapters, conditions, solver
 
 _Setting = partial(Key, changes_weights=False)
 
@@ -52,13 +52,16 @@ KEYS = {
     ),
     "model.dropout": Key(0.1, "The dropout rate.", at_least=0, below=1),
     "model.autoencoder": Key(
-        "", "[For latent diffusion](latents.md): a checkpoint, or the name of a recipe."
+        "",
+        "[For latent diffusion](latents.md): a checkpoint, or the name of a recipe.",
+        is_checkpoint=True,
     ),
     "model.autoencoder_args": Key({}, "Its architecture. Empty reads it.", is_filled=True),
     "model.cache_latents": Key(
         True, "Encode the data once. Augmented or streamed data is always encoded in the step."
     ),
     **conditions.KEYS,
+    **adapters.KEYS,
     **solver.keys("ddpm"),
     "sample.threshold": _Setting(
         "none", "How x̂ is kept within the pixels' range.", choices=("none", "static", "dynamic")
@@ -79,6 +82,7 @@ KEYS = {
 
 def check(config: ConfigDict) -> None:
     model = config.model
+    adapters.check(config, is_supported=model.network in ("dit", "uvit"))
     if model.autoencoder and config.sample.threshold != "none":
         raise UserError("sample.threshold is for pixels. Latents have no range, so set it to none.")
     if model.network == "unet":

@@ -16,10 +16,10 @@ from vdm.diffusion.schedules import Denoiser
 from vdm.errors import UserError
 from vdm.nets.pyramid import PyramidUNet
 from vdm.nets.transformers import DiT, UViT
-from vdm.tasks import modules
+from vdm.tasks import adapters, modules
 from vdm.tasks.conditions import Conditions
 from vdm.tasks.denoising.spaces import Latents, Pixels
-from vdm.tasks.task import Batch, Context, Variables
+from vdm.tasks.task import Batch, Context, Tree, Variables
 
 _NETWORKS = {"unet": PyramidUNet, "dit": DiT, "uvit": UViT}
 _SETTINGS = (
@@ -49,27 +49,36 @@ class Model:
         network = self._build(remat=False, dtype=jnp.float32)
         inputs = (z, jnp.zeros(1), condition, None)
         params = modules.initial_params(self._model.network, network, key, *inputs)
-        return Variables({"network": params} if params else {}, blank.frozen, stats)
+        variables = Variables({"network": params} if params else {}, blank.frozen, stats)
+        has_cross = self._model.network == "dit" and condition.keys() - {"labels"}
+        return adapters.added(variables, key, self._model, per_block=2 if has_cross else 1)
 
     def network(
-        self, variables: Variables, condition: Batch, training: Context | None = None
+        self,
+        variables: Variables,
+        condition: Batch,
+        adapter: Tree | None,
+        training: Context | None = None,
     ) -> Network:
         """`training` has the keys for dropout."""
         module = self._build(
             *(training.remat, training.dtype) if training else (False, jnp.float32)
         )
-        own, keys = {"params": variables.params.get("network", {})}, training and training.keys
+        own = {"params": adapters.base_of(variables).get("network", {})}
+        rest = (self.conditions.for_network(condition), training and training.keys)
 
         def call(z: jax.Array, time: jax.Array) -> jax.Array:
-            output = module.apply(own, z, time, self.conditions.for_network(condition), keys)
+            output = module.apply(own, z, time, *rest, *[adapter] if adapter else [])
             if output.shape != z.shape:
                 raise UserError(f"The network returned shape {output.shape} for z of {z.shape}.")
             return output.astype(z.dtype)
 
         return call
 
-    def denoiser(self, variables: Variables, condition: Batch) -> Denoiser:
-        return self.parametrisation.denoiser(self.network(variables, condition))
+    def denoiser(
+        self, variables: Variables, condition: Batch, adapter: Tree | None = None
+    ) -> Denoiser:
+        return self.parametrisation.denoiser(self.network(variables, condition, adapter))
 
     def _build(self, remat: bool, dtype: Any) -> Any:
         settings = {name: self._model[name] for name in _SETTINGS}

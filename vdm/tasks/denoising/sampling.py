@@ -8,21 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from vdm.data import pictures
 from vdm.data.source import Source
 from vdm.diffusion import noise, steering
 from vdm.diffusion.predictions import spread
-from vdm.diffusion.schedules import Denoiser
+from vdm.diffusion.schedules import Denoiser, Prediction
 from vdm.errors import UserError
-from vdm.nets.features import to_patches
+from vdm.tasks import adapters, repainting
 from vdm.tasks.autoencoder import require_multiple
 from vdm.tasks.brief import Brief
 from vdm.tasks.denoising.model import Model
 from vdm.tasks.solver import Solver
-from vdm.tasks.task import Batch, Variables
+from vdm.tasks.task import Batch, Tree, Variables
 
 _PRIOR, _SAMPLER = range(2)
-_MASK_LEVELS = 256
 
 
 class Sampling:
@@ -36,27 +34,7 @@ class Sampling:
         self._require_steps(sample.steps)
 
     def brief(self, wishes: dict[str, Any]) -> Brief:
-        """The pictures to start from, and their masks."""
-        sample, brief = self._sample, Brief()
-        kinds = {
-            "image": (self._shape, self._source.levels),
-            "mask": ((*self._shape[:2], 1), _MASK_LEVELS),
-        }
-        for name, (shape, levels) in kinds.items():
-            if (given := wishes.get(name, sample[name] or None)) is not None:
-                is_boolean = isinstance(given, np.ndarray) and given.dtype == bool
-                given = given * (levels - 1) if is_boolean else given
-                found = pictures.read(given, shape, levels, f"sample.{name}")
-                brief |= Brief({name: found.images}, {name: found.names})
-        images, masks = (len(brief.fields.get(name, ())) for name in kinds)
-        if bool(images) != bool(masks or sample.strength < 1):
-            raise UserError(
-                "A picture to start from (--input, or sample.image) goes with a sample.strength "
-                "below 1, or with a sample.mask. Give both, or neither."
-            )
-        if masks not in (0, 1, images):
-            raise UserError(f"sample.mask has {masks} masks for {images} pictures.")
-        return brief
+        return repainting.brief(self._sample, wishes, self._shape, self._source.levels)
 
     def __call__(
         self, variables: Variables, keys: jax.Array, steps: int, asked: Batch, kept: int = 0
@@ -69,8 +47,7 @@ class Sampling:
         if "image" in asked:
             known = space.encode(variables, asked["image"])
             if "mask" in asked:
-                is_white = asked["mask"] >= _MASK_LEVELS // 2
-                is_open = to_patches(is_white, space.factor).any(axis=-1, keepdims=True)
+                is_open = repainting.is_open(asked["mask"], space.factor)
                 denoiser = steering.inpainting(denoiser, schedule, known, is_open)
                 known = jnp.where(is_open & (self._sample.strength == 1), 0, known)
             z += start.alpha * known
@@ -82,7 +59,7 @@ class Sampling:
         x = self._solver.run(denoiser, schedule, times, z, noise.fold_in(keys, _SAMPLER))
         samples = space.decode(variables, x)
         if "mask" in asked:  # an autoencoder would blur what is known
-            samples = jnp.where(is_white, samples, asked["image"])
+            samples = jnp.where(repainting.is_white(asked["mask"]), samples, asked["image"])
         return samples, self._strips(variables, frames[...], shown) if kept else None
 
     def _times(self, steps: int) -> jax.Array:
@@ -101,10 +78,17 @@ class Sampling:
         model, sample = self._model, self._sample
         absent = model.conditions.absent(variables.stats, count)
         condition = {name: asked.get(name, nothing) for name, nothing in absent.items()}
-        denoiser = model.denoiser(variables, condition)
+        guided = model.denoiser(variables, condition)
         if absent.keys() & asked.keys():
             without = model.denoiser(variables, absent)
-            denoiser = steering.guided(denoiser, without, sample.guidance, sample.guidance_interval)
+            guided = steering.guided(guided, without, sample.guidance, sample.guidance_interval)
+
+        def denoiser(z: jax.Array, t: jax.Array) -> Prediction:
+            def predict(adapter: Tree | None) -> Prediction:
+                return model.denoiser(variables, condition, adapter)(z, t)
+
+            return adapters.styled(sample, variables, predict, lambda: guided(z, t))
+
         if sample.threshold == "static":
             return steering.clipped(denoiser, model.schedule)
         if sample.threshold == "dynamic":

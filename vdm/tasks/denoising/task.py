@@ -16,13 +16,13 @@ from vdm.diffusion import noise
 from vdm.diffusion.objectives import ERRORS, OBJECTIVES
 from vdm.diffusion.schedules import time_of
 from vdm.errors import UserError
-from vdm.tasks import conditions, pixels
+from vdm.tasks import adapters, conditions, pixels
 from vdm.tasks.autoencoder import require_multiple
 from vdm.tasks.brief import Brief
 from vdm.tasks.denoising.keys import KEYS, check
 from vdm.tasks.denoising.model import Model
 from vdm.tasks.denoising.sampling import Sampling
-from vdm.tasks.task import Average, Batch, Context, Loss, Task, Variables
+from vdm.tasks.task import Average, Batch, Context, Label, Loss, Task, Variables
 
 _TIME_BINS, _CONTINUOUS_SAMPLE_STEPS = 10, 50
 # The uses of an example's key.
@@ -64,6 +64,9 @@ class DenoisingTask(Task):
         stats = self.model.conditions.fitted_stats(train)
         return variables.replace(stats=stats | self.model.space.fitted_stats(variables, train))
 
+    def label(self, path: tuple[str, ...]) -> Label:
+        return Label(averaged=False) if path[0] == adapters.OWN else super().label(path)
+
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
         model, keys, settings = self.model, context.keys, self.config.model
         x = model.space.draw(variables, batch, noise.fold_in(keys, _LATENT))
@@ -75,7 +78,7 @@ class DenoisingTask(Task):
         dropping = noise.fold_in(keys, _CONDITION) if context.training else None
         condition = model.conditions.of_batch(variables.stats, batch, dropping)
         training = context.replace(keys=noise.fold_in(keys, _DROPOUT)) if context.training else None
-        network = model.network(variables, condition, training)
+        network = model.network(variables, condition, adapters.own(variables), training)
         output = model.parametrisation.output(network, alpha * x + sigma * eps, t)
         difference = output - model.parametrisation.target(level, x, eps)
         error = ERRORS[settings.error](difference, settings.huber_delta).mean(axis=(1, 2, 3))
@@ -118,7 +121,7 @@ class DenoisingTask(Task):
         self, variables: Variables, z: jax.Array, gamma: jax.Array, asked: Batch
     ) -> jax.Array:
         absent = self.model.conditions.absent(variables.stats, len(z))
-        denoiser = self.model.denoiser(variables, {**absent, **asked})
+        denoiser = self.model.denoiser(variables, {**absent, **asked}, adapters.own(variables))
         return denoiser(z, time_of(self.model.schedule, gamma)).eps
 
     def default_sample_steps(self) -> int:

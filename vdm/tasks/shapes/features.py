@@ -37,9 +37,9 @@ class SparseFlowTask(flow.FlowTask):
             "",
             "The first stage, which only sampling needs: a checkpoint, or the name of a recipe.",
             changes_weights=False,
+            is_checkpoint=True,
         ),
     }
-    sampling_parts = (FIRST_STAGE,)
     _shown = ("coords", "feats", "sizes")
 
     def __init__(self, config: ConfigDict, source: Source) -> None:

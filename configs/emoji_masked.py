@@ -1,0 +1,26 @@
+"""Emoji from their names, as the tokens of emoji_vq, which is trained first."""
+
+from ml_collections import ConfigDict
+
+import vdm
+
+
+def get_config() -> ConfigDict:
+    config, diffusion = vdm.default_config("masked"), vdm.load_config("emoji_text")
+    config.data, config.optimizer = diffusion.data, diffusion.optimizer
+    config.training.update(diffusion.training)
+    config.model.autoencoder = "emoji_vq"
+    config.model.conditions = ("text",)
+    config.model.condition_drop = 0.15
+    config.model.text_length = 12
+    config.model.text_width = 384
+    config.model.width = 96
+    config.model.depth = 4
+    config.model.head_width = 32
+    config.model.dropout = 0.0
+    config.training.num_steps_train = 2500
+    config.optimizer.learning_rate = 3e-3
+    config.optimizer.ema_rate = 0.99
+    config.sample.steps = 16
+    config.sample.guidance = 4.0
+    return config

@@ -1,0 +1,12 @@
+"""From 32×32 pictures to 8×8 tokens of 512 codes, on a CPU. Name OpenMoji's folder in data.path."""
+
+from ml_collections import ConfigDict
+
+import vdm
+
+
+def get_config() -> ConfigDict:
+    config = vdm.load_config("emoji_autoencoder")
+    config.model.codebook_size = 512
+    config.training.num_steps_train = 2500
+    return config

@@ -1,0 +1,86 @@
+"""An adapter alone, in a safetensors file that names its base. See docs/formats.md."""
+
+import json
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flax.traverse_util import unflatten_dict
+
+from vdm import storage
+from vdm.errors import MachineError, UserError
+from vdm.restoring import exports
+from vdm.restoring.checkpoint import Checkpoint
+from vdm.restoring.locating import find_checkpoint
+from vdm.runs import checkpoints, record
+from vdm.storage import Place
+from vdm.tasks import adapters
+from vdm.tasks.task import Tree, digest
+
+FORMAT_VERSION = 1
+FILE = "adapter.safetensors"
+
+
+def write(folder: Place, checkpoint: Checkpoint) -> str:
+    """Returns the file's path."""
+    tensors, facts = _of_checkpoint(checkpoint)
+    data = safetensors.numpy.save(tensors, {"vdm_adapter": json.dumps(facts)})
+    try:
+        if not ((folder / FILE).is_file() and (folder / FILE).read_bytes() == data):
+            storage.write(folder / FILE, data)
+    except OSError as error:
+        raise MachineError(f"Couldn't write {folder / FILE}: {storage.reason(error)}.") from error
+    return str(folder / FILE)
+
+
+def read(name: str, base: Tree, key: str) -> Tree:
+    """From a file, or from a run or an export with an adapter. `base` must be what it was for."""
+    path = storage.place(name)
+    if path.is_file() and path.name not in exports.FILES:
+        tensors, facts = _of_file(path)
+    else:
+        try:
+            tensors, facts = _of_checkpoint(find_checkpoint(name))
+        except UserError as error:
+            raise UserError(f"{key} names no adapter. {error}") from error
+    if facts["base_sha256"] != digest(base):
+        raise UserError(
+            f"{key} is {name}, which was trained on other weights than these: on those of "
+            f"{facts['base']}. Use it with that checkpoint, and its EMA unless "
+            "training.init_weights named others."
+        )
+    return tensors
+
+
+def _of_checkpoint(checkpoint: Checkpoint) -> tuple[Tree, dict[str, Any]]:
+    arrays, step = checkpoint.model(checkpoint.only_weights or "raw")
+    own = (("params", adapters.OWN), ("frozen", adapters.BASE))
+    tensors, base = (
+        unflatten_dict({p[2:]: x for p, x in arrays.items() if p[:2] == part}) for part in own
+    )
+    if not tensors:
+        raise UserError(f"{checkpoint.location} has no adapter.")
+    run = checkpoint.run_dir and record.read(checkpoint.run_dir)
+    named = {name: np.array(x, order="C") for name, x in tensors.items()}
+    return named, {
+        "format_version": FORMAT_VERSION,
+        "step": step,
+        "base": (run and run.started_from) or checkpoint.location,
+        "base_sha256": digest(base),
+        "sha256": digest(named),
+    }
+
+
+def _of_file(path: Place) -> tuple[Tree, dict[str, Any]]:
+    try:
+        data = path.read_bytes()
+        tensors, facts = safetensors.numpy.load(data), exports.metadata(data, "vdm_adapter")
+    except OSError as error:
+        raise UserError(f"Can't read the adapter {path}: {storage.reason(error)}.") from error
+    except (safetensors.SafetensorError, ValueError, KeyError) as error:
+        raise UserError(f"{path} is cut off, or isn't an adapter of vdm ({error!r}).") from error
+    checkpoints.require_readable(path, facts["format_version"], FORMAT_VERSION)
+    if digest(tensors) != facts["sha256"]:
+        raise UserError(f"The adapter {path} is damaged: its weights have changed.")
+    return tensors, facts

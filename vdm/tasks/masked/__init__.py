@@ -1,0 +1,1 @@
+"""Masked-token models, as in MaskGIT and Muse."""
