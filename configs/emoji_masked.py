@@ -23,4 +23,5 @@ def get_config() -> ConfigDict:
     config.optimizer.ema_rate = 0.99
     config.sample.steps = 16
     config.sample.guidance = 4.0
+    config.sample.temperature = 0.5
     return config

@@ -14,7 +14,7 @@ from vdm.config.overrides import Overrides
 from vdm.data.batching import Packer
 from vdm.tasks.task import batch_spec
 
-_FEW_VOXELS, _GROWTH, _TURNS = 1024, 10, 3
+_GROWTH, _TURNS = 10, 3
 
 
 def measure(meshes: str | None) -> dict[str, float]:
@@ -36,12 +36,12 @@ def measure(meshes: str | None) -> dict[str, float]:
         "packed_share_of_padding": 1 - sizes.mean() / rows,
         "padded_share_of_padding": 1 - sizes.mean() / largest,
     }
-    return figures | _growth("windowed") | _growth("full")
+    return figures | _growth("windowed", 4096) | _growth("full", 512)
 
 
-def _growth(attention: str) -> dict[str, float]:
+def _growth(attention: str, fewest: int) -> dict[str, float]:
     found = []
-    for voxels in (_FEW_VOXELS, _GROWTH * _FEW_VOXELS):
+    for voxels in (fewest, _GROWTH * fewest):
         keys: Overrides = {
             "model.attention": attention,
             "data.max_voxels": str(voxels),

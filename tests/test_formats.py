@@ -34,3 +34,17 @@ def test_stored_weights_give_their_figure_again(stored, main, tmp_path):
     evaluated = main(*flags, f"--checkpoint={stored}")
     assert evaluated.result["eval_bpd"] == pytest.approx(expected, rel=1e-4)
     assert "warning" not in evaluated.stderr
+
+
+def test_a_stored_adapter_still_fits_its_base_and_gives_its_figure(main, tmp_path):
+    folder = FORMATS / "adapter-1"
+    keys = {"model.adapter_rank": 2, "training.init_adapter": folder / "adapter.safetensors"}
+    flags = [f"--config.{key}={x}" for key, x in (keys | {"training.num_steps_train": 0}).items()]
+    result = main(f"--checkpoint={folder}/base", f"--workdir={tmp_path}", *flags).result
+    assert result["eval_loss"] == pytest.approx(2.053342, rel=1e-4)  # the base has 2.068
+
+
+def test_a_stored_folder_of_samples_is_added_to(main, tmp_path):
+    folder = shutil.copytree(FORMATS / "samples-1", tmp_path / "samples")
+    flags = (f"--checkpoint={FORMATS}/adapter-1/base", f"--output={folder}")
+    assert main("--mode=sample", *flags, "--config.sample.count=3").result["already_there"] == 2

@@ -1,5 +1,6 @@
 """Whole recipes. They take about an hour on two cores: `scripts/test -m slow`."""
 
+import json
 import os
 import subprocess
 import sys
@@ -55,6 +56,19 @@ def test_emoji_text_follows_its_captions(tmp_path):
     assert command("--config=emoji_autoencoder", *flags).result["eval_error"] < 0.05
     result = command("--config=emoji_text", *flags, PYTHONPATH="").result  # it fetches MiniLM
     assert result["eval_condition_gain"] > 3 * result["eval_condition_gain_stderr"]
+
+
+def test_a_style_is_learned_from_one_picture_and_prompts_still_count(tmp_path):
+    emoji = shared("data/openmoji-captions")
+    flags = (f"--workdir={tmp_path}", f"--config.data.path={emoji}")
+    assert command("--config=emoji_vq", *flags).result["eval_codes_used"] > 0.9
+    base = command("--config=emoji_masked", *flags, PYTHONPATH="").result["workdir"]
+    flags = (base, f"--emoji={emoji}", f"--workdir={tmp_path}", f"--picture={tmp_path}/both.png")
+    found = json.loads(
+        subprocess.check_output([sys.executable, ROOT / "scripts/style-study", *flags])
+    )
+    assert found["after"]["distance"] < 0.85 * found["before"]["distance"]
+    assert found["after"]["apart"] > 0.75
 
 
 def test_cifar10_small_lands_in_line_with_the_originals_code(cifar10, tmp_path):
