@@ -16,11 +16,12 @@ if TYPE_CHECKING:
     from vdm.experiment import Experiment
     from vdm.geometry.voxels import Voxels
     from vdm.model import Model, load
-    from vdm.tasks.task import Average, Context, Label, Loss, Task, Variables
+    from vdm.tasks.task import Average, Context, Curve, Label, Loss, Task, Variables
 
 __all__ = [
     "Average",
     "Context",
+    "Curve",
     "DivergedError",
     "Experiment",
     "Key",
@@ -47,7 +48,7 @@ _HOMES = {
     "vdm.experiment": ("Experiment",),
     "vdm.geometry.voxels": ("Voxels",),
     "vdm.model": ("Model", "load"),
-    "vdm.tasks.task": ("Average", "Context", "Label", "Loss", "Task", "Variables"),
+    "vdm.tasks.task": ("Average", "Context", "Curve", "Label", "Loss", "Task", "Variables"),
 }
 
 

@@ -3,13 +3,13 @@
 # Slow imports wait inside functions, so that --help and a mistake in the config come back quickly.
 
 import contextlib
+import functools
 import importlib
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
-from types import ModuleType
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from absl.flags import FlagValues
@@ -23,7 +23,9 @@ from vdm.training import machine, signals
 if TYPE_CHECKING:
     from vdm.modes.request import Request
 
+_Mode = Callable[["Request"], dict[str, Any]]
 _DEFAULT_RECIPE = "digits"
+_TRAINING = ("train", "sweep")
 _FAILED, _MISTAKE, _DIVERGED, _STOPPED = 1, 2, 3, 75
 
 
@@ -60,7 +62,7 @@ def main(arguments: Sequence[str]) -> int:
                 return 0
             logs.log_to_console(options.log_level)
             # A launcher drops --fresh, and would resume an older run if this one isn't made yet.
-            may_relaunch = options.mode == "train" and not (options.dry_run or options.fresh)
+            may_relaunch = options.mode in _TRAINING and not (options.dry_run or options.fresh)
             # Whatever a library or the user's code prints must not get into the result.
             with contextlib.redirect_stdout(sys.stderr):
                 result = _run_mode(options, overrides)
@@ -83,13 +85,23 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _run_mode(options: FlagValues, overrides: Overrides) -> dict[str, Any]:
+    if options.mode == "report":  # which needs neither a config nor a device
+        return signals.watched(lambda: _report_on(options))
     request, mode = signals.watched(lambda: _set_up(options, overrides))
-    if options.mode == "train":
-        return mode.run(request)  # it has something to save before it stops
-    return signals.watched(lambda: mode.run(request))
+    if options.mode in _TRAINING and not options.dry_run:
+        return mode(request)  # it has something to save before it stops
+    return signals.watched(lambda: mode(request))
 
 
-def _set_up(options: FlagValues, overrides: Overrides) -> tuple["Request", ModuleType]:
+def _report_on(options: FlagValues) -> dict[str, Any]:
+    machine.leave_accelerators_alone()
+    from vdm.modes import report
+
+    runs = options.input or options.checkpoint or options.workdir
+    return report.run(runs, options.output, options.overwrite)
+
+
+def _set_up(options: FlagValues, overrides: Overrides) -> tuple["Request", _Mode]:
     hosts_flags = (options.coordinator_address, options.num_processes, options.process_id)
     if not options.dry_run and (settings := cluster.settings(*hosts_flags, os.environ)):
         cluster.join(settings, options.host_timeout)
@@ -97,18 +109,29 @@ def _set_up(options: FlagValues, overrides: Overrides) -> tuple["Request", Modul
 
         devices.connect()
     request = _request(options, overrides)
+    if options.mode == "sweep":
+        sweep = importlib.import_module("vdm.modes.sweep")
+        if options.dry_run or (index := sweep.own_index(request.config)) is None:
+            machine.leave_accelerators_alone()
+            return request, sweep.describe if options.dry_run else sweep.run
+        trial = sweep.trial_at(request, index)
+        _start_devices(trial.config.training, options.log_level)
+        return request, functools.partial(sweep.run_one, index=index)
+    _start_devices(request.config.training, options.log_level)
+    name = "dry_run" if options.dry_run else options.mode
+    return request, importlib.import_module(f"vdm.modes.{name}").run
+
+
+def _start_devices(training: Any, log_level: str) -> None:
     from vdm.training import devices, hosts
 
-    training = request.config.training
     pieces = max(training.micro_batches, 1)
     batch_sizes = (training.batch_size_train // pieces, training.batch_size_eval)
     machine.divide_cpu(training.cpu_devices, batch_sizes)
     devices.announce()
-    if not hosts.is_leader() and options.log_level == "info":
+    if not hosts.is_leader() and log_level == "info":
         logs.log_to_console("warning")
     _keep_compiled_code()
-    name = "dry_run" if options.dry_run else options.mode
-    return request, importlib.import_module(f"vdm.modes.{name}")
 
 
 def _print_result(result: dict[str, Any]) -> None:
@@ -125,6 +148,8 @@ def _request(options: FlagValues, overrides: Overrides) -> "Request":
     if options.checkpoint:
         from vdm.restoring import find_checkpoint, find_on_leader
 
+        if options.mode == "eval" and overrides.get("eval.checkpoints") == "follow":
+            importlib.import_module("vdm.following").wait_for_a_checkpoint(options.checkpoint)
         # Counting the hosts would start JAX, before the config has said how.
         find = find_on_leader if cluster.is_joined() else find_checkpoint
         checkpoint = find(options.checkpoint, for_training=options.mode == "train")
@@ -146,6 +171,8 @@ def _request(options: FlagValues, overrides: Overrides) -> "Request":
         options.fresh,
         options.input,
         options.trust_code,
+        options.overwrite,
+        (f"--config={source}", f"--log_level={options.log_level}"),
     )
 
 

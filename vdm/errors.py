@@ -25,11 +25,21 @@ class Stopped(KeyboardInterrupt):
     """Training saved its state and stopped early. `result` is what it had reached."""
 
     def __init__(self, result: dict[str, Any]) -> None:
+        where = f" at step {result['step']}" if "step" in result else ""
         super().__init__(
-            f"Stopped by a signal at step {result['step']}, with nothing lost. To carry on, run "
+            f"Stopped by a signal{where}, with nothing lost. To carry on, run "
             "the same command again, without --fresh."
         )
         self.result = result
+
+
+class StoppedEarly(Stopped):
+    """A sweep ended one of its weak trials, which saved its state."""
+
+    WORDS = "The sweep stopped this trial early"
+
+    def __str__(self) -> str:
+        return f"{self.WORDS}, at step {self.result['step']}."
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -1,45 +1,34 @@
 """`Experiment`: trains and evaluates any task."""
 
-import contextlib
 import functools
-import math
-import time
 from typing import Any
 
 import jax
 from clu import parameter_overview
 from ml_collections import ConfigDict
 
-from vdm import files, logs, storage
+from vdm import logs, storage
+from vdm.assessment import Assessment
 from vdm.config import rules
 from vdm.config.loading import ConfigLike, keys_of, resolve
 from vdm.data.batching import Packer
 from vdm.data.dataset import Dataset, load_dataset
 from vdm.errors import UserError
-from vdm.evaluation.evaluator import Evaluation, Evaluator, choose_split
+from vdm.evaluation.evaluator import Evaluator, choose_split
 from vdm.evaluation.sampling import Sampler, snapshot_size
 from vdm.job import Job
 from vdm.logs import log
-from vdm.loop import intervals
-from vdm.restoring import (
-    MODEL_KEYS,
-    Checkpoint,
-    adapter_files,
-    find_checkpoint,
-    find_on_leader,
-    parts,
-    posthoc,
-)
+from vdm.loop import Referee, intervals
+from vdm.restoring import Checkpoint, adapter_files, find_checkpoint, find_on_leader, parts
 from vdm.runs import code
 from vdm.runs.finding import Destination, InDirectory
 from vdm.runs.identity import Identity
-from vdm.storage import Place, PlaceLike
+from vdm.storage import PlaceLike
 from vdm.tasks import adapters, build_task, find_task
 from vdm.tasks.task import Task, can_sample
-from vdm.training import devices, hosts, memory, signals, wandb, writers
+from vdm.training import devices, hosts, memory, signals, wandb
 from vdm.training.programs import choose_program
 from vdm.training.step import build_rule
-from vdm.training.tensorboard import TensorBoardWriter
 
 
 class Experiment:
@@ -79,31 +68,8 @@ class Experiment:
         The result has the fields that `--mode=eval` prints. It also goes into `logdir/evals/`, as a
         JSON file and for TensorBoard.
         """
-        config = self.config
-        adapters.require_none_named(config)
-        evals_dir = hosts.writable_dir(logdir, "--output") / "evals"
-        devices.share(config.training.batch_size_eval, "training.batch_size_eval")
-        checkpoint = find_on_leader(checkpoint_dir)
-        weights, choice = config.weights, {}
-        if weights == rules.POSTHOC:
-            checkpoint = checkpoint.with_posthoc(posthoc.CANDIDATES)
-            losses = self._posthoc_losses(checkpoint)
-            weights, choice = min(losses, key=losses.__getitem__), {"on_validation": losses}
-        variables, step = checkpoint.variables(self._rule.variable_shapes, weights)
-        split = choose_split(config, self._dataset, in_training=False)
-        if split == "validation":
-            checkpoint.require_unseen(config.data.validation_size, self._dataset.fingerprint)
-        changes = checkpoint.changes(self._identity(), MODEL_KEYS)
-
-        evaluator = self._evaluator(split)
-        evaluator.encode(variables)
-        evaluation = evaluator(devices.replicate(variables))
-        result = {"checkpoint": checkpoint.location, "step": step, "changes": changes}
-        result |= {**evaluation.subject, "weights": weights, **evaluation.scalars, **choice}
-        if hosts.is_leader():
-            name = f"{time.strftime('%Y%m%d-%H%M%S')}-step={step}-{split}-{weights}"
-            _keep_evaluation(storage.new_dir(evals_dir / name), evaluation, result)
-        return result
+        assessment, evals = self._assessment(), hosts.writable_dir(logdir, "--output") / "evals"
+        return assessment(find_on_leader(checkpoint_dir), evals)
 
     def dry_run(self) -> dict[str, Any]:
         """Checks the config, logs the model's table, and returns the run's size and cost.
@@ -125,26 +91,15 @@ class Experiment:
             "remat": plan.remat,
         }
 
-    def _posthoc_losses(self, checkpoint: Checkpoint) -> dict[str, float]:
-        """Of each candidate width, on validation data and on the same noise."""
-        if "validation" not in self._dataset.splits:
-            raise UserError(
-                "weights=posthoc chooses on validation data, and the run has none "
-                "(data.validation_size). Name a width, as in weights=posthoc_0.05."
-            )
-        checkpoint.require_unseen(self.config.data.validation_size, self._dataset.fingerprint)
-        evaluator, losses = self._evaluator("validation"), {}
-        for name in (f"{rules.POSTHOC}_{width}" for width in posthoc.CANDIDATES):
-            variables, _ = checkpoint.variables(self._rule.variable_shapes, name)
-            evaluator.encode(variables)
-            loss = evaluator(devices.replicate(variables)).scalars[f"eval_{self.task.loss_name}"]
-            losses[name] = loss if math.isfinite(loss) else math.inf
-            log.info(f"{name}: {loss:.5g} on validation data")
-        return losses
+    def _assessment(self) -> Assessment:
+        shapes = self._rule.variable_shapes
+        return Assessment(self.config, self.task, shapes, lambda: self._dataset, self._identity)
 
-    def _train(self, destination: Destination, checkpoint: Checkpoint | None) -> dict[str, Any]:
+    def _train(
+        self, destination: Destination, checkpoint: Checkpoint | None, referee: Referee = None
+    ) -> dict[str, Any]:
         with signals.handled(), logs.recording() as log_into:
-            result = signals.watched(self._job).run(destination, checkpoint, log_into)
+            result = signals.watched(self._job).run(destination, checkpoint, log_into, referee)
         if adapters.is_in(self.config.to_dict()):
             run = storage.place(result["workdir"])
             write = functools.partial(adapter_files.write, run)
@@ -236,16 +191,3 @@ class Experiment:
         log.info(f"Snapshots: {count} samples of {steps} steps")
         brief = self.task.sample_brief(None, self._dataset.splits[split].shuffled(count))
         return Sampler(self.config, self.task, self._rule.variable_shapes, count, steps, brief)
-
-
-def _keep_evaluation(folder: Place, evaluation: Evaluation, result: dict[str, Any]) -> None:
-    step = result["step"]
-    storage.write(folder.parent / f"{folder.name}.json", f"{files.json_line(result)}\n".encode())
-    with (
-        storage.for_writing(folder) as local,
-        contextlib.closing(TensorBoardWriter(local)) as events,
-    ):
-        events.write_scalars(step, evaluation.scalars)
-        events.write_images(step, evaluation.pictures)
-    console = writers.CustomLoggingWriter(hidden=writers.NOT_ON_CONSOLE)
-    console.write_scalars(step, evaluation.scalars)

@@ -13,10 +13,12 @@ Trains, evaluates and samples diffusion models. `python main.py` and `vdm` are t
   vdm                                     (trains the digits recipe)
   vdm --config=cifar10 --config.optimizer.learning_rate=1e-4
   vdm --config=folder --config.data.path=my_images [--mode=data]
-  vdm --mode=eval --checkpoint=RUN
-  vdm --mode=sample --checkpoint=RUN --config.sample.count=16
+  vdm --mode=eval|sample|export --checkpoint=RUN
+  vdm --mode=compress|decompress --checkpoint=RUN --input=FROM --output=TO
+  vdm --mode=sweep --config=digits_sweep
+  vdm --mode=report --workdir=runs
 
-To resume a run, give the same command again.
+To resume, give the same command again.
 Logs go to stderr, and the result to stdout as one line of JSON.
 Exit codes: 0 finished, 1 a machine failed, 2 a mistake, 3 diverged, 75 saved on a signal.
 
@@ -29,7 +31,7 @@ _STRINGS = {
         None,
         "A run, RUN@STEP, RUN@best, an export, hf://owner/name, or google-research/vdm's.",
     ),
-    "input": (None, "Pictures for --mode=sample to start from, or for --mode=eval to judge."),
+    "input": (None, "What a mode reads: pictures, a compressed file, or runs to report on."),
     "output": (None, "Where the other modes write. By default inside the checkpoint's run."),
     "coordinator_address": (None, "For many hosts: HOST:PORT of process 0, or auto on TPU VMs."),
 }
@@ -40,8 +42,8 @@ _NUMBERS = {  # default, least, meaning
 }
 _CHOICES = {
     "mode": (
-        ["train", "eval", "sample", "export", "data"],
-        "train (the default), eval, sample, export or data.",
+        ["train", "eval", "sample", "export", "data", "compress", "decompress", "sweep", "report"],
+        "One of those above. By default train.",
     ),
     "log_level": (["info", "debug", "warning", "error"], "The least that the console shows."),
     "model": (["vdm"], "As in google-research/vdm."),
@@ -49,8 +51,25 @@ _CHOICES = {
 _SWITCHES = {
     "dry_run": "Check the config, and print its size and cost. Needs no data.",
     "fresh": "Start a new run, even if one with this config exists.",
+    "overwrite": "Let compress, decompress and report replace files.",
     "trust_code": "Let a checkpoint run the user's files that it names.",
     "help": "Show this text.",
+}
+_NEEDED = {
+    **dict.fromkeys(("eval", "sample", "export"), ("checkpoint",)),
+    **dict.fromkeys(("compress", "decompress"), ("checkpoint", "input", "output")),
+}
+_REFUSED = {  # the modes that don't take a flag, and what they say
+    "input": (
+        ("train", "export", "data", "sweep"),
+        "--mode={mode} takes no --input. Name data in data.path.",
+    ),
+    "output": (
+        ("train", "sweep"),
+        "--output is for the other modes. Training writes into --workdir.",
+    ),
+    "checkpoint": (("sweep",), "A sweep's trials take their weights from training.init_from."),
+    "fresh": (("sweep",), "To train a sweep anew, give it another --workdir."),
 }
 # On many command lines written for absl programs. Our logs go to stderr anyway.
 _ACCEPTED = ("alsologtostderr", "logtostderr")
@@ -70,28 +89,37 @@ def parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, Overrides]:
     for name in _STRINGS:
         if options[name].value == "":  # such as an unset shell variable
             raise UserError(f"--{name} is empty. Give it a value, or leave it out.")
-    is_judging = options.mode == "eval" and options.input
-    if is_judging and (options.output or not (options.config or options.checkpoint)):
-        raise UserError(
-            "--mode=eval with --input needs the data's --config, and takes no --output."
-        )
+    if not options.help:
+        _check_mode(options, overrides)
     if options.input and options.mode == "sample":
         overrides = {**overrides, "sample.image": options.input}
-    elif options.input and not is_judging:
-        raise UserError("--input is for --mode=sample and --mode=eval. Name data in data.path.")
-    if options.mode not in ("train", "data") and not (
-        options.checkpoint or options.dry_run or options.help or is_judging
-    ):
-        raise UserError(f"--mode={options.mode} needs --checkpoint=RUN.")
-    if options.mode == "train" and options.output:
-        raise UserError("--output is for the other modes. Training writes into --workdir.")
+    return options, overrides
+
+
+def _check_mode(options: flags.FlagValues, overrides: Overrides) -> None:
+    mode = options.mode
+    if mode == "eval" and options.input:
+        if not (options.config or options.checkpoint):
+            raise UserError(
+                "--mode=eval with --input needs a --checkpoint, or the data's --config."
+            )
+    elif not options.dry_run:
+        for name in _NEEDED.get(mode, ()):
+            if not options[name].value:
+                raise UserError(
+                    f"--mode={mode} needs --{name}={'RUN' if name == 'checkpoint' else 'PATH'}."
+                )
+    for name, (modes, message) in _REFUSED.items():
+        if mode in modes and options[name].value:
+            raise UserError(message.format(mode=mode))
+    if mode == "report" and (overrides or options.config or options.dry_run):
+        raise UserError("--mode=report takes no config. Name the runs' folder with --workdir.")
     for key in overrides.keys() & {"training.init_from", "ckpt_restore_dir"}:
-        if options.mode == "train" and options.checkpoint:
+        if mode == "train" and options.checkpoint:
             raise UserError(
                 f"--checkpoint continues that run's state, so {key} would be ignored. Give the "
                 "config with --config in its place."
             )
-    return options, overrides
 
 
 def help_text() -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 _LEAST_CELL_PIXELS, _LETTER_PIXELS, _LINE_PIXELS = 48, 5, 12
+_MOST_MARKED_POINTS = 32
 
 
 def to_picture(images: np.ndarray, levels: int) -> np.ndarray:
@@ -37,6 +38,13 @@ def contact_sheet(pictures: np.ndarray, captions: Sequence[str] = ()) -> np.ndar
     return square_grid(np.pad(cells, ((0, 0), (2, 2), (2, 2), (0, 0)), constant_values=128))
 
 
+def whole_sheet(pictures: np.ndarray, captions: Sequence[str] = ()) -> np.ndarray:
+    """The same, with blanks in place of leaving pictures out."""
+    missing = math.ceil(len(pictures) ** 0.5) ** 2 - len(pictures)
+    blanks = np.full((missing, *pictures.shape[1:]), 128, np.uint8)
+    return contact_sheet(np.concatenate([pictures, blanks]), [*captions, *[""] * missing])
+
+
 def labelled_cells(pictures: np.ndarray, captions: Sequence[str]) -> np.ndarray:
     """The pictures enlarged, each above the start of its caption."""
     longest = max(map(len, captions), default=0)
@@ -56,9 +64,13 @@ def labelled_cells(pictures: np.ndarray, captions: Sequence[str]) -> np.ndarray:
     return np.concatenate([cells, np.stack(labels)], axis=1)
 
 
+def to_pillow(picture: np.ndarray) -> Image.Image:
+    return Image.fromarray(picture[..., 0] if picture.shape[-1] == 1 else picture)
+
+
 def png_bytes(picture: np.ndarray) -> bytes:
     buffer = io.BytesIO()
-    Image.fromarray(picture[..., 0] if picture.shape[-1] == 1 else picture).save(buffer, "PNG")
+    to_pillow(picture).save(buffer, "PNG")
     return buffer.getvalue()
 
 
@@ -67,24 +79,41 @@ def resized(pictures: np.ndarray, size: int) -> np.ndarray:
     return np.array([Image.fromarray(picture).resize((size, size)) for picture in pictures])
 
 
-def line_plot(x: np.ndarray, y: np.ndarray, x_label: str, y_label: str, style: str) -> np.ndarray:
-    """A plot of y against x, as a picture. `style` is matplotlib's format string."""
-    return _plot(lambda axes: axes.plot(x, y, style), x_label, y_label)
+def line_plot(x: np.ndarray, y: np.ndarray, x_label: str, y_label: str) -> np.ndarray:
+    style = "o-" if len(x) <= _MOST_MARKED_POINTS else "-"
+    return plot(lambda axes: axes.plot(x, y, style), x_label, y_label)
 
 
 def histogram(values: np.ndarray, x_label: str, y_label: str) -> np.ndarray:
-    return _plot(lambda axes: axes.hist(values, bins=40), x_label, y_label)
+    return plot(lambda axes: axes.hist(values, bins=40), x_label, y_label)
 
 
-def _plot(draw: Callable[[Any], Any], x_label: str, y_label: str) -> np.ndarray:
+def plot(draw: Callable[[Any], Any], x_label: str, y_label: str) -> np.ndarray:
+    """A picture of what `draw` puts on matplotlib's axes."""
+    whole = figure(4.8, 3.6)
+    draw(labelled_axes(whole, x_label, y_label))
+    return drawn(whole)
+
+
+def figure(width: float, height: float) -> Any:
+    """In hundreds of pixels."""
     # Imported here: it is slow to import, and checking a config doesn't need it.
-    from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(4.8, 3.6), dpi=100, layout="constrained")
-    axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
-    draw(axes)
+    return Figure(figsize=(width, height), dpi=100, layout="constrained")
+
+
+def labelled_axes(whole: Any, x_label: str, y_label: str) -> Any:
+    axes = whole.add_subplot()
+    axes.set_xlabel(x_label, parse_math=False)
+    axes.set_ylabel(y_label, parse_math=False)
     axes.grid(alpha=0.3)
-    canvas = FigureCanvasAgg(figure)
+    return axes
+
+
+def drawn(whole: Any) -> np.ndarray:
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    canvas = FigureCanvasAgg(whole)
     canvas.draw()
     return np.array(canvas.buffer_rgba())[..., :3]

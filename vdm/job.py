@@ -16,7 +16,7 @@ from vdm.errors import DivergedError, Interrupted, MachineError, Stopped
 from vdm.evaluation.evaluator import Evaluator
 from vdm.evaluation.sampling import Sampler
 from vdm.logs import log
-from vdm.loop import Loop
+from vdm.loop import Loop, Referee
 from vdm.restoring import Checkpoint
 from vdm.restoring.starting import Starter
 from vdm.runs.finding import Destination
@@ -51,6 +51,7 @@ class Job:
         destination: Destination,
         checkpoint: Checkpoint | None,
         log_into: Callable[[Path], None],
+        referee: Referee,
     ) -> dict[str, Any]:
         try:
             with contextlib.ExitStack() as stack:
@@ -60,7 +61,7 @@ class Job:
                 else:
                     loop = self._loop(stack, destination, start, carry, keeper)
                     del carry  # the devices have their own copy
-                    result = loop.run()
+                    result = loop.run(referee)
         except (Stopped, DivergedError):
             hosts.barrier()  # no host may exit while the leader still writes
             raise
@@ -82,9 +83,10 @@ class Job:
             starter = Starter(self.config, self.rule, self.dataset, checkpoint, destination.beside)
             identity = dataclasses.replace(self.identity, origin=starter.origin())
             first_state = functools.partial(starter.first_state, identity)
+            cost = {"loss_name": self.rule.task.loss_name, "flops_per_step": self.flops_per_step}
             try:
                 start, carry, keeper = open_run(
-                    stack, destination, identity, blank, first_state, log_into
+                    stack, destination, identity, blank, first_state, log_into, cost
                 )
             except OSError as error:
                 raise MachineError(f"Couldn't open the run: {error}.") from error

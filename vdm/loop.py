@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from vdm import images
-from vdm.errors import DivergedError, Interrupted, MachineError, Stopped
+from vdm.errors import DivergedError, Interrupted, MachineError, Stopped, StoppedEarly
 from vdm.evaluation import estimate
 from vdm.evaluation.evaluator import Evaluator
 from vdm.evaluation.sampling import Sampler, joined
@@ -28,6 +28,9 @@ from vdm.training.trainer import Trainer
 
 _Result = TypeVar("_Result")
 _PROFILED_STEPS = 5
+
+# Says from a step's figures on validation data whether the run should end there.
+Referee = Callable[[int, Mapping[str, float]], bool] | None
 
 
 def intervals(config: ConfigDict) -> list[int]:
@@ -61,7 +64,7 @@ class Loop:
         self._saved_at = time.monotonic()
         self._replicas = Replicas()
 
-    def run(self) -> dict[str, Any]:
+    def run(self, referee: Referee = None) -> dict[str, Any]:
         """Trains to the last step, and returns the run's result."""
         trainer = self.trainer
         try:
@@ -69,6 +72,7 @@ class Loop:
                 if not self._is_attended:
                     self._attend()
                 while trainer.step < self._last_step:
+                    self._ask(referee)
                     self._train(bar)
                     self._attend()
         except Interrupted:
@@ -82,6 +86,14 @@ class Loop:
             raise
         self.keeper.saved_steps()
         return self._result()
+
+    def _ask(self, referee: Referee) -> None:
+        if referee is None or self._report.get("score") is None:
+            return
+        if hosts.from_leader(lambda: referee(self.trainer.step, self._report["scalars"])):
+            self._save()
+            self.keeper.saved_steps()
+            raise StoppedEarly(self._result())
 
     def _train(self, bar: Progress) -> None:
         """One device call, which ends where the next thing is due at the latest."""
@@ -165,6 +177,9 @@ class Loop:
         step, variables = self.trainer.step, self.trainer.state.variables(self.config.weights)
         evaluation = self._slowly(lambda: self.evaluator(variables))
         self.keeper.write(step, evaluation.scalars, evaluation.pictures)
+        self.keeper.write_evaluation(
+            step, evaluation.subject, evaluation.scalars, evaluation.curves
+        )
         self._evaluation = {**evaluation.subject, **evaluation.scalars}
         loss = evaluation.scalars[f"eval_{self.task.loss_name}"]
         if step == self._last_step and not math.isfinite(loss):

@@ -14,8 +14,9 @@ from vdm.config import keys
 from vdm.config.loading import ConfigLike, keys_of, resolve
 from vdm.data.dataset import checked_split
 from vdm.errors import UserError
+from vdm.evaluation import estimate
 from vdm.evaluation.sampling import Sampler, joined, sample_steps
-from vdm.evaluation.scoring import Draws, Scorer
+from vdm.evaluation.scoring import Scorer
 from vdm.logs import log
 from vdm.restoring import MODEL_KEYS, Checkpoint, adapter_files, find_on_leader, parts
 from vdm.runs import code
@@ -23,12 +24,13 @@ from vdm.runs.identity import Identity
 from vdm.tasks import adapters, build_task, find_task
 from vdm.tasks.brief import Brief
 from vdm.tasks.denoising.task import DenoisingTask
+from vdm.tasks.likelihood import BoundTask, with_density
 from vdm.tasks.shapes.base import ShapeTask, shapes_of
 from vdm.tasks.shapes.features import FIRST_STAGE, SparseFlowTask, TwoStages
 from vdm.tasks.shapes.structure import StructureTask
 from vdm.tasks.task import Task, Tree
 from vdm.tasks.variational.task import VariationalTask
-from vdm.training import devices, hosts, memory
+from vdm.training import devices, hosts
 
 _WISHES = ("label", "prompt", "image", "mask", "reference")
 
@@ -72,12 +74,9 @@ class Model:
         self._variables, self.step = checkpoint.variables(shapes, config.weights)
         self._hashes = hashes = code.hashes(config.to_dict(), self._schema, type(self._task))
         checkpoint.changes(Identity(config.to_dict(), self._schema, hashes, None), MODEL_KEYS)
-        self._budget = memory.budget_bytes(config.training.memory_gb)
         self._samplers: dict[Any, Sampler] = {}
         self._variants: dict[str, Model] = {}
-        self._scorer = functools.cache(
-            functools.partial(Scorer, self._task, deterministic=config.training.deterministic)
-        )
+        self._scorers: dict[tuple[int, int], Scorer] = {}
 
     def sample(
         self, count: int, *, steps: int | None = None, seed: int | None = None, **choices: Any
@@ -96,24 +95,30 @@ class Model:
         samples = joined(sampler(model._on_devices, seed, brief))
         return shapes_of(samples) if isinstance(self._task, ShapeTask) else samples
 
-    def bits_per_dim(self, images: ArrayLike, *, draws: int = 8, seed: int = 0) -> np.ndarray:
+    def bits_per_dim(
+        self, images: ArrayLike, *, draws: int = 8, seed: int = 0, timesteps: int | None = None
+    ) -> np.ndarray:
         """The bound for each of [n, height, width, channels] images of whole-number levels.
 
         Each is the mean of `draws` evenly spread times: unbiased, but noisy. Raise `draws` to
-        compare single images.
+        compare single images. `timesteps` is T, 0 for continuous time, or by default the model's.
         """
-        task = self._variational("bits_per_dim")
+        adapters.require_none_named(self.config)
+        task = with_density(self._task, "bits_per_dim")
         draws = keys.checked("draws", keys.Key(1, "", at_least=1), draws)
+        steps = task.timesteps if timesteps is None else timesteps
+        steps = keys.checked("timesteps", keys.Key(0, "", at_least=0), steps)
         columns = {"images": np.asarray(images)}
-        split = checked_split("The input", columns, task.source, task.example_spec())
-        row, place = np.divmod(np.arange(len(split) * draws), draws)
-        plan = Draws(row, row, np.zeros_like(row), place, np.full_like(row, draws))
-        wanted = min(len(row), self.config.training.batch_size_eval)
-        scorer = self._scorer(
-            memory.evaluation_batch_size(task, self._variables, wanted, self._budget)
-        )
-        scores = scorer(self._on_devices, split, plan, self._checked("training.eval_seed", seed))
-        return scores[task.loss_name].total.reshape(-1, draws).mean(axis=1)
+        split = checked_split("The input", columns, task.source, task.image_spec())
+        plan = estimate.plan_each(np.arange(len(split)), draws)
+        wanted = min(len(plan.row), self.config.training.batch_size_eval)
+        if (steps, wanted) not in self._scorers:
+            bound = BoundTask(task, steps)
+            scorer = Scorer.fitted(self.config.training, bound, self._shapes, wanted)
+            self._scorers[steps, wanted] = scorer
+        seed = self._checked("training.eval_seed", seed)
+        scores = self._scorers[steps, wanted](self._on_devices, split, plan, seed)
+        return scores["bpd"].total.reshape(-1, draws).mean(axis=1)
 
     def predict_noise(
         self, z: ArrayLike, gamma: ArrayLike, conditioning: ArrayLike | None = None

@@ -28,8 +28,9 @@ def find(key: str, name: str, ours: Mapping[str, Any]) -> Any:
     """The part that the config key `key` names."""
     if not is_user_code(name):
         if name not in ours:
+            listed = f"one of {', '.join(ours)}, or " if ours else ""
             raise UserError(
-                f"{key} is {name!r}, but must be one of {', '.join(ours)}, or your own as "
+                f"{key} is {name!r}, but must be {listed}your own as "
                 f"my_file.py:Name.{suggestion(name, ours)}"
             )
         return ours[name]

@@ -114,5 +114,7 @@ def test_two_hosts_take_the_steps_of_one(calm, tmp_path):
 def assert_same_first_steps(run, other):
     ours, theirs = curves(run)[:6], curves(other)[:6]
     for row in (*ours, *theirs):
+        # A bin of time that no example fell into has no mean.
+        row |= {name: -1 for name, value in row.items() if value is None}
         row.pop("train_padding", None)
     assert ours == [pytest.approx(row, rel=1e-4) for row in theirs] and len(ours) == 6

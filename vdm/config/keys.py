@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 import numbers
@@ -155,10 +156,21 @@ def _checked_text(name: str, key: Key, text: str) -> str:
     return text
 
 
+def nested(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """A name with dots, which a `ConfigDict` can't have, stands for dicts within dicts."""
+    tree: dict[str, Any] = {}
+    for name, value in entries.items():
+        *groups, leaf = name.split(".")
+        functools.reduce(lambda outer, group: outer.setdefault(group, {}), groups, tree)[leaf] = (
+            value
+        )
+    return tree
+
+
 def _storable(name: str, args: Mapping[str, Any]) -> dict[str, Any]:
     """`args` as they will read back from a checkpoint, so that a part is built alike both times."""
     try:
-        return _with_tuples(json.loads(json.dumps(dict(args), allow_nan=False)))
+        return _with_tuples(nested(json.loads(json.dumps(dict(args), allow_nan=False))))
     except (TypeError, ValueError) as error:
         raise UserError(f"{name} can hold only what JSON can store: {error}.") from error
 

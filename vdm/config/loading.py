@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from vdm import plugins
+from vdm import plugins, storage
 from vdm.config import keys, rules
 from vdm.config.keys import Key
 from vdm.config.overrides import Overrides
@@ -20,6 +20,13 @@ from vdm.tasks.task import Task
 
 # A config itself, the path of its file, or the name of a shipped recipe.
 ConfigLike: TypeAlias = ConfigDict | Mapping[str, Any] | str | os.PathLike[str]
+
+
+class _TakingDottedNames(ConfigDict):
+    """So that a file can write `config.sweep.grid = {"optimizer.learning_rate": …}`."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, keys.nested(value) if isinstance(value, dict) else value)
 
 
 def default_config(task: str = "variational") -> ConfigDict:
@@ -74,6 +81,7 @@ def resolve(
             _require_trust(name, values[name], trust_code)
     # Not type-safe: a file may assign 1e4 to a whole number, and is checked here afterwards.
     resolved = ConfigDict(traverse_util.unflatten_dict(values, sep="."), type_safe=False)
+    resolved.sweep = _TakingDottedNames(resolved.sweep.to_dict(), type_safe=False)
     rules.check(resolved)
     return resolved
 
@@ -96,6 +104,8 @@ def _as_config_dict(config: ConfigLike | None) -> ConfigDict:
 
 def _read_file(name: str) -> ConfigDict:
     name, arguments = _split_argument(name)
+    if name.endswith(".json"):
+        return _read_stored(name)
     path = _find_file(name)
     module = plugins.import_file(path)
     if not hasattr(module, "get_config"):
@@ -108,6 +118,14 @@ def _read_file(name: str) -> ConfigDict:
         raise UserError(f"get_config() in {path} must return the config, but returned {config!r}.")
     # A ConfigDict is kept as it is, so that its references follow the overrides.
     return config if isinstance(config, ConfigDict) else _as_config_dict(config)
+
+
+def _read_stored(name: str) -> ConfigDict:
+    """The `config.json` of a run or of an export."""
+    try:
+        return ConfigDict(storage.read_json(storage.place(name)), type_safe=False)
+    except (OSError, ValueError, AttributeError, TypeError) as error:
+        raise UserError(f"Can't read the config {name}: {storage.reason(error)}.") from error
 
 
 def _split_argument(name: str) -> tuple[str, tuple[str, ...]]:

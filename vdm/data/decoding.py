@@ -27,7 +27,7 @@ def decode(data: bytes) -> Decoded:
     """The first frame, turned upright."""
     too_large = f"it has more than {kinds.MOST_PIXELS:,} pixels"
     try:
-        image = _open(data)
+        image = opened(data)
         if image.width * image.height > kinds.MOST_PIXELS:
             raise Unusable(too_large)
         has_more_frames = image.format != "MPO" and getattr(image, "is_animated", False)
@@ -48,7 +48,7 @@ def decode(data: bytes) -> Decoded:
     return Decoded(np.atleast_3d(values), has_more_frames)
 
 
-def _open(data: bytes) -> Any:
+def opened(data: bytes) -> Any:
     return Image.open(io.BytesIO(data), formats=_FORMATS)
 
 
@@ -83,7 +83,7 @@ def _sixteen_bit_colour(image: Any, data: bytes) -> np.ndarray:
     if layout == "LA":  # which Pillow can't read in the other order
         return _values(image).astype(np.uint16) * 257
     is_little = order == "L" or (order == "N" and sys.byteorder == "little")
-    swapped, low = f"{layout};16{'B' if is_little else 'L'}", _open(data)
+    swapped, low = f"{layout};16{'B' if is_little else 'L'}", opened(data)
     low.tile = [
         tile._replace(args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped)
         for tile in low.tile

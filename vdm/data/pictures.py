@@ -9,6 +9,7 @@ import numpy as np
 from vdm import files
 from vdm.data.columns import Lazy
 from vdm.errors import UserError
+from vdm.logs import log
 
 # A folder of our own samples has this file, and keeps the steps on the way in this subfolder.
 SAMPLING_FILE, STEPS_FOLDER = "sampling.json", "steps"
@@ -42,6 +43,24 @@ def read(given: Any, shape: tuple[int, int, int], levels: int, key: str) -> Pict
         return np.stack([one(i) for i in rows])
 
     return Pictures(names, Lazy(fetch, np.arange(len(names)), shape, target.dtype))
+
+
+def usable(
+    path: Path, shape: tuple[int, int, int], levels: int
+) -> tuple[list[str], np.ndarray, list[dict[str, str]]]:
+    """The names within `path` and the levels of those that can be read, and why others can't."""
+    found, names, images, skipped = read(path, shape, levels, "--input"), [], [], []
+    for i, file in enumerate(map(Path, found.names)):
+        name = file.relative_to(path if path.is_dir() else path.parent).as_posix()
+        try:
+            images.append(found.images[np.array([i])][0])
+            names.append(name)
+        except UserError as error:
+            log.warning(f"{error} It is skipped.")
+            skipped.append({"file": name, "reason": str(error.__cause__ or error)})
+    if not images:
+        raise UserError(f"None of the images in {path} can be used.")
+    return names, np.stack(images), skipped
 
 
 def digest(path: str, key: str) -> str:

@@ -12,6 +12,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from vdm.diffusion.bins import Bins
 from vdm.diffusion.levels import Levels
 from vdm.diffusion.schedules import Denoiser, Schedule
 
@@ -22,18 +23,21 @@ class Bound(NamedTuple):
     diffusion: jax.Array
     t: jax.Array  # as used: on the grid, if there is one
     squared_error: jax.Array  # ‖ε − ε̂‖²
+    ends_by_value: jax.Array  # the first two terms, in the examples' shape
+    diffusion_by_value: jax.Array
 
 
 def variational_bound(
     denoiser: Denoiser,
     schedule: Schedule,
-    levels: Levels,
+    levels: Levels | Bins,
     examples: jax.Array,
     t: jax.Array,
     eps: jax.Array,
     eps_0: jax.Array,
     timesteps: int = 0,
     gamma_0: float | None = None,
+    is_wide: bool = False,
 ) -> Bound:
     """One draw of the bound for each example.
 
@@ -43,12 +47,16 @@ def variational_bound(
       eps, eps_0: Standard normal noise for z_t and for z₀.
       timesteps: T, or 0 for continuous time.
       gamma_0: The schedule's γ(0), if it is a constant.
+      is_wide: A step down has 1/r = σ_t²/σ_s² times the variance, as with DDPM's β. That multiplies
+        its term by r, and adds ½(r − 1 − log r) for each value.
     """
     chex.assert_equal_shape([examples, eps, eps_0])
     chex.assert_shape(t, examples.shape[:1])
     x = levels.values(examples)
     start, end = schedule(jnp.zeros(())), schedule(jnp.ones(()))
 
+    if levels.denoises:
+        eps_0 -= denoiser(start.alpha * x + start.sigma * eps_0, jnp.zeros_like(t)).eps
     reconstruction = -levels.log_prob(examples, eps_0, start.gamma if gamma_0 is None else gamma_0)
     # σ₁² − 1 − log σ₁², written in α₁² = 1 − σ₁² so that nothing near 1 is subtracted.
     latent = 0.5 * (end.alpha**2 * (x**2 - 1) + jax.nn.softplus(-end.gamma))
@@ -60,10 +68,15 @@ def variational_bound(
     else:
         weight = schedule.gamma_slope(t) / 2
     alpha, sigma, _ = schedule(t).against(x)
-    squared_error = _per_example((eps - denoiser(alpha * x + sigma * eps, t).eps) ** 2)
-    return Bound(
-        _per_example(reconstruction), _per_example(latent), weight * squared_error, t, squared_error
-    )
+    errors = (eps - denoiser(alpha * x + sigma * eps, t).eps) ** 2
+    squared_error = _per_example(errors)
+    diffusion, by_value = weight * squared_error, weight.reshape(alpha.shape) * errors
+    if is_wide and timesteps:
+        log_r = 2 * jnp.log(schedule(s).against(x).sigma / sigma)
+        by_value = jnp.exp(log_r) * by_value + timesteps / 2 * (jnp.expm1(log_r) - log_r)
+        diffusion = _per_example(by_value)
+    ends = (_per_example(reconstruction), _per_example(latent))
+    return Bound(*ends, diffusion, t, squared_error, reconstruction + latent, by_value)
 
 
 def _per_example(values: jax.Array) -> jax.Array:

@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 import math
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 # With levels this many deviations apart and |ε| ≤ 6, those more than three away weigh under e^−32.
 _NEAR, _DEVIATIONS_APART = 3, 4
@@ -21,6 +23,11 @@ class Levels:
     """
 
     count: int
+    denoises: ClassVar[bool] = False  # it decodes y itself, and not the network's x̂
+
+    @property
+    def spacing(self) -> float:
+        return 2 / self.count
 
     def values(self, levels: jax.Array) -> jax.Array:
         return 2 * (jnp.asarray(levels, float) + 0.5) / self.count - 1
@@ -30,7 +37,7 @@ class Levels:
 
         A `gamma_0` that is a Python float spares compiling the form that it doesn't need.
         """
-        levels, spacing = jnp.asarray(levels, float), 2 / self.count
+        levels, spacing = jnp.asarray(levels, float), self.spacing
 
         # (y − x_k)/e^(γ₀/2) comes from the whole number of levels between them: forming y first
         # would round away the low bits of the noise.
@@ -49,6 +56,11 @@ class Levels:
             return (near if is_narrow else every)(eps, gamma_0)
         # Without `checkpoint`, either branch would fill in the other's residuals.
         return jax.lax.cond(is_narrow, jax.checkpoint(near), jax.checkpoint(every), eps, gamma_0)
+
+    def weights(self, levels: np.ndarray, centre: np.ndarray, deviation: float) -> Any:
+        """The same for a coder: probabilities up to a factor, on the host and in float64."""
+        exponents = -0.5 * (((levels + 0.5) * self.spacing - 1 - centre) / deviation) ** 2
+        return np.exp(exponents - exponents.max(axis=-1, keepdims=True))
 
     def posterior_mean(self, mean: jax.Array, variance: jax.Array) -> jax.Array:
         """The mean of the levels' values, each weighted by a normal density at it.

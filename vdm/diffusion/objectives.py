@@ -100,6 +100,16 @@ class Edm(Objective):
         return level.alpha**2 + (level.sigma / self.parametrisation.sigma_data) ** 2
 
 
+@dataclasses.dataclass(frozen=True)
+class Weighted(Objective):
+    """The user's weight on ε, as a function of γ, at uniform times."""
+
+    weight: Callable[[jax.Array], jax.Array]
+
+    def _weight(self, t: jax.Array, level: NoiseLevel) -> jax.Array:
+        return self.weight(level.gamma) * level.alpha**2
+
+
 OBJECTIVES: dict[str, type[Objective]] = {
     "simple": Objective,
     "logit_normal": LogitNormal,
@@ -110,9 +120,9 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "edm": Edm,
 }
 
-# Of a difference, and Huber's δ. Within δ, Huber's is the squared error.
-ERRORS: dict[str, Callable[[jax.Array, float], jax.Array]] = {
-    "squared": lambda difference, _: difference**2,
-    "l1": lambda difference, _: jnp.abs(difference),
+# Within δ, Huber's is the squared error.
+ERRORS: dict[str, Callable[..., jax.Array]] = {
+    "squared": lambda difference: difference**2,
+    "l1": lambda difference: jnp.abs(difference),
     "huber": lambda difference, delta: 2 * optax.huber_loss(difference, delta=delta),
 }

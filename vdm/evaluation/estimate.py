@@ -24,17 +24,26 @@ class Estimate:
     stderr: float  # of the loss
 
 
-def plan_draws(examples: int, repeats: int) -> Draws:
-    """Every example once, and `repeats` more draws of whole groups, spaced evenly among them."""
-    groups = np.array_split(np.arange(examples), math.ceil(examples / _GROUP_SIZE))
+def plan_draws(examples: int, repeats: int, each: int = 1, group_size: int = _GROUP_SIZE) -> Draws:
+    """Every example `each` times, and `repeats` more passes over whole groups, spaced evenly among
+    them. An example's times are evenly spread, and so are its group's."""
+    groups = np.array_split(np.arange(examples), math.ceil(examples / group_size))
     repeated = (2 * np.arange(repeats) + 1) * len(groups) // (2 * repeats)
     times = 1 + np.bincount(repeated, minlength=len(groups))
     blocks = [
         np.broadcast_arrays(rows, group, repeat, np.arange(len(rows)), len(rows))
-        for group, rows in enumerate(groups)
+        for group, rows in enumerate(np.tile(once, each) for once in groups)
         for repeat in range(times[group])
     ]
     return Draws(*np.concatenate(blocks, axis=1))
+
+
+def plan_each(rows: np.ndarray, draws: int, sets: int = 1) -> Draws:
+    """For each of `rows` in turn, `sets` of `draws` evenly spread times."""
+    row, repeat, place = (
+        x.ravel() for x in np.meshgrid(rows, range(sets), range(draws), indexing="ij")
+    )
+    return Draws(row, row, repeat, place, np.full_like(row, draws))
 
 
 @np.errstate(invalid="ignore")  # a loss that isn't finite shows in the result

@@ -8,15 +8,17 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from vdm import images
-from vdm.data.dataset import Dataset
+from vdm.data.dataset import Dataset, Split
 from vdm.errors import UserError
 from vdm.evaluation import estimate
+from vdm.evaluation.journal import Journal
 from vdm.evaluation.judge import Judge
+from vdm.evaluation.metric import Metric
 from vdm.evaluation.sampling import Sampler, sample_steps
 from vdm.evaluation.scoring import Scorer
 from vdm.logs import log
 from vdm.tasks.task import Task, Variables, encoded
-from vdm.training import devices, memory
+from vdm.training import devices
 
 _INPUTS_SHOWN = 64
 
@@ -26,6 +28,7 @@ class Evaluation:
     scalars: Mapping[str, float]  # eval_<loss>, its standard error, and the task's metrics
     pictures: Mapping[str, np.ndarray]
     subject: Mapping[str, Any]  # what the figures are of
+    curves: Mapping[str, Any]  # each as a dict that JSON can store
 
 
 def choose_split(config: ConfigDict, dataset: Dataset, in_training: bool) -> str:
@@ -68,21 +71,24 @@ class _Distances:
 
 class Evaluator:
     def __init__(
-        self, config: ConfigDict, task: Task, shapes: Variables, dataset: Dataset, split: str
+        self,
+        config: ConfigDict,
+        task: Task,
+        shapes: Variables,
+        dataset: Dataset,
+        split: str,
+        draws: int = 1,
     ) -> None:
         training = config.training
         self._task, self._split, self._seed = task, dataset.splits[split], training.eval_seed
         examples = len(self._split)
         if training.num_steps_eval:
             examples = min(examples, training.num_steps_eval * training.batch_size_eval)
-        self._draws = estimate.plan_draws(examples, training.eval_repeats)
+        self._draws = estimate.plan_draws(examples, training.eval_repeats, draws)
         self._swapped = task.condition_fields() if training.eval_shuffled else ()
         if training.eval_shuffled and not (self._swapped and examples > 1):
             raise UserError("training.eval_shuffled needs a conditional model, and two examples.")
-        budget = memory.budget_bytes(training.memory_gb)
-        wanted = min(training.batch_size_eval, len(self._draws.row))
-        batch_size = memory.evaluation_batch_size(task, shapes, wanted, budget)
-        self._scorer = Scorer(task, batch_size, training.deterministic)
+        self._scorer = Scorer.fitted(training, task, shapes, len(self._draws.row))
         self._subject = {
             "dataset": task.source.description,
             "split": split,
@@ -96,28 +102,49 @@ class Evaluator:
         )
         if self._distances:
             self._subject |= self._distances.subject
+        self._metric = Metric(config, task, shapes, self._split) if config.metric.function else None
+
+    @property
+    def examples(self) -> Split:
+        """Those that it evaluates."""
+        rows = self._split.rows[: self._subject["examples"]]
+        return dataclasses.replace(self._split, rows=rows)
 
     def encode(self, variables: Variables) -> None:
         """Must come before the first call. `variables` are on the host."""
         self._split = encoded(self._task, variables, self._split)
 
-    def __call__(self, variables: Variables) -> Evaluation:
+    def __call__(self, variables: Variables, journal: Journal | None = None) -> Evaluation:
         """`variables` are on the devices."""
         name = self._task.loss_name
-        scores = self._scorer(variables, self._split, self._draws, self._seed)
+        scores = self._scorer(variables, self._split, self._draws, self._seed, journal)
         result = estimate.estimate(scores, self._draws, name)
         scalars = estimate.scalars(result.means)
         scalars = {name: scalars[name], f"{name}_stderr": result.stderr} | scalars
         if self._swapped:
             split = self._split.with_swapped(self._swapped)
-            wrong = self._scorer(variables, split, self._draws, self._seed)[name]
+            part = journal and journal.part("swapped")
+            wrong = self._scorer(variables, split, self._draws, self._seed, part)[name]
             gain, stderr = estimate.paired_difference(wrong, scores[name], self._draws)
             scalars |= {"condition_gain": gain, "condition_gain_stderr": stderr}
         if self._distances:
             scalars |= self._distances(variables)
+        if self._metric:
+            figures = self._metric(variables)
+            if taken := sorted(figures.keys() & scalars.keys()):
+                raise UserError(f"metric.function gives {taken[0]}, which is taken. Rename it.")
+            scalars |= figures
 
-        pictures = dict(self._task.figures(devices.first(variables), result.means))
+        on_host = devices.first(variables)
+        curves = self._task.curves(on_host, result.means)
+        pictures = {name: images.line_plot(*curve) for name, curve in curves.items()}
+        pictures |= self._task.figures(on_host, result.means)
         if "images" in self._task.raw_example_spec():
             inputs = self._task.render(self._split.column("images")[:_INPUTS_SHOWN])
             pictures["inputs"] = images.contact_sheet(inputs)
-        return Evaluation({f"eval_{k}": v for k, v in scalars.items()}, pictures, self._subject)
+        stored = {
+            name: {field: np.asarray(x).tolist() for field, x in curve._asdict().items()}
+            for name, curve in curves.items()
+        }
+        named = {f"eval_{name}": value for name, value in scalars.items()}
+        return Evaluation(named, pictures, self._subject, stored)

@@ -1,17 +1,23 @@
 """Runs a task's loss over examples, and keeps each example's result."""
 
 import functools
-from typing import NamedTuple
+import itertools
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from ml_collections import ConfigDict
 
 from vdm.data.dataset import Split
 from vdm.diffusion import noise
+from vdm.evaluation.journal import Journal, Scores, joined, length
+from vdm.logs import log
 from vdm.progress import progress
 from vdm.streams import Stream, stream_key
 from vdm.tasks.task import Average, Batch, Context, Task, Variables, averages
-from vdm.training import devices, hosts, signals
+from vdm.training import devices, hosts, memory, signals
 
 
 class Draws(NamedTuple):
@@ -34,10 +40,41 @@ class Scorer:
             lambda _: devices.Parallel(self._score_on_device, deterministic=deterministic)
         )
 
+    @classmethod
+    def fitted(cls, training: ConfigDict, task: Task, shapes: Variables, wanted: int) -> "Scorer":
+        """With batches that fit the memory, and that `wanted` draws fill."""
+        wanted, budget = (
+            min(wanted, training.batch_size_eval),
+            memory.budget_bytes(training.memory_gb),
+        )
+        size = memory.evaluation_batch_size(task, shapes, wanted, budget)
+        return cls(task, size, training.deterministic)
+
     def __call__(
-        self, variables: Variables, split: Split, draws: Draws, seed: int
-    ) -> dict[str, Average]:
+        self,
+        variables: Variables,
+        split: Split,
+        draws: Draws,
+        seed: int,
+        journal: Journal | None = None,
+        title: str = "Evaluating",
+    ) -> Scores:
         """The loss and the metrics of every draw, in float64. `variables` are on the devices."""
+        results = journal.earlier() if journal else []
+        count, done = len(draws.row), sum(map(length, results))
+        if done:
+            log.info(f"{title}: {done:,} of the {count:,} draws were done before")
+        rest = Draws(*(field[done:] for field in draws))
+        batches = self._batches(variables, split, rest, seed) if done < count else iter(())
+        with progress(title, count, "draws", done) as bar:
+            for batch in journal.recording(batches, done) if journal else batches:
+                results.append(batch)
+                bar.advance(length(batch))
+        return joined(results)
+
+    def _batches(
+        self, variables: Variables, split: Split, draws: Draws, seed: int
+    ) -> Iterator[Scores]:
         count, size, packing = len(draws.row), self._batch_size, self._task.packing
         # The last batch is filled up with its last draw, and the filling is cut off below.
         numbers, rows = np.arange(count + -count % size).reshape(-1, size), 0
@@ -45,23 +82,22 @@ class Scorer:
             sizes = split.column("sizes")[draws.row[np.minimum(numbers, count - 1)]]
             places, needs = zip(*(packing.arrange(x, devices.count()) for x in sizes), strict=True)
             numbers, rows = np.take_along_axis(numbers, np.array(places), axis=1), max(needs)
-        seeds, results = devices.replicate(np.int32(seed)), []
-        with progress("Evaluating", count, "draws") as bar:
-            for chosen in np.minimum(numbers, count - 1)[:, hosts.part(size)]:
-                signals.check()
-                some = Draws(*(field[chosen].astype(np.int32) for field in draws))
-                batch = split[some.row]
-                if packing:
-                    batch = packing.pack(batch, chosen, size // devices.count(), rows)
-                inputs = devices.scatter((batch, some))
-                results.append(self._for_rows(rows)(variables, *inputs, seeds))
-                # Fetching one batch behind keeps the devices busy.
-                if len(results) > 1:
-                    results[-2] = devices.gather(results[-2])
-                    bar.advance(size)
-            results[-1] = devices.gather(results[-1])
-        in_order = np.argsort(numbers.ravel())[:count]
-        return jax.tree.map(lambda *x: np.concatenate(x, dtype=np.float64)[in_order], *results)
+        seeds = devices.replicate(np.int32(seed))
+
+        def start(numbers: np.ndarray) -> Any:
+            signals.check()
+            chosen = np.minimum(numbers, count - 1)[hosts.part(size)]
+            some = Draws(*(field[chosen].astype(np.int32) for field in draws))
+            batch = split[some.row]
+            if packing:
+                batch = packing.pack(batch, chosen, size // devices.count(), rows)
+            return self._for_rows(rows)(variables, *devices.scatter((batch, some)), seeds)
+
+        # Fetching one batch behind keeps the devices busy.
+        started = itertools.pairwise(itertools.chain(map(start, numbers), [None]))
+        for own, (result, _) in zip(numbers, started, strict=True):
+            in_order = np.argsort(own)[: np.sum(own < count)]
+            yield jax.tree.map(operator.itemgetter(in_order), devices.gather(result))
 
     def _score_on_device(
         self, variables: Variables, batch: Batch, draws: Draws, seed: jax.Array

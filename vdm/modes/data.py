@@ -111,7 +111,5 @@ def _write(
     if "images" in examples:
         count = min(len(examples["images"]), _MOST_PICTURES)
         pictures = render(examples["images"][np.arange(count) * len(examples["images"]) // count])
-        blanks = np.full((math.ceil(count**0.5) ** 2 - count, *pictures.shape[1:]), 128, np.uint8)
-        sheet = images.contact_sheet(np.concatenate([pictures, blanks]))
-        storage.write(folder / "preview.png", images.png_bytes(sheet))
+        storage.write(folder / "preview.png", images.png_bytes(images.whole_sheet(pictures)))
         log.info(f"Look at {folder / 'preview.png'}")

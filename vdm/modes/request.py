@@ -13,7 +13,7 @@ from vdm.training import hosts
 if TYPE_CHECKING:
     from vdm.restoring import Checkpoint
 
-_DEFAULT_WORKDIR = "runs"
+DEFAULT_WORKDIR = "runs"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,9 +27,11 @@ class Request:
     fresh: bool
     input: str | None = None
     trust_code: bool = False
+    overwrite: bool = False
+    flags: tuple[str, ...] = ()  # what gives another process this config, with the overrides
 
     def writable_workdir(self) -> Place:
-        return hosts.writable_dir(self.workdir or _DEFAULT_WORKDIR, "--workdir")
+        return hosts.writable_dir(self.workdir or DEFAULT_WORKDIR, "--workdir")
 
     def results_dir(self, must_not_hold: tuple[str, ...] = (), what: str = "") -> Place:
         """`--output`, or else the checkpoint's run, or else the workdir."""

@@ -4,6 +4,8 @@ from typing import Any
 
 from vdm import storage
 from vdm.experiment import Experiment
+from vdm.logs import log
+from vdm.loop import Referee
 from vdm.modes.request import Request
 from vdm.restoring import adapting, parts
 from vdm.runs.finding import InWorkdir, is_inside
@@ -11,8 +13,12 @@ from vdm.runs.naming import run_name
 from vdm.tasks import find_task
 
 
-def run(request: Request) -> dict[str, Any]:
-    checkpoint = request.checkpoint
+def run(request: Request, referee: Referee = None) -> dict[str, Any]:
+    checkpoint, sweep = request.checkpoint, request.config.sweep
+    if sweep.grid or sweep.choice or sweep.uniform or sweep.log_uniform or sweep.seeds:
+        log.warning(
+            "The config names a sweep, but this is one run of it as it stands. Add --mode=sweep."
+        )
     named = checkpoint.run_dir if checkpoint and checkpoint.is_whole_run else None
     if named and request.workdir and not is_inside(named, storage.place(request.workdir)):
         named = None  # a workdir that the user gave is never written outside of
@@ -22,4 +28,4 @@ def run(request: Request) -> dict[str, Any]:
         adapting.inherit(request.config, checkpoint, request.overrides)
     task = find_task(request.config.task)
     parts.describe(request.config, task, destination.workdir, may_resume=not request.fresh)
-    return Experiment(request.config)._train(destination, checkpoint)
+    return Experiment(request.config)._train(destination, checkpoint, referee)

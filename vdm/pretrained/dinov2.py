@@ -49,6 +49,10 @@ class ImageEncoder:
             tokens.append(np.asarray(self._encode(self._weights, filled))[: len(pixels)])
         return np.concatenate(tokens)
 
+    @property
+    def digest(self) -> str:
+        return self.repository.digest
+
     def pixels(self, picture: np.ndarray) -> np.ndarray:
         coloured = Image.fromarray(np.broadcast_to(picture, (*picture.shape[:2], 3)))
         resized = coloured.resize((self.size, self.size), Image.Resampling.BICUBIC)

@@ -149,6 +149,10 @@ class TextEncoder:
         )
         return Embeddings((tokens * is_real[..., None])[: len(texts)], is_real[: len(texts)])
 
+    @property
+    def digest(self) -> str:
+        return self.repository.digest
+
     def too_long(self, texts: Sequence[str]) -> list[str]:
         encodings = self._tokenizer.encode_batch(list(texts))
         return [text for text, found in zip(texts, encodings, strict=True) if found.overflowing]

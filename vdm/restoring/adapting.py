@@ -21,7 +21,7 @@ from vdm.tasks.task import Variables
 # Keys of `model` that leave what the base's weights mean as it is.
 _FREE = (
     *("adapter_rank", "dropout", "condition_drop", "label_smoothing", "objective"),
-    *("objective_args", "error", "huber_delta", "cache_latents", "autoencoder"),
+    *("objective_args", "error", "error_args", "huber_delta", "cache_latents", "autoencoder"),
     *("text_encoder", "image_encoder"),  # which are known by their output
 )
 

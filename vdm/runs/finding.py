@@ -2,9 +2,11 @@
 
 import concurrent.futures
 import dataclasses
+import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vdm import storage
 from vdm.errors import UserError
@@ -123,13 +125,14 @@ def _meant(matches: list[tuple[Record, int]], last_step: int) -> Record:
     return max(since, key=lambda match: (match[1], match[0].started))[0]
 
 
-def runs_in(workdir: Place) -> list[Record]:
+def runs_in(workdir: Place, on_damage: Callable[[str], Any] = log.warning) -> list[Record]:
     """Up to two folders down."""
     # In threads, since in a bucket each look is a round trip.
     with concurrent.futures.ThreadPoolExecutor(8) as threads:
         folders = _entries(workdir)
         below = [path for paths in threads.map(_entries, folders) for path in paths]
-        return list(filter(None, threads.map(_read_if_possible, [workdir, *folders, *below])))
+        read = functools.partial(_read_if_possible, on_damage=on_damage)
+        return list(filter(None, threads.map(read, [workdir, *folders, *below])))
 
 
 def is_inside(path: Place, folder: Place) -> bool:
@@ -143,13 +146,13 @@ def _entries(folder: Place) -> list[Place]:
     return [folder / name for name in storage.names_in(folder)]
 
 
-def _read_if_possible(path: Place) -> Record | None:
+def _read_if_possible(path: Place, on_damage: Callable[[str], Any]) -> Record | None:
     if isinstance(path, Path) and not os.access(path / "run.json", os.R_OK):
         return None
     try:
         return record.read(path)
     except UserError as error:
-        log.warning(f"{error} It is passed over.")
+        on_damage(f"{error} It is passed over.")
         return None
 
 

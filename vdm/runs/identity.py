@@ -45,7 +45,7 @@ class Identity:
         self, config: Mapping[str, Any], code: Mapping[str, str], data_fingerprint: str | None
     ) -> list[Difference]:
         """From an earlier run or checkpoint, its origin aside."""
-        before, now = _deciding(config, self.schema), _deciding(self.config, self.schema)
+        before, now = deciding(config, self.schema), deciding(self.config, self.schema)
         if "training.num_steps_train" not in before.keys() & now.keys():
             before["training.num_steps_train"] = now["training.num_steps_train"] = None
         for key in (key for key in before if key in self.schema and self.schema[key].is_filled):
@@ -96,7 +96,7 @@ class Identity:
             raise UserError(f"The hosts differ in {', '.join(names)}. All need the same.")
 
 
-def _deciding(config: Mapping[str, Any], schema: Mapping[str, Key]) -> dict[str, Any]:
+def deciding(config: Mapping[str, Any], schema: Mapping[str, Key]) -> dict[str, Any]:
     """The values that decide the weights. A key that came after `config` has its default."""
     given = flatten(config, schema, skip_unknown=True)
     values: dict[str, Any] = {}

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from vdm import images, storage
+from vdm import files, images, storage
 from vdm.runs.checkpoints import Report, arrays_of
 from vdm.runs.lease import Lease
 from vdm.runs.mirror import Mirror
@@ -24,6 +24,9 @@ class Keeper:
     ) -> None: ...
 
     def write_snapshot(self, step: int, grid: np.ndarray, captions: Sequence[str]) -> None: ...
+
+    def write_evaluation(self, step: int, subject: Any, scalars: Any, curves: Any) -> None:
+        """Keeps the newest for reports."""
 
     def save(self, step: int, on_host: Callable[[], Carry], logged_step: int) -> bool:
         """Starts writing a checkpoint, unless this step has one. Returns whether it did."""
@@ -75,6 +78,11 @@ class LeadersKeeper(Keeper):
                 self._writer.write_texts(step, {"captions": "\n".join(lines)})
             path = self._mirror.local / "samples" / f"{step:08d}.png"
             storage.write(path, images.png_bytes(grid))
+
+    def write_evaluation(self, step: int, subject: Any, scalars: Any, curves: Any) -> None:
+        line = files.json_line({"step": step, **subject, **scalars, "curves": curves})
+        with self._writing():
+            storage.write(self._mirror.local / "evaluation.json", f"{line}\n".encode())
 
     def save(self, step: int, on_host: Callable[[], Carry], logged_step: int) -> bool:
         if step == self._saver.newest_begun:

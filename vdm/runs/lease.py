@@ -29,6 +29,10 @@ _SIGNS_PER_LEASE = 6
 _SECONDS_BETWEEN_LOOKS = 0.5
 
 
+class TakenError(UserError):
+    """Another job holds the run."""
+
+
 class Lease:
     def __init__(self, run_dir: Place, seconds: float) -> None:
         self._run_dir, self._folder = run_dir, run_dir / "lease"
@@ -79,7 +83,7 @@ class Lease:
             log.info(f"Waiting up to {holder['seconds']:g} s to see whether {who} is still alive")
             is_alive = _changes(file, content, holder["seconds"])
         if is_alive:
-            raise UserError(
+            raise TakenError(
                 f"Another job is training {self._run_dir}: {who}. Stop that one first, or add "
                 "--fresh to start a second run."
             )
@@ -125,6 +129,18 @@ def held(run_dir: Place, seconds: float) -> Iterator[Lease]:
             lease._file.unlink(missing_ok=True)
         except OSError as error:  # the next job will find it dead
             log.warning(f"Couldn't give up the run's lease: {storage.reason(error)}.")
+
+
+def seems_held(run_dir: Place) -> bool:
+    """At a glance, for onlookers. This alone compares two machines' clocks."""
+    onlooker = Lease(run_dir, 0)
+    for name in storage.names_in(run_dir / "lease"):
+        if content := _read(run_dir / "lease" / name):  # a power cut may have left it empty
+            holder = json.loads(content)
+            is_recent = time.time() - holder["renewed"] < 2 * holder["seconds"]
+            if (is_alive := onlooker._is_known_alive(holder)) or (is_alive is None and is_recent):
+                return True
+    return False
 
 
 def _changes(file: Place, content: bytes, seconds: float) -> bool:

@@ -42,12 +42,14 @@ def open_run(
     blank: Carry,
     first_state: Callable[[], tuple[TrainState, str | None]],
     log_into: Callable[[Path], None],
+    for_reports: dict[str, Any],
 ) -> tuple[Start, Carry, Keeper]:
     """The run stays open as long as `stack`.
 
     Args:
       blank: The state's shapes, and metrics that are zero.
       first_state: Gives the state of a run without checkpoints, and where that came from.
+      for_reports: What a new run's `run.json` gets beside its identity.
     """
     training = identity.config["training"]
     last_step, first = training["num_steps_train"], None
@@ -78,7 +80,7 @@ def open_run(
         record.write_config(run_dir, identity.config)
         log.info(f"resuming {run_dir} from step {step}")
     else:
-        run_id = record.create(run_dir, identity, started_from, destination.fresh)
+        run_id = record.create(run_dir, identity, started_from, destination.fresh, for_reports)
         log.info(f"new run: {choice.why_new}. It goes into {run_dir}")
 
     files = stack.enter_context(mirror.mirrored(run_dir, held))

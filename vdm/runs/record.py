@@ -62,7 +62,13 @@ def read(run_dir: Place) -> Record | None:
         raise UserError(f"{run_dir} has a damaged run.json or config.json ({error!r}).") from error
 
 
-def create(run_dir: Place, identity: Identity, started_from: str | None, is_fresh: bool) -> str:
+def create(
+    run_dir: Place,
+    identity: Identity,
+    started_from: str | None,
+    is_fresh: bool,
+    more: Mapping[str, Any],
+) -> str:
     """Returns the new run's id."""
     versions = {"vdm": vdm.__version__, "python": platform.python_version()}
     facts = {
@@ -78,6 +84,7 @@ def create(run_dir: Place, identity: Identity, started_from: str | None, is_fres
         "origin": identity.origin and identity.origin._asdict(),
         "started_from": started_from,
         "is_fresh": is_fresh,
+        **more,
     }
     storage.write_json(run_dir / "run.json", facts)
     write_config(run_dir, identity.config)

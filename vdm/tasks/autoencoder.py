@@ -119,7 +119,7 @@ class AutoencoderTask(Task):
             latents, terms = draw(moments, context.keys), {"kl": divergence(moments)}
             penalty = model.kl_weight * terms["kl"]
         rebuilt: Any = network.apply(own, latents, method="decode")
-        error = ERRORS[model.error](rebuilt - x, 0).mean(_IMAGE_AXES)
+        error = ERRORS[model.error](rebuilt - x).mean(_IMAGE_AXES)
         terms |= {"error": error, "squared_error": jnp.mean((rebuilt - x) ** 2, _IMAGE_AXES)}
         metrics = {name: Average(term) for name, term in terms.items()}
         return Loss(error + penalty, metrics=metrics, stats=sums)

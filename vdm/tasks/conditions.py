@@ -21,9 +21,7 @@ from vdm.diffusion import noise
 from vdm.errors import UserError
 from vdm.images import to_picture
 from vdm.logs import log
-from vdm.pretrained.dinov2 import ImageEncoder
-from vdm.pretrained.hub import Repository
-from vdm.pretrained.text import TextEncoder
+from vdm.tasks import encoders
 from vdm.tasks.brief import Brief
 from vdm.tasks.task import Batch, Tree
 
@@ -41,13 +39,19 @@ KEYS = {
     ),
     "model.classes": Key(0, "The number of classes.", at_least=0),
     "model.text_encoder": Key(
-        "sentence-transformers/all-MiniLM-L6-v2", "A T5, BERT or CLIP: a hub's id, or a folder."
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "A T5, BERT or CLIP, as a hub's id or a folder; or your own.",
+        is_part=True,
     ),
+    "model.text_encoder_args": Key({}, "Arguments for your own."),
     "model.text_length": Key(32, "The most tokens of a prompt.", at_least=3),
     "model.text_width": Key(
         0, "That encoder's width. 0 reads it from the encoder.", at_least=0, is_filled=True
     ),
-    "model.image_encoder": Key("facebook/dinov2-small", "A DINOv2: a hub's id, or a folder."),
+    "model.image_encoder": Key(
+        "facebook/dinov2-small", "A DINOv2, as a hub's id or a folder; or your own.", is_part=True
+    ),
+    "model.image_encoder_args": Key({}, "Arguments for your own."),
     "model.image_encoder_size": Key(224, "The size at which it sees an image.", at_least=1),
     "model.image_tokens": Key(
         (), "The number and width of its tokens. Empty reads them.", items=int, is_filled=True
@@ -143,13 +147,13 @@ class Conditions:
         if "text" in spec:
             self._require_same_encoder(stats, "text")
             captions = split.column("captions")
-            made_by = (self._text_encoder.repository.digest, self._read_through(captions))
+            made_by = (self._text_encoder.digest, self._read_through(captions))
             columns["text"] = cached(
                 "captions", spec["text"], made_by, lambda rows: self._embed(captions[rows])
             )
         if "reference" in spec:
             self._require_same_encoder(stats, "reference")
-            images, digest = split.column("images"), self._image_encoder.repository.digest
+            images, digest = split.column("images"), self._image_encoder.digest
             columns["reference"] = cached(
                 "images", spec["reference"], digest, lambda rows: self._look_at(images[rows])
             )
@@ -282,14 +286,13 @@ class Conditions:
             )
 
     @functools.cached_property
-    def _text_encoder(self) -> TextEncoder:
-        repository = Repository(self._model.text_encoder, "model.text_encoder", ("tokenizer.json",))
-        return TextEncoder(repository, self._model.text_length)
+    def _text_encoder(self) -> Any:
+        return encoders.of_text(self._model)
 
     @functools.cached_property
-    def _image_encoder(self) -> ImageEncoder:
-        repository = Repository(self._model.image_encoder, "model.image_encoder")
-        return ImageEncoder(repository, self._model.image_encoder_size)
+    def _image_encoder(self) -> Any:
+        black = to_picture(np.zeros((1, *self._source.image_shape)), self._source.levels)
+        return encoders.of_images(self._model, black.shape[1:])
 
 
 def _check(model: ConfigDict, sample: ConfigDict) -> None:

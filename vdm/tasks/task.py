@@ -70,7 +70,7 @@ class Loss(struct.PyTreeNode):
       total: Each example's loss, [n].
       weight: What each example counts for: 1, its voxels, its masked tokens. The objective is
         Σ total / Σ weight over the global batch.
-      metrics: Means to log. Those that aren't scalars go to `Task.figures`.
+      metrics: Means to log. Those that aren't scalars go to `Task.curves` and `Task.figures`.
       stats: Sums over this batch, which are added over the global batch for `Task.update_stats`.
     """
 
@@ -94,6 +94,15 @@ class SampleFiles(NamedTuple):
 
     files: dict[str, bytes]
     note: dict[str, Any]  # for samples.jsonl. A `problem` is also logged
+
+
+class Curve(NamedTuple):
+    """y against x, for TensorBoard and for reports."""
+
+    x: Any
+    y: Any
+    x_label: str
+    y_label: str
 
 
 class Task(abc.ABC):
@@ -204,6 +213,12 @@ class Task(abc.ABC):
         """A picture of each sample for TensorBoard. `asked` are its brief's fields."""
         given = [self.render(asked["image"])] if "image" in asked else []
         return np.concatenate([*given, self.render(samples)], axis=2)
+
+    def curves(
+        self, variables: Variables, metrics: Mapping[str, np.ndarray]
+    ) -> Mapping[str, Curve]:
+        """From an evaluation's mean metrics. A report lays those of one name over each other."""
+        return {}
 
     def figures(
         self, variables: Variables, metrics: Mapping[str, np.ndarray]

@@ -40,6 +40,11 @@ def describe() -> str:
     return ", ".join(f"{number} × {kind}" for kind, number in kinds.items()) + on_hosts
 
 
+def model_name() -> str:
+    """Of the first device, or of the processor."""
+    return machine.processor() if is_cpu() else jax.local_devices()[0].device_kind
+
+
 def announce(device_files: Path = Path("/dev")) -> None:
     """Logs the devices, as a warning if the machine has an accelerator that isn't among them."""
     line = f"Devices: {describe()} (JAX {jax.__version__})"
@@ -108,6 +113,11 @@ class Parallel:
             on_one_device, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
         )
         return jax.jit(mapped, out_shardings=sharding, donate_argnums=self._donate)
+
+
+def on_one(function: Callable[..., Any]) -> Any:
+    """For this host's first device, with kernels that give the same bits every time."""
+    return jax.jit(function, compiler_options=_DETERMINISTIC)
 
 
 def index() -> jax.Array:

@@ -2,6 +2,8 @@
 
 import math
 import os
+import platform
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -26,6 +28,19 @@ def accelerators(device_files: Path = Path("/dev")) -> list[tuple[str, str]]:
     return [(kind, extra) for kind, files, extra in _ACCELERATORS if any(device_files.glob(files))]
 
 
+def processor() -> str:
+    table = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", table.read_text()) if table.exists() else None
+    return named[1] if named else platform.machine()
+
+
+def cores() -> list[int]:
+    """Those that this process may use."""
+    return sorted(
+        os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+    )
+
+
 def restart_tuned_for_cpu() -> None:
     """Starts this process again with settings that are read only at a start. A GLIBC_TUNABLES of
     the user's own, even an empty one, prevents that."""
@@ -37,6 +52,13 @@ def restart_tuned_for_cpu() -> None:
         os.execve(sys.executable, [sys.executable, *sys.argv], settings | dict(os.environ))
 
 
+def leave_accelerators_alone() -> None:
+    """For a process that only looks on. JAX would take them from those that train."""
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+
+
 def divide_cpu(most: int, batch_sizes: Iterable[int]) -> None:
     """Has JAX make up to `most` devices of the cores, unless their number is settled already."""
     import jax
@@ -45,7 +67,6 @@ def divide_cpu(most: int, batch_sizes: Iterable[int]) -> None:
     is_chosen = jax.config.values["jax_num_cpu_devices"] >= 0
     is_chosen |= "device_count" in os.environ.get("XLA_FLAGS", "")
     if not (is_chosen or xla_bridge.backends_are_initialized()):
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         common = math.gcd(*batch_sizes)
-        count = max(n for n in range(1, min(most, cores) + 1) if common % n == 0)
+        count = max(n for n in range(1, min(most, len(cores())) + 1) if common % n == 0)
         jax.config.update("jax_num_cpu_devices", count)

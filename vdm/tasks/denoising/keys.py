@@ -5,7 +5,6 @@ from functools import partial
 from ml_collections import ConfigDict
 
 from vdm.config.keys import Key
-from vdm.diffusion.objectives import ERRORS, OBJECTIVES
 from vdm.diffusion.predictions import PREDICTIONS
 from vdm.errors import UserError
 from vdm.tasks import adapters, conditions, solver
@@ -26,11 +25,14 @@ KEYS = {
     ),
     "model.objective": Key(
         "simple",
-        "[The weight and density of times](diffusion.md#objectives).",
-        choices=tuple(OBJECTIVES),
+        "[The weight and density of times](diffusion.md#objectives), or your own weight.",
+        is_part=True,
     ),
     "model.objective_args": Key({}, "Its arguments."),
-    "model.error": Key("squared", "Of the network's output.", choices=tuple(ERRORS)),
+    "model.error": Key(
+        "squared", "Of the network's output: `squared`, `l1`, `huber`, or your own.", is_part=True
+    ),
+    "model.error_args": Key({}, "Arguments for your own."),
     "model.huber_delta": Key(1.0, "Where `huber` turns from squared to linear.", above=0),
     "model.network": Key("unet", "`unet`, `dit`, `uvit`, or your own.", is_part=True),
     "model.network_args": Key({}, "Further arguments for the network."),

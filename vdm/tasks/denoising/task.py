@@ -8,21 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from vdm import images, plugins
+from vdm import plugins
 from vdm.config.keys import Key, checked
 from vdm.data.dataset import Split
 from vdm.data.source import Columns, Source
 from vdm.diffusion import noise
-from vdm.diffusion.objectives import ERRORS, OBJECTIVES
+from vdm.diffusion.density import Density
+from vdm.diffusion.objectives import ERRORS, OBJECTIVES, Objective, Weighted
+from vdm.diffusion.predictions import Parametrisation
 from vdm.diffusion.schedules import time_of
 from vdm.errors import UserError
 from vdm.tasks import adapters, conditions, pixels
 from vdm.tasks.autoencoder import require_multiple
 from vdm.tasks.brief import Brief
+from vdm.tasks.denoising.density import density
 from vdm.tasks.denoising.keys import KEYS, check
 from vdm.tasks.denoising.model import Model
 from vdm.tasks.denoising.sampling import Sampling
-from vdm.tasks.task import Average, Batch, Context, Label, Loss, Task, Variables
+from vdm.tasks.task import Average, Batch, Context, Curve, Label, Loss, Task, Variables
 
 _TIME_BINS, _CONTINUOUS_SAMPLE_STEPS = 10, 50
 # The uses of an example's key.
@@ -40,18 +43,21 @@ class DenoisingTask(Task):
         self.model = Model(config, source)
         require_multiple(source.image_shape, self.model.size_multiple, "data.image_size")
         self._sampling = Sampling(config.sample, source, self.model)
-        args = config.model.objective_args.to_dict()
-        objective = plugins.bind(OBJECTIVES[config.model.objective], "model.objective_args", args)
-        for name, value in args.items():
-            least = None if name in ("mean", "bias") else 0
-            checked(f"model.objective_args.{name}", Key(0.0, "", above=least), value)
-        self._objective = objective(self.model.parametrisation)
+        self._objective = _build_objective(config.model, self.model.parametrisation)
+        error = plugins.find("model.error", config.model.error, ERRORS)
+        args, delta = config.model.error_args.to_dict(), config.model.huber_delta
+        self._error = plugins.bind(error, "model.error_args", args, delta=delta)
+        self.timesteps = self.model.schedule.steps
 
     def raw_example_spec(self) -> dict[str, Any]:
         return {"images": pixels.spec(self.source), **self.model.conditions.raw_spec()}
 
     def example_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
         return self.model.space.spec() | self.model.conditions.spec()
+
+    def image_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The fields that `density` needs."""
+        return self.model.space.spec()
 
     def encoded_fields(self, variables: Variables, split: Split) -> dict[str, Any]:
         embeddings = self.model.conditions.encoded(variables.stats, split)
@@ -68,7 +74,7 @@ class DenoisingTask(Task):
         return Label(averaged=False) if path[0] == adapters.OWN else super().label(path)
 
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
-        model, keys, settings = self.model, context.keys, self.config.model
+        model, keys = self.model, context.keys
         x = model.space.draw(variables, batch, noise.fold_in(keys, _LATENT))
         eps = noise.normal(noise.fold_in(keys, _EPS), x.shape[1:])
         t = self._objective.times(context.uniforms)
@@ -81,7 +87,7 @@ class DenoisingTask(Task):
         network = model.network(variables, condition, adapters.own(variables), training)
         output = model.parametrisation.output(network, alpha * x + sigma * eps, t)
         difference = output - model.parametrisation.target(level, x, eps)
-        error = ERRORS[settings.error](difference, settings.huber_delta).mean(axis=(1, 2, 3))
+        error = self._error(difference).reshape(len(t), -1).mean(axis=1)
         total = self._objective.weight_on_output(t) * error
         if context.training:
             return Loss(total)
@@ -95,11 +101,9 @@ class DenoisingTask(Task):
     def condition_fields(self) -> tuple[str, ...]:
         return tuple(self.model.conditions.spec())
 
-    def figures(
-        self, variables: Variables, metrics: Mapping[str, np.ndarray]
-    ) -> dict[str, np.ndarray]:
+    def curves(self, variables: Variables, metrics: Mapping[str, np.ndarray]) -> dict[str, Curve]:
         t = (np.arange(_TIME_BINS) + 0.5) / _TIME_BINS
-        return {"loss_by_time": images.line_plot(t, metrics["loss_by_time"], "t", "loss", "o-")}
+        return {"loss_by_time": Curve(t, metrics["loss_by_time"], "t", "loss")}
 
     def noise_inputs(self, variables: Variables, z: np.ndarray, conditioning: Any) -> Columns:
         """What `predict_noise` is asked, for labels or prompts: one, or one for each example."""
@@ -124,6 +128,15 @@ class DenoisingTask(Task):
         denoiser = self.model.denoiser(variables, {**absent, **asked}, adapters.own(variables))
         return denoiser(z, time_of(self.model.schedule, gamma)).eps
 
+    def density(self, variables: Variables, batch: Batch, timesteps: int) -> Density:
+        """Given the batch's conditions if it has them, and without guidance."""
+        model, stats = self.model, variables.stats
+        condition = model.conditions.absent(stats, len(batch["images"]))
+        if condition.keys() <= batch.keys():
+            condition = model.conditions.of_batch(stats, batch, None)
+        denoiser = model.denoiser(variables, condition, adapters.own(variables))
+        return density(denoiser, model.schedule, self.source.levels, self.config.sample, timesteps)
+
     def default_sample_steps(self) -> int:
         return self.model.schedule.steps or _CONTINUOUS_SAMPLE_STEPS
 
@@ -140,3 +153,14 @@ class DenoisingTask(Task):
         self, variables: Variables, keys: jax.Array, steps: int, **asked: Any
     ) -> tuple[jax.Array, jax.Array | None]:
         return self._sampling(variables, keys, steps, asked, self.config.sample.keep_steps)
+
+
+def _build_objective(model: ConfigDict, parametrisation: Parametrisation) -> Objective:
+    part, args = plugins.find("model.objective", model.objective, OBJECTIVES), model.objective_args
+    objective = plugins.bind(part, "model.objective_args", args.to_dict())
+    if model.objective not in OBJECTIVES:
+        return Weighted(parametrisation, objective)
+    for name, value in args.items():
+        least = None if name in ("mean", "bias") else 0
+        checked(f"model.objective_args.{name}", Key(0.0, "", above=least), value)
+    return objective(parametrisation)

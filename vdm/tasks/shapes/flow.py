@@ -2,10 +2,12 @@
 
 import abc
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from ml_collections import ConfigDict
 
 from vdm.config.keys import Key
@@ -21,7 +23,7 @@ from vdm.nets.sparse_transformer import SparseTransformer
 from vdm.tasks import conditions, solver
 from vdm.tasks.brief import Brief
 from vdm.tasks.shapes import base
-from vdm.tasks.task import Average, Batch, Context, Loss, Tree, Variables
+from vdm.tasks.task import Average, Batch, Context, Curve, Loss, Tree, Variables
 
 KEYS = {
     **base.KEYS,
@@ -143,6 +145,11 @@ class FlowTask(base.ShapeTask):
         member = jax.nn.one_hot((t * _TIME_BINS).astype(int), _TIME_BINS).T
         by_time = {f"loss_by_time/{i}": Average(m * total, m * size) for i, m in enumerate(member)}
         return Loss(total, size, by_time)
+
+    def curves(self, variables: Variables, metrics: Mapping[str, np.ndarray]) -> dict[str, Curve]:
+        losses = [metrics[f"loss_by_time/{i}"] for i in range(_TIME_BINS)]
+        t = (np.arange(_TIME_BINS) + 0.5) / _TIME_BINS
+        return {"loss_by_time": Curve(t, losses, "t", "loss")}
 
     def _drawn(
         self,

@@ -11,17 +11,17 @@ import numpy as np
 import optax
 from ml_collections import ConfigDict
 
-from vdm import images
 from vdm.data.source import Source
 from vdm.diffusion import noise, times
 from vdm.diffusion.bound import Bound, variational_bound
+from vdm.diffusion.density import Density
 from vdm.diffusion.gamma import GAMMAS
 from vdm.diffusion.levels import Levels
 from vdm.diffusion.schedules import VariancePreserving, noise_denoiser
 from vdm.errors import UserError
 from vdm.tasks import modules
 from vdm.tasks.solver import Solver
-from vdm.tasks.task import Average, Batch, Context, Loss, Task, Tree, Variables
+from vdm.tasks.task import Average, Batch, Context, Curve, Loss, Task, Tree, Variables
 from vdm.tasks.variational.keys import KEYS, check
 from vdm.tasks.variational.predictor import Predictor
 
@@ -52,6 +52,7 @@ class VariationalTask(Task):
         # With T steps the shape moves the bound itself, and trains on that.
         self._shape_is_free = model.gamma_type == "learnable_pinned" and not model.sm_n_timesteps
         self._solver = Solver(config.sample)
+        self.timesteps: int = model.sm_n_timesteps
 
     def example_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
         dtype = np.min_scalar_type(self._levels.count - 1)
@@ -59,6 +60,10 @@ class VariationalTask(Task):
             "images": jax.ShapeDtypeStruct(self.source.image_shape, dtype),
             "conditioning": jax.ShapeDtypeStruct((), np.float32),
         }
+
+    def image_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The fields that `density` needs."""
+        return self.example_spec()
 
     def init(self, key: jax.Array) -> Variables:
         network_key, gamma_key = jax.random.split(key)
@@ -110,15 +115,19 @@ class VariationalTask(Task):
         model, uniforms = self.config.model, context.uniforms
         if not model.antithetic_time_sampling:
             uniforms = jax.vmap(jax.random.uniform)(noise.fold_in(context.keys, _TIME))
-        density = model.importance_sampling
-        if density == "none" or not (context.training or model.importance_in_eval):
+        if (masses := self._masses(variables, context.training)) is None:
             return times.Times(uniforms, jnp.ones_like(uniforms))
-        if density == "adaptive":
-            return times.draw(uniforms, times.least_variance(variables.stats["loss_by_time"]))
+        return times.draw(uniforms, masses)
+
+    def _masses(self, variables: Variables, training: bool) -> jax.Array | None:
+        model = self.config.model
+        if model.importance_sampling == "none" or not (training or model.importance_in_eval):
+            return None
+        if model.importance_sampling == "adaptive":
+            return times.least_variance(variables.stats["loss_by_time"])
         # Before a free shape, whose every move the density would otherwise undo.
         gamma = self._after_shape(variables.params)(times.edges()).gamma
-        masses = times.bump(gamma, model.importance_centre, model.importance_deviation)
-        return times.draw(uniforms, masses)
+        return times.bump(gamma, model.importance_centre, model.importance_deviation)
 
     def _shaped(self, params: Tree, t: jax.Array) -> _Shaped:
         if not self._shape_is_free:
@@ -135,10 +144,7 @@ class VariationalTask(Task):
         shaped: _Shaped,
     ) -> Loss:
         model, shape = self.config.model, self.source.image_shape
-        eps, eps_0 = (
-            noise.normal(noise.fold_in(context.keys, use), shape) for use in (_EPS, _EPS_0)
-        )
-        bound = self.bound(variables, batch, shaped.t, eps, eps_0, context)
+        bound = self.bound(variables, batch, shaped.t, *bound_noise(context.keys, shape), context)
         schedule = self._after_shape(variables.params)
 
         per_dim = 1 / (math.prod(shape) * math.log(2))
@@ -187,6 +193,12 @@ class VariationalTask(Task):
             gamma_0=float(self._gamma.gamma_min) if is_constant else None,
         )
 
+    def density(self, variables: Variables, batch: Batch, timesteps: int) -> Density:
+        given = batch.get("conditioning", jnp.zeros(len(batch["images"])))
+        predict = functools.partial(self.predict_noise, variables, conditioning=given)
+        masses = self._masses(variables, training=False)
+        return Density(self.schedule(variables.params), predict, self._levels, timesteps, masses)
+
     def schedule(self, params: Tree, method: str | None = None) -> VariancePreserving:
         variables = {"params": params.get("gamma", {})}
         return VariancePreserving(functools.partial(self._gamma.apply, variables, method=method))
@@ -219,15 +231,12 @@ class VariationalTask(Task):
             levels = self._levels.most_likely(y)
         return levels.astype(self.example_spec()["images"].dtype)
 
-    def figures(
-        self, variables: Variables, metrics: Mapping[str, np.ndarray]
-    ) -> dict[str, np.ndarray]:
-        t, gamma = self._gamma_curve(variables.params)
+    def curves(self, variables: Variables, metrics: Mapping[str, np.ndarray]) -> dict[str, Curve]:
         seen = np.isfinite(metrics["gamma_by_time"])
         by_gamma = metrics["gamma_by_time"][seen], metrics["density_by_time"][seen]
         return {
-            "gamma": images.line_plot(t, gamma, "t", "γ(t)", "-"),
-            "loss_by_gamma": images.line_plot(*by_gamma, "γ", "bits/dim per unit of γ", "o-"),
+            "gamma": Curve(*self._gamma_curve(variables.params), "t", "γ(t)"),
+            "loss_by_gamma": Curve(*by_gamma, "γ", "bits/dim per unit of γ"),
         }
 
     def _gamma_curve(self, params: Tree) -> tuple[np.ndarray, np.ndarray]:
@@ -237,6 +246,12 @@ class VariationalTask(Task):
     @functools.cached_property
     def _compiled_gamma(self) -> Any:
         return jax.jit(lambda gamma, t: self.schedule({"gamma": gamma})(t).gamma)
+
+
+def bound_noise(keys: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """For z_t and for z₀."""
+    eps, eps_0 = (noise.normal(noise.fold_in(keys, use), shape) for use in (_EPS, _EPS_0))
+    return eps, eps_0
 
 
 def _binned_by_time(t: jax.Array, gamma: jax.Array, density: jax.Array) -> dict[str, Average]:

@@ -1,0 +1,109 @@
+"""Evaluates checkpoints after training. What it compiles for one serves the next."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from vdm import files
+from vdm.config import rules
+from vdm.data.dataset import Dataset
+from vdm.errors import UserError
+from vdm.evaluation import likelihoods, results
+from vdm.evaluation.evaluator import Evaluator, choose_split
+from vdm.evaluation.journal import Journal
+from vdm.logs import log
+from vdm.restoring import MODEL_KEYS, Checkpoint, posthoc
+from vdm.runs.identity import Identity
+from vdm.storage import Place
+from vdm.tasks import adapters
+from vdm.tasks.likelihood import has_density, with_density
+from vdm.tasks.task import Task, Variables, digest
+from vdm.training import devices, hosts
+
+
+@dataclasses.dataclass
+class Assessment:
+    """`dataset` and `identity` read the data, and so wait until a checkpoint has proved to fit."""
+
+    config: ConfigDict
+    task: Task
+    shapes: Variables
+    dataset: Callable[[], Dataset]
+    identity: Callable[[], Identity]
+
+    def __post_init__(self) -> None:
+        config = self.config
+        adapters.require_none_named(config)
+        devices.share(config.training.batch_size_eval, "training.batch_size_eval")
+        self._evaluator = functools.cache(self._new_evaluator)
+        wish = likelihoods.asked_for(config.eval)
+        adds_bound = config.eval.bound and has_density(self.task) and self.task.loss_name != "bpd"
+        self._likelihoods = None
+        if wish or adds_bound:
+            task = with_density(self.task, wish)
+            self._likelihoods = likelihoods.Likelihoods(task, self.shapes, adds_bound)
+
+    def __call__(
+        self, checkpoint: Checkpoint, evals: Place, series: Place | None = None
+    ) -> dict[str, Any]:
+        """The result, which is also kept in `evals`."""
+        weights, choice = self.config.weights, {}
+        if weights == rules.POSTHOC:
+            checkpoint = checkpoint.with_posthoc(posthoc.CANDIDATES)
+            losses = self._posthoc_losses(checkpoint)
+            weights, choice = min(losses, key=losses.__getitem__), {"on_validation": losses}
+        variables, step = checkpoint.variables(self.shapes, weights)
+        if self.split == "validation":
+            self._require_unseen(checkpoint)
+        identity, evaluator = self.identity(), self._evaluator(self.split)
+        result = {"checkpoint": checkpoint.location, "step": step}
+        result["changes"] = checkpoint.changes(identity, MODEL_KEYS)
+
+        subject = (identity.config, identity.code, identity.data_fingerprint)
+        journal = Journal(evals, digest(variables), *subject)
+        evaluator.encode(variables)
+        on_devices = devices.replicate(variables)
+        evaluation, more = evaluator(on_devices, journal.part("loss")), likelihoods.Findings()
+        if self._likelihoods:
+            more = self._likelihoods(on_devices, evaluator.examples, journal)
+
+        result |= {**evaluation.subject, "weights": weights, **choice}
+        result["split_size"] = len(self.dataset().splits[self.split])
+        result |= {**evaluation.scalars, **more.scalars, **more.facts}
+        contents = more.files | {"curves.json": files.json_line(evaluation.curves).encode()}
+        result = results.keep(evals, result, evaluation.pictures, contents, series)
+        if hosts.is_leader():
+            journal.remove()
+        return result
+
+    @functools.cached_property
+    def split(self) -> str:
+        return choose_split(self.config, self.dataset(), in_training=False)
+
+    def _new_evaluator(self, split: str) -> Evaluator:
+        draws = self.config.eval.draws or 1
+        return Evaluator(self.config, self.task, self.shapes, self.dataset(), split, draws)
+
+    def _require_unseen(self, checkpoint: Checkpoint) -> None:
+        checkpoint.require_unseen(self.config.data.validation_size, self.dataset().fingerprint)
+
+    def _posthoc_losses(self, checkpoint: Checkpoint) -> dict[str, float]:
+        """Of each candidate width, on validation data and on the same noise."""
+        if "validation" not in self.dataset().splits:
+            raise UserError(
+                "weights=posthoc chooses on validation data, and the run has none "
+                "(data.validation_size). Name a width, as in weights=posthoc_0.05."
+            )
+        self._require_unseen(checkpoint)
+        evaluator, losses = self._evaluator("validation"), {}
+        for name in (f"{rules.POSTHOC}_{width}" for width in posthoc.CANDIDATES):
+            variables, _ = checkpoint.variables(self.shapes, name)
+            evaluator.encode(variables)
+            loss = evaluator(devices.replicate(variables)).scalars[f"eval_{self.task.loss_name}"]
+            losses[name] = loss if math.isfinite(loss) else math.inf
+            log.info(f"{name}: {loss:.5g} on validation data")
+        return losses

@@ -1,0 +1,1 @@
+"""Lossless compression of images by bits-back coding."""

@@ -1,0 +1,114 @@
+"""Bits-back coding along a diffusion's chain (Kingma et al. 2021, appendix N; Kingma, Abbeel and
+Ho 2019).
+
+With y = z/α, s = σ/α and c = 1 − s_k²/s_(k+1)²:
+
+    q(y_(k+1) | y_k) = N(y_k, c·s_(k+1)²)        p(y_k | y_(k+1)) = N(y_(k+1) − c·s_(k+1)·ε̂, c·s_k²)
+
+Encoding draws y₀ from the stack, pushes x, and then for each step draws y_(k+1) and pushes y_k.
+The draws take back what the pushes cost beyond the bound. Each y_k lies on a lattice about as
+coarse as its own step, so a draw takes few bits, and few are needed to start.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from vdm.compression.stack import OutOfRangeError, Stack, window
+from vdm.diffusion.bins import Bins
+from vdm.diffusion.levels import Levels
+
+# A step's deviation, in spacings of its lattice. On a coarser one the rounding costs bits.
+_FINENESS = 0.8
+_LEAST_RISE = 1e-5  # of γ. A learned schedule's flat stretch is one step
+
+
+class Chain:
+    def __init__(
+        self,
+        gammas: Sequence[float],
+        predict_noise: Callable[[np.ndarray, float], np.ndarray],
+        decoder: Levels | Bins,
+        is_wide: bool,
+    ) -> None:
+        """`predict_noise` takes the values of whole tiles, in a row, and one γ."""
+        self.gammas = kept = [gammas[0]]
+        for gamma in gammas[1:]:
+            if gamma - kept[-1] > _LEAST_RISE:
+                kept.append(gamma)
+        self._predict_noise, self._decoder = predict_noise, decoder
+        # With `math`, since NumPy's last bits depend on the processor's vector units.
+        self._noise = [math.exp(gamma / 2) for gamma in kept]
+        self._alpha = [1 / math.sqrt(1 + s * s) for s in self._noise]
+        self._c = [-math.expm1(low - high) for low, high in itertools.pairwise(kept)]
+        least = map(min, [1.0, *self._c], [*self._c, 1.0])
+        self._spacing = [
+            s * math.sqrt(c) / _FINENESS for s, c in zip(self._noise, least, strict=True)
+        ]
+        self._is_wide = is_wide
+
+    @property
+    def initial_bits(self) -> float:
+        """For each value: what the first two draws take, before any latent is pushed."""
+        deviations = self._noise[0] / self._spacing[0] * _FINENESS
+        return math.log2(2 * math.pi * math.e * deviations)
+
+    def encode(self, stack: Stack, levels: np.ndarray, on_step: Callable[[], None]) -> None:
+        latent = stack.draw(*self._start(levels))
+        stack.push_among(levels, *self._candidates(latent))
+        for k in range(len(self._c)):
+            above = stack.draw(*self._up(latent, k))
+            stack.push(latent, *self._down(above, k))
+            latent = above
+            on_step()
+        stack.push(latent, *self._prior(len(levels)))
+
+    def decode(self, stack: Stack, count: int, on_step: Callable[[], None]) -> np.ndarray:
+        above = stack.pop(*self._prior(count))
+        for k in reversed(range(len(self._c))):
+            latent = stack.pop(*self._down(above, k))
+            stack.give_back(above, *self._up(latent, k))
+            above = latent
+            on_step()
+        levels = stack.pop_among(*self._candidates(above))
+        if levels.max() >= self._decoder.count:
+            raise OutOfRangeError
+        stack.give_back(above, *self._start(levels))
+        return levels
+
+    def _start(self, levels: np.ndarray) -> tuple[np.ndarray, float]:
+        x = (levels - (self._decoder.count - 1) / 2) * self._decoder.spacing
+        return self._on_lattice(x, self._noise[0], 0)
+
+    def _up(self, latent: np.ndarray, k: int) -> tuple[np.ndarray, float]:
+        deviation = self._noise[k + 1] * math.sqrt(self._c[k])
+        return self._on_lattice(latent * self._spacing[k], deviation, k + 1)
+
+    def _down(self, above: np.ndarray, k: int) -> tuple[np.ndarray, float]:
+        s, alpha = self._noise, self._alpha
+        deviation = s[k + 1] * alpha[k + 1] / alpha[k] if self._is_wide else s[k]
+        mean = self._denoised(above, k + 1, self._c[k])
+        return self._on_lattice(mean, deviation * math.sqrt(self._c[k]), k)
+
+    def _prior(self, count: int) -> tuple[np.ndarray, float]:
+        return self._on_lattice(np.zeros(count), 1 / self._alpha[-1], -1)
+
+    def _candidates(self, latent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first of the levels near each value, and the decoder's weights for them."""
+        decoder, deviation = self._decoder, self._noise[0]
+        centre = self._denoised(latent, 0, 1) if decoder.denoises else latent * self._spacing[0]
+        if not np.isfinite(centre).all():
+            raise OutOfRangeError
+        width = min(2 * window(deviation / decoder.spacing) + 1, decoder.count)
+        first = np.rint(centre / decoder.spacing + (decoder.count - width) / 2)
+        first = first.clip(0, decoder.count - width).astype(np.int64)
+        return first, decoder.weights(first[:, None] + np.arange(width), centre[:, None], deviation)
+
+    def _denoised(self, latent: np.ndarray, k: int, share: float) -> np.ndarray:
+        y = latent * self._spacing[k]
+        return y - share * self._noise[k] * self._predict_noise(self._alpha[k] * y, self.gammas[k])
+
+    def _on_lattice(self, mean: np.ndarray, deviation: float, k: int) -> tuple[np.ndarray, float]:
+        return mean / self._spacing[k], deviation / self._spacing[k]

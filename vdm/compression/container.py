@@ -1,0 +1,99 @@
+"""The compressed file, which docs/formats.md describes."""
+
+import hashlib
+import json
+import struct
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vdm.compression import folders
+from vdm.compression.stream import Stream
+from vdm.compression.tiling import Layout
+from vdm.config import keys
+from vdm.config.schema import COMMON_KEYS
+from vdm.errors import UserError
+
+FORMAT_VERSION = 1
+_MAGIC = b"\x89VDM"
+_START = struct.Struct("<4sHI")  # the magic, the version and the header's length
+_CHECKSUM_BYTES, _LONGEST_HEADER = 16, 2**27
+
+
+class Maker(NamedTuple):
+    """What a decoder must share with the encoder. `described` is for messages alone.
+
+    Attributes:
+      weights: A hash of the model's arrays.
+      behaviour: A few rounded figures of the schedule and of the network's output.
+      arithmetic: A hash of every bit of those.
+    """
+
+    weights: str
+    behaviour: list[float]
+    arithmetic: str
+    described: list[str]
+
+
+class Archive(NamedTuple):
+    maker: Maker
+    timesteps: int
+    layouts: list[Layout]
+    pixels_hash: str
+    stream: Stream
+
+
+def to_bytes(archive: Archive) -> bytes:
+    words, *plan = archive.stream
+    fields = json.dumps([*archive[:-1], plan], separators=(",", ":"))
+    header = zlib.compress(fields.encode(), 9, wbits=-15)
+    body = _START.pack(_MAGIC, FORMAT_VERSION, len(header)) + header + words.astype("<u4").tobytes()
+    return body + _checksum(body)
+
+
+def from_bytes(data: bytes, name: str) -> Archive:
+    if not data.startswith(_MAGIC):
+        raise UserError(f"{name} isn't a file that --mode=compress wrote, or its start is damaged.")
+    body, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
+    if len(body) < _START.size or _checksum(body) != checksum:
+        raise UserError(f"{name} is damaged or cut short: its checksum doesn't match.")
+    _, version, length = _START.unpack_from(body)
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{name} has format {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Update vdm."
+        )
+    try:
+        return _parsed(body[_START.size : _START.size + length], body[_START.size + length :])
+    except (ValueError, TypeError, IndexError, RecursionError, zlib.error) as error:
+        raise UserError(f"{name} is damaged: its header is invalid ({error}).") from error
+
+
+def _parsed(header: bytes, stack: bytes) -> Archive:
+    fields = zlib.decompressobj(wbits=-15).decompress(header, _LONGEST_HEADER)
+    maker, timesteps, layouts, pixels_hash, (untouched, primer_bytes, batches) = json.loads(fields)
+    maker, layouts = Maker(*maker), [Layout(*layout) for layout in layouts]
+    stream = Stream(np.frombuffer(stack, "<u4"), untouched, primer_bytes, batches)
+    keys.checked("T", COMMON_KEYS["compress.timesteps"], timesteps)
+
+    sizes = [timesteps, batches[0], *batches, *(size for layout in layouts for size in layout[1:])]
+    _require(
+        all(type(x) is int and x > 0 for x in [*sizes, untouched + 1, primer_bytes + 1]), "sizes"
+    )
+    _require(all(x.channels <= 4 and x.bits in (8, 16) for x in layouts), "kinds of image")
+    _require(all(type(x) is float for x in maker.behaviour) and len(maker.described) == 2, "model")
+    _require(stream.words[-1] != 0, "stack")
+    names = [layout.name for layout in layouts]
+    _require(all(type(name) is str and folders.is_safe(name) for name in names), "names")
+    _require(bool(names) and not folders.clashes(names), "names")
+    return Archive(maker, timesteps, layouts, pixels_hash, stream)
+
+
+def _require(holds: Any, what: str) -> None:
+    if not holds:
+        raise ValueError(f"impossible {what}")
+
+
+def _checksum(body: bytes) -> bytes:
+    return hashlib.sha256(body).digest()[:_CHECKSUM_BYTES]

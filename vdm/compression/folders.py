@@ -1,0 +1,148 @@
+"""Reads the images that are compressed, and writes those that are decompressed."""
+
+import collections
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from vdm import images, storage
+from vdm.compression import webp
+from vdm.compression.tiling import Layout, Tiling
+from vdm.data import decoding, kinds
+from vdm.data.entries import Unusable
+from vdm.errors import MachineError, UserError
+from vdm.logs import log
+
+# Those that hold any 8-bit grey or colour image exactly.
+_LOSSLESS = {".png": "PNG", ".bmp": "BMP", ".tif": "TIFF", ".tiff": "TIFF", ".webp": "WEBP"}
+_LOSSLESS |= dict.fromkeys((".ppm", ".pgm"), "PPM")
+_EXACT_MODES = ("1", "L", "LA", "P", "PA", "RGB", "RGBA", "I", "I;16", "I;16B", "I;16L")
+_MOST_NAMED = 5
+
+
+class Folder:
+    """`tiles` are all images' in turn. `rivals` are their bytes in other formats, where those can
+    hold them."""
+
+    def __init__(self, path: Path, tiling: Tiling) -> None:
+        self.layouts: list[Layout] = []
+        self.skipped: list[dict[str, str]] = []
+        self.rivals: dict[str, float] = {"png": 0, "webp": 0}
+        tiles, refused = [], []
+        for name, file in self._images(path):
+            try:
+                pixels, layout = _read(name, file)
+                tiles.append(tiling.tiles(pixels, layout))
+            except (Unusable, OSError) as error:
+                refused.append(f"{name}: {error}")
+                continue
+            self.layouts.append(layout)
+            self._measure(pixels)
+        if refused:
+            raise UserError(
+                f"These can't be compressed exactly, so nothing was. {_some(refused, '; ')}. "
+                "Convert them, or move them out of --input."
+            )
+        if not tiles:
+            raise UserError(f"--input is {path}, which holds no image.")
+        if clashing := clashes(layout.name for layout in self.layouts):
+            raise UserError(f"Two files would come back as {clashing[0]}. Rename one.")
+        self.tiles = np.concatenate(tiles)
+
+    def _images(self, path: Path) -> Iterator[tuple[str, Path]]:
+        if not path.exists():
+            raise UserError(f"--input is {path}, which doesn't exist.")
+        for name, file in _below(path) if path.is_dir() else [(path.name, path)]:
+            if path.is_dir() and kinds.is_systems(name):
+                self._skip(name, "it is hidden, or the system's")
+            elif not file.is_file():
+                self._skip(name, "it is a link to a folder, or no plain file")
+            elif kinds.of_file(file) != "image":
+                self._skip(name, "it is no image that can be read")
+            else:
+                yield name, file
+
+    def _skip(self, name: str, reason: str) -> None:
+        log.warning(f"{name} is left out: {reason}.")
+        self.skipped.append({"file": name, "reason": reason})
+
+    def _measure(self, pixels: np.ndarray) -> None:
+        self.rivals["png"] += len(_encoded(pixels, "PNG"))
+        fits = pixels.dtype == np.uint8 and max(pixels.shape) <= webp.LONGEST_SIDE
+        self.rivals["webp"] += len(webp.write(pixels)) if fits else np.nan
+
+
+def is_safe(name: str) -> bool:
+    """Whether it is a plain path that stays below its folder, and one that `write` can store."""
+    is_inside = "\0" not in name and not {"", ".", ".."} & {*name.split("/")}
+    return is_inside and PurePosixPath(name).suffix.lower() in _LOSSLESS
+
+
+def clashes(names: Iterable[str]) -> list[str]:
+    """Those that two files have, or a file and a folder."""
+    counts = collections.Counter(names)
+    folders = {str(parent) for name in counts for parent in PurePosixPath(name).parents}
+    return [name for name, count in counts.items() if count > 1 or name in folders]
+
+
+def require_room(folder: Path, layouts: Sequence[Layout], overwrite: bool) -> None:
+    taken = []
+    for target in (folder / layout.name for layout in layouts):
+        if not target.resolve().is_relative_to(folder.resolve()):
+            raise UserError(f"A link leads from {target} out of --output. Choose another folder.")
+        if target.is_dir() or any(parent.is_file() for parent in target.parents):
+            raise UserError(f"Something is in the way of {target}. Choose another --output.")
+        taken += [str(target)] * (target.exists() or target.is_symlink())
+    if taken and not overwrite:
+        raise UserError(f"--output holds {_some(taken, ', ')}. Choose another, or add --overwrite.")
+
+
+def write(folder: Path, layouts: Sequence[Layout], tiles: np.ndarray, tiling: Tiling) -> None:
+    ends = np.cumsum([tiling.count(layout) for layout in layouts])
+    for layout, own in zip(layouts, np.split(tiles, ends[:-1]), strict=True):
+        target = folder / layout.name
+        data = _encoded(tiling.pixels(own, layout), _LOSSLESS[target.suffix.lower()])
+        try:
+            storage.write(target, data, durable=False)
+        except OSError as error:
+            raise MachineError(f"Couldn't write {target}: {storage.reason(error)}.") from error
+
+
+def _below(folder: Path, prefix: str = "") -> Iterator[tuple[str, Path]]:
+    """Unlike a glob, it overlooks nothing in silence."""
+    for entry in sorted(folder.iterdir()):
+        if entry.is_dir() and not (entry.is_symlink() or kinds.is_systems(entry.name)):
+            yield from _below(entry, f"{prefix}{entry.name}/")
+        else:
+            yield f"{prefix}{entry.name}", entry
+
+
+def _read(name: str, file: Path) -> tuple[np.ndarray, Layout]:
+    data = file.read_bytes()
+    pixels, has_more_frames = decoding.decode(data)
+    image = decoding.opened(data)
+    if has_more_frames:
+        raise Unusable("it has several frames")
+    if image.mode not in _EXACT_MODES or pixels.dtype not in (np.uint8, np.uint16):
+        raise Unusable(f"its mode is {image.mode}, which the model can't represent")
+    ending = PurePosixPath(name).suffix.lower()
+    is_plain = pixels.dtype == np.uint8 and pixels.shape[-1] in (1, 3)
+    if not (ending == ".png" or (is_plain and _LOSSLESS.get(ending) == image.format)):
+        name += ".png"  # its own format might not give the same pixels again
+    height, width, channels = pixels.shape
+    return pixels, Layout(name, height, width, channels, 8 * pixels.itemsize)
+
+
+def _encoded(pixels: np.ndarray, kind: str) -> bytes:
+    if kind == "WEBP":
+        return webp.write(pixels)
+    buffer = io.BytesIO()
+    images.to_pillow(pixels).save(buffer, kind, optimize=True)
+    return buffer.getvalue()
+
+
+def _some(items: Sequence[str], between: str) -> str:
+    more = len(items) - _MOST_NAMED
+    return between.join(items[:_MOST_NAMED]) + (f", and {more:,} more" if more > 0 else "")

@@ -1,0 +1,49 @@
+"""Writes what `--mode=eval` found into `evals/`."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from vdm import files, storage
+from vdm.storage import Place
+from vdm.training import hosts, writers
+from vdm.training.tensorboard import TensorBoardWriter
+
+
+def keep(
+    evals: Place,
+    result: Mapping[str, Any],
+    pictures: Mapping[str, np.ndarray],
+    contents: Mapping[str, bytes],
+    series: Place | None = None,
+) -> dict[str, Any]:
+    """`NAME.json`, and a folder `NAME` of `contents`, which the returned result has as `output`.
+
+    TensorBoard's events go there too, or into the `series` that several steps share.
+    """
+    step = result["step"]
+    scalars = {name: x for name, x in result.items() if name.startswith("eval_")}
+
+    def write() -> str:
+        stamp = time.strftime("%Y%m%d-%H%M%S")
+        name = f"{stamp}-step={step}-{result['split']}-{result['weights']}"
+        folder = storage.new_dir(evals / name)
+        for name, data in contents.items():
+            storage.write(folder / name, data)
+        with (
+            storage.for_writing(series or folder) as local,
+            contextlib.closing(TensorBoardWriter(local)) as events,
+        ):
+            events.write_scalars(step, scalars)
+            events.write_images(step, pictures)
+        line = f"{files.json_line({**result, 'output': str(folder)})}\n".encode()
+        storage.write(evals / f"{folder.name}.json", line)
+        if series:
+            storage.write(series / f"{step}.json", line)
+        return str(folder)
+
+    writers.CustomLoggingWriter(hidden=writers.NOT_ON_CONSOLE).write_scalars(step, scalars)
+    return {**result, "output": hosts.from_leader(write)}

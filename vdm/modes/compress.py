@@ -1,0 +1,94 @@
+"""`--mode=compress`: from a folder of images to one file."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vdm import storage
+from vdm.compression import container
+from vdm.compression.codec import Codec
+from vdm.compression.folders import Folder
+from vdm.errors import MachineError, UserError
+from vdm.logs import log
+from vdm.model import Model
+from vdm.modes.request import Request
+from vdm.tasks import adapters
+from vdm.tasks.likelihood import with_density
+from vdm.training import hosts
+
+_TIMESTEPS = 250  # for a model in continuous time
+
+
+def run(request: Request) -> dict[str, Any]:
+    assert request.input and request.output
+    settings, target = request.config.compress, storage.place(request.output)
+    _require_free(target, request.overwrite)
+    codec, timesteps = open_codec(request, settings.timesteps)
+    try:
+        folder = Folder(Path(request.input).expanduser(), codec.tiling)
+    except OSError as error:
+        raise UserError(f"Can't read {error.filename}: {storage.reason(error)}.") from error
+    log.info(f"{len(folder.layouts):,} images make {len(folder.tiles):,} tiles. T is {timesteps}")
+
+    archive, growth = codec.compress(folder.tiles, folder.layouts, settings.batch_size)
+    data = container.to_bytes(archive)
+    if settings.verify:
+        try:
+            codec.decompress(container.from_bytes(data, "The file"), "Verifying")
+        except UserError as error:
+            raise MachineError(
+                "The file didn't decode, and isn't written. The network must give the same bits "
+                "each time that it is called, and here it doesn't."
+            ) from error
+    _require_free(target, request.overwrite)
+    try:
+        storage.write(target, data)
+    except OSError as error:
+        raise MachineError(f"Couldn't write {target}: {storage.reason(error)}.") from error
+
+    result = {"output": str(target), "images": len(folder.layouts), "tiles": len(folder.tiles)}
+    result |= _rates(folder, codec, len(data), growth, bool(archive.stream.primer_bytes))
+    result |= {"timesteps": timesteps, "verified": settings.verify, "skipped": folder.skipped}
+    return result | seconds(codec)
+
+
+def open_codec(request: Request, timesteps: int) -> tuple[Codec, int]:
+    """With its T. A `timesteps` of 0 leaves that to the model."""
+    assert request.checkpoint is not None
+    if hosts.count() > 1:
+        raise UserError("Compressing and decompressing take one process.")
+    adapters.require_none_named(request.config)
+    model = Model(request.config, request.checkpoint, request.trust_code)
+    task = with_density(model._task, "Compression")
+    timesteps = timesteps or task.timesteps or _TIMESTEPS
+    name = f"{request.config.weights} of step {model.step}"
+    return Codec(task, model._variables, timesteps, name), timesteps
+
+
+def seconds(codec: Codec) -> dict[str, float]:
+    return {"network_seconds": codec.network_seconds, "coder_seconds": codec.coder_seconds}
+
+
+def _require_free(target: storage.Place, overwrite: bool) -> None:
+    storage.writable_dir(target.parent, "--output")
+    if target.is_dir():
+        raise UserError(f"--output is the folder {target}. Name a file, such as images.vdm.")
+    if target.exists() and not overwrite:
+        raise UserError(f"{target} exists. Choose another --output, or add --overwrite.")
+
+
+def _rates(folder: Folder, codec: Codec, size: int, growth: int, is_primed: bool) -> dict[str, Any]:
+    """Over the images' own values, so the filling of tiles costs bits and counts for none."""
+    first, values = folder.layouts[0], sum(layout.values for layout in folder.layouts)
+    in_first_tile = np.minimum(first[1:3], codec.tiling.shape[:2]).prod() * first.channels
+    net = float(growth / (values - is_primed * in_first_tile))
+    rates = {"bytes": size, "bpd": 8 * size / values, "net_bpd": net}
+    # What the file costs once, over the values of a mean image.
+    once = (rates["bpd"] - net) * len(folder.layouts)
+    for name, rival in folder.rivals.items():
+        rates[f"{name}_bpd"] = rate = 8 * rival / values
+        wins_from = max(math.floor(once / (rate - net)) + 1, 1) if rate > net else math.nan
+        rates[f"images_to_beat_{name}"] = wins_from
+    return rates

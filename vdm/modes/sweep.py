@@ -1,0 +1,209 @@
+"""`--mode=sweep`: trains the trials that haven't ended, or one of them."""
+
+import collections
+import dataclasses
+import functools
+import os
+import time
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from vdm import storage
+from vdm.config.loading import resolve
+from vdm.errors import DivergedError, Interrupted, MachineError, Stopped, StoppedEarly, UserError
+from vdm.evaluation.evaluator import choose_split
+from vdm.experiment import Experiment
+from vdm.logs import log
+from vdm.modes import train
+from vdm.modes.request import Request
+from vdm.runs import lease, record
+from vdm.sweeps import choosing, launching, space
+from vdm.sweeps.ledger import Entry, Ledger, in_words
+from vdm.sweeps.space import Trial
+from vdm.training import hosts, signals
+
+_ENDED = ("finished", "stopped early", "diverged")
+_STOPPED = 75
+_SECONDS_BETWEEN_TRIES = 5
+
+
+def own_index(config: ConfigDict) -> int | None:
+    """Of the one trial that this process trains."""
+    index = config.sweep.trial
+    index = int(os.environ.get("SLURM_ARRAY_TASK_ID", -1)) if index < 0 else index
+    return None if index < 0 else index
+
+
+def trial_at(request: Request, index: int) -> Trial:
+    trials = _plan(request)
+    if index >= len(trials):
+        raise UserError(f"There is no trial {index}. The sweep has 0 to {len(trials) - 1}.")
+    return trials[index]
+
+
+def describe(request: Request) -> dict[str, Any]:
+    """`--dry_run`: the first trial's size, and the list."""
+    trials = _plan(request)
+    listed = {"count": len(trials), "trials": [trial.overrides for trial in trials]}
+    return Experiment(trials[0].config).dry_run() | listed
+
+
+def run(request: Request) -> dict[str, Any]:
+    if hosts.count() > 1:
+        raise UserError("A job of several hosts trains one trial. Name it in sweep.trial.")
+    sweep = signals.watched(lambda: _Sweep(request))
+    slots = launching.slots(request.config.sweep.parallel, os.environ)
+    flags = ["--mode=sweep", *request.flags, f"--workdir={sweep.workdir}"]
+    flags += [f"--config.{k}={'True' if x is None else x}" for k, x in request.overrides.items()]
+    waiting = signals.watched(sweep.waiting)
+    commands = {index: [*flags, f"--config.sweep.trial={index}"] for index in waiting}
+    log.info(f"{len(sweep.trials)} trials, of which {len(commands)} are still to train")
+    launching.run_all(commands, slots, sweep.announce, sweep.note_exit)
+
+    result = sweep.summary()
+    if signals.is_requested() or sweep.was_cut_short:
+        raise Stopped(result)
+    if not (result["finished"] or result["stopped_early"]):
+        error = DivergedError if result["diverged"] else UserError
+        raise error(f"No trial finished. The first said: {result['trials'][0].get('error')}")
+    return result
+
+
+def run_one(request: Request, index: int) -> dict[str, Any]:
+    launching.stop_with_the_parent()
+    sweep = signals.watched(lambda: _Sweep(request))
+    trial = sweep.trials[index]
+    if not hosts.from_leader(lambda: sweep.has_ended(trial)):
+        sweep.train(trial)
+    entry = hosts.from_leader(lambda: sweep.ledger.read(trial))
+    return {"trial": index, "state": entry["state"], **entry.get("result", {})}
+
+
+def _plan(request: Request) -> list[Trial]:
+    source = request.flags[0].removeprefix("--config=")
+    return space.plan(request.config, lambda own: resolve(source, request.overrides | own))
+
+
+class _Sweep:
+    def __init__(self, request: Request) -> None:
+        self._request, self._config = request, request.config
+        self.workdir, self.trials = request.writable_workdir(), _plan(request)
+        self.ledger, self.was_cut_short = Ledger(self.workdir), False
+        self._experiments: dict[str, Experiment] = {}
+
+    def waiting(self) -> list[int]:
+        """Reads the data first, so that a mistake there shows once and trials find it prepared."""
+        first = self._with_its_data(self.trials[0], unless_invalid=True)
+        if first and not self._has_validation(first):
+            log.warning("Without data.validation_size no trial is chosen as the best.")
+        return [index for index, trial in enumerate(self.trials) if not self.has_ended(trial)]
+
+    def has_ended(self, trial: Trial) -> bool:
+        entry = self.ledger.read(trial)
+        is_stopped = entry["state"] == "stopped early"
+        if entry["state"] not in _ENDED or (is_stopped and not self._config.sweep.stop_share):
+            return False
+        if entry["steps"] != trial.config.training.num_steps_train and entry["state"] == "finished":
+            return False
+        is_there = "result" not in entry or record.read(storage.place(entry["result"]["workdir"]))
+        experiment = self._with_its_data(trial)
+        return bool(is_there and experiment and entry["data"] == experiment._dataset.fingerprint)
+
+    def train(self, trial: Trial) -> None:
+        """And notes how it ends."""
+        given = self._request.overrides
+        overrides = {k: x for k, x in given.items() if not k.startswith("sweep.")} | trial.overrides
+        request = dataclasses.replace(self._request, config=trial.config, overrides=overrides)
+        referee = choosing.Referee(self._config, self.ledger, self.trials, trial)
+        facts: dict[str, Any] = {"steps": trial.config.training.num_steps_train}
+
+        def note(state: str, **more: Any) -> None:
+            if hosts.is_leader():
+                self.ledger.write(trial, state, **facts, **more)
+
+        try:
+            experiment = signals.watched(functools.partial(self._with_its_data, trial))
+            assert experiment is not None
+            self._has_validation(experiment)
+            facts["data"] = experiment._dataset.fingerprint
+            note("started")
+            note("finished", result=_when_free(lambda: train.run(request, referee)))
+        except StoppedEarly as stop:
+            log.info(str(stop))
+            note("stopped early", result=stop.result)
+        except DivergedError as error:
+            note("diverged", error=str(error))
+            raise
+        except Exception as error:
+            is_ours = isinstance(error, UserError | MachineError)
+            note("failed", error=str(error) if is_ours else repr(error))
+            raise
+
+    def announce(self, index: int) -> None:
+        trial = self.trials[index]
+        self.ledger.write(trial, "started")
+        log.info(f"Trial {index}: {in_words(trial.overrides)}")
+
+    def note_exit(self, index: int, code: int) -> None:
+        trial = self.trials[index]
+        self.was_cut_short |= code == _STOPPED
+        if code not in (0, _STOPPED) and self.ledger.read(trial)["state"] == "started":
+            how = f"was killed by signal {-code}" if code < 0 else f"ended with exit code {code}"
+            self.ledger.write(trial, "failed", error=f"Its process {how}.")
+        log.info(f"Trial {index}: {self.ledger.read(trial)['state']}")
+
+    def summary(self) -> dict[str, Any]:
+        entries = [self.ledger.read(trial) for trial in self.trials]
+        states = collections.Counter(entry["state"] for entry in entries)
+        metric = choosing.metric_of(self._config)
+        ranked = choosing.ranking(self._config, self.trials, entries)
+        return {
+            "workdir": str(self.workdir),
+            "count": len(entries),
+            **{state.replace(" ", "_"): states[state] for state in (*_ENDED, "failed")},
+            "metric": metric,
+            "best": ranked[0] if ranked else None,
+            "ranking": ranked,
+            "trials": [_line(*pair, metric) for pair in zip(self.trials, entries, strict=True)],
+        }
+
+    def _with_its_data(self, trial: Trial, unless_invalid: bool = False) -> Experiment | None:
+        """One experiment stands for all trials that read the same."""
+        config = trial.config
+        key = repr((config.task, config.data.to_dict(), config.get("model", {}).get("conditions")))
+        if key not in self._experiments:
+            try:
+                self._experiments[key] = Experiment(config)
+            except UserError:
+                if unless_invalid:  # that trial will say so, and the others go on
+                    return None
+                raise
+        return self._experiments[key]
+
+    def _has_validation(self, experiment: Experiment) -> bool:
+        split = choose_split(experiment.config, experiment._dataset, in_training=True)
+        if split != "validation" and self._config.sweep.stop_share:
+            raise UserError(
+                f"sweep.stop_share chooses on validation data, but training evaluates on {split}. "
+                "Set data.validation_size."
+            )
+        return split == "validation"
+
+
+def _line(trial: Trial, entry: Entry, metric: str) -> dict[str, Any]:
+    facts = entry.get("result", {}) | entry
+    shown = ("state", "workdir", "step", "split", metric, "error")
+    return {"overrides": trial.overrides} | {name: facts[name] for name in shown if name in facts}
+
+
+def _when_free(work: Any) -> dict[str, Any]:
+    """The same trial of a sweep that was killed may still be saving."""
+    while True:
+        try:
+            return work()
+        except lease.TakenError:
+            log.info("Waiting for the job that still trains this trial")
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+            if signals.is_requested():
+                raise Interrupted from None

@@ -1,0 +1,1 @@
+"""Reports: one page, and one table, for many runs."""

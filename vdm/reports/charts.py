@@ -1,0 +1,110 @@
+"""The report's charts, as SVG. A setting's seeds share a colour."""
+
+import collections
+import io
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import matplotlib
+import numpy as np
+
+from vdm import images
+from vdm.reports.comparing import Table
+from vdm.reports.reading import Run
+
+_COLOURS = [matplotlib.colors.to_hex(f"C{i}") for i in range(10)]
+_MOST_POINTS, _MOST_MARKED = 200, 20
+_TITLES = {"gamma": "The schedule", "loss_by_gamma": "The loss by noise level"}
+_TITLES["loss_by_time"] = _TITLES["loss_by_gamma"]
+
+Line = tuple[int, Any, Any]  # its setting's number, x and y
+
+
+class Chart(NamedTuple):
+    title: str
+    svg: str
+
+
+def colour(number: int) -> str:
+    return _COLOURS[(number - 1) % len(_COLOURS)]
+
+
+def of_training(table: Table) -> Iterator[Chart]:
+    """Each loss in evaluation and in training, against steps, FLOPs and time."""
+    runs = [(row.number, run) for row in table.rows for run in row.runs]
+    losses = sorted({run.facts.get("loss_name") or _guessed_loss(run) for _, run in runs})
+    for name in (f"{stage}_{loss}" for loss in losses for stage in ("eval", "train")):
+        series = [(number, run, *run.series(name)) for number, run in runs]
+        splits = sorted({run.split_in_training for _, run, x, _ in series if len(x)})
+        title = f"{name}, on {' and '.join(splits)} data" if name.startswith("eval") else name
+        for x_label, against in _AXES.items():
+            lines = [_thinned(number, against(run, x), y) for number, run, x, y in series]
+            yield from _chart(title, lines, x_label, name, from_the_bulk=True)
+
+
+def of_evaluations(table: Table) -> Iterator[Chart]:
+    """The tasks' own curves, of the evaluations in the table."""
+    lines = collections.defaultdict(list)
+    for row in table.rows:
+        for run in row.runs:
+            for name, curve in run.evaluation.get("curves", {}).items():
+                points = (np.array(curve[axis], float) for axis in "xy")
+                lines[name, curve["x_label"], curve["y_label"]].append((row.number, *points))
+    for (name, *labels), some in sorted(lines.items(), reverse=True):
+        yield from _chart(_TITLES.get(name, name), some, *labels)
+
+
+_AXES: dict[str, Callable[[Run, Any], Any]] = {
+    "step": lambda _, steps: steps,
+    "training FLOPs": Run.flops,
+    "seconds in training steps": Run.seconds,
+}
+
+
+def _guessed_loss(run: Run) -> str:
+    return run.figure.name.removeprefix("eval_") if run.figure else "loss"
+
+
+def _thinned(number: int, x: np.ndarray, y: np.ndarray) -> Line:
+    """Means of neighbours, for a long curve."""
+    if len(x) <= _MOST_POINTS:
+        return number, x, y
+    starts = np.arange(_MOST_POINTS) * len(x) // _MOST_POINTS
+    counts = np.diff(starts, append=len(x))
+    return number, np.add.reduceat(x, starts) / counts, np.add.reduceat(y, starts) / counts
+
+
+def _chart(
+    title: str, lines: list[Line], x_label: str, y_label: str, from_the_bulk: bool = False
+) -> Iterator[Chart]:
+    """Nothing, if there is no point."""
+    lines = [line for line in lines if np.isfinite(line[1] + line[2]).any()]
+    if not lines:
+        return
+    figure = images.figure(4.4, 3.2)
+    figure.set_layout_engine("none")  # which would draw everything twice
+    figure.subplots_adjust(left=0.16, right=0.96, bottom=0.16, top=0.96)
+    axes = images.labelled_axes(figure, x_label, y_label)
+    for i, (number, x, y) in enumerate(lines):
+        marker = "." if len(x) <= _MOST_MARKED else ""
+        axes.plot(
+            x, y, color=colour(number), marker=marker, linewidth=1.2, gid=f"setting-{number}-{i}"
+        )
+    if from_the_bulk:
+        _cut_off_spikes(axes, np.concatenate([y for _, _, y in lines]))
+    text = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(
+            text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        )
+    svg = text.getvalue()
+    svg = re.sub(r'<g id="setting-(\d+)-\d+"', r'<g data-setting="\1"', svg[svg.index("<svg") :])
+    yield Chart(title, svg)
+
+
+def _cut_off_spikes(axes: Any, values: np.ndarray) -> None:
+    """The first steps, or a run that blows up, would flatten all else."""
+    low, bulk, high = np.percentile(values[np.isfinite(values)], [0, 80, 100])
+    if low < bulk and high > low + 3 * (bulk - low):
+        axes.set_ylim(low - 0.1 * (bulk - low), low + 2 * (bulk - low))

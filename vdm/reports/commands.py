@@ -1,0 +1,41 @@
+"""The command that trains a run again."""
+
+import functools
+import json
+import shlex
+from typing import Any
+
+from vdm.config.loading import flatten, resolve
+from vdm.config.recipes import is_recipe
+from vdm.reports.comparing import schema_of
+from vdm.runs.record import Record
+
+
+def reproducing(run: Record) -> str:
+    """A recipe and what differs from it today, where the run is of one. Else its stored config."""
+    recipe, flags = run.run_dir.parent.name, [f"--config={run.run_dir / 'config.json'}"]
+    if is_recipe(recipe) and (base := _values_of(recipe))["task"] == run.config["task"]:
+        schema = schema_of(run.config)
+        own = {name: key.default for name, key in schema.items()}
+        own |= flatten(run.config, schema, skip_unknown=True)
+        flags = [f"--config={recipe}"] + [
+            f"--config.{name}={value}"
+            for name, value in sorted(own.items())
+            if _as_stored(value) != base[name]
+            and not (name.startswith("sweep.") or schema[name].is_filled)
+        ]
+    if run.origin and run.origin.how == "--checkpoint":
+        flags.append(f"--checkpoint={run.started_from or run.origin.name}")
+    if run.config["task"].startswith("<"):
+        flags.append(f"--config.task=YOUR_FILE.py:{run.config['task'].strip('<>')}")
+    return shlex.join(["vdm", *flags])
+
+
+@functools.cache
+def _values_of(recipe: str) -> dict[str, Any]:
+    config = resolve(recipe).to_dict()
+    return _as_stored(flatten(config, schema_of(config)))
+
+
+def _as_stored(value: Any) -> Any:
+    return json.loads(json.dumps(value))

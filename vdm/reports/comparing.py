@@ -1,0 +1,150 @@
+"""The table: a row for each setting, over its seeds."""
+
+import collections
+import dataclasses
+import json
+import re
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from flax import traverse_util
+
+from vdm import plugins
+from vdm.config.keys import Key
+from vdm.config.loading import keys_of
+from vdm.config.schema import COMMON_KEYS
+from vdm.reports.reading import Run
+from vdm.tasks import TASKS
+
+_SEED = "training.seed"
+_FIGURES = ("metric", "mean", "spread", "stderr", "seeds", "figure", "state", "flops", "seconds")
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """`number` is its setting's, which has several rows where its figures can't be pooled.
+
+    `spread` is the standard deviation over seeds, and `stderr` the mean Monte Carlo error of one.
+    """
+
+    number: int
+    setting: dict[str, str]
+    runs: list[Run]
+    metric: str
+    mean: float | None
+    spread: float | None
+    stderr: float | None
+    seeds: int
+    figure: str
+    state: str
+    flops: float | None
+    seconds: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    keys: list[str]  # those that differ
+    rows: list[Row]
+
+    def header(self) -> list[str]:
+        return ["setting", *self.keys, *_FIGURES, "runs"]
+
+    def cells(self) -> list[list[Any]]:
+        def of(row: Row) -> list[Any]:
+            values = [_as_number(row.setting[key]) for key in self.keys]
+            figures = [getattr(row, name) for name in _FIGURES]
+            return [row.number, *values, *figures, " ".join(run.name for run in row.runs)]
+
+        return list(map(of, self.rows))
+
+
+def compare(runs: Sequence[Run]) -> Table:
+    values = list(map(_values, runs))
+    names = sorted({name for own in values for name in own})
+    differing = [name for name in names if len({own[name] for own in values if name in own}) > 1]
+    if any(name.startswith("data.") for name in differing) and "data" in differing:
+        differing.remove("data")  # its fingerprint says less than those keys
+    by_setting = collections.defaultdict(list)
+    for run, own in zip(runs, values, strict=True):
+        by_setting[(*(own.get(name, "") for name in differing), own["data"])].append(run)
+    rows = []
+    for number, setting in enumerate(sorted(by_setting, key=_natural), 1):
+        named = dict(zip(differing, setting, strict=False))
+        rows += [_row(number, named, some) for some in _poolable(by_setting[setting])]
+    return Table(differing, rows)
+
+
+def schema_of(config: Mapping[str, Any]) -> Mapping[str, Key]:
+    """A user's own task isn't run for a report, so only the common keys of it are known."""
+    return keys_of(TASKS[config["task"]]) if config["task"] in TASKS else COMMON_KEYS
+
+
+def _values(run: Run) -> dict[str, str]:
+    """All that may change the weights, apart from the seed."""
+    config, schema = run.record.config, schema_of(run.record.config)
+    defaults = {
+        name: key.default for name, key in schema.items() if not isinstance(key.default, dict)
+    }
+    values = {}
+    for name, value in (defaults | traverse_util.flatten_dict(dict(config), sep=".")).items():
+        parts = name.split(".")
+        owners = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
+        key = next((schema[owner] for owner in owners if owner in schema), None)
+        if name != _SEED and (
+            key is None or key.changes_weights or name in ("data.path", "exp_name")
+        ):
+            values[name] = value if isinstance(value, str) else json.dumps(value)
+    for name, digest in run.record.code.items():
+        if plugins.is_user_code(values.get(name, "")):
+            file, attribute = plugins.split(values[name])
+            values[name] = f"{file.name}:{attribute} ({digest[:6]})"
+    origin = run.record.origin
+    branch = origin.name if origin and origin.how == "--checkpoint" else ""
+    return values | {"data": run.record.data_fingerprint, "--checkpoint": branch}
+
+
+def _poolable(runs: list[Run]) -> list[list[Run]]:
+    """A second run of one seed is no further evidence, and gets a row of its own."""
+    groups: dict[Any, list[Run]] = collections.defaultdict(list)
+    seen = collections.Counter[Any]()
+    for run in sorted(runs, key=lambda run: run.record.started, reverse=True):
+        kind = run.figure and (run.figure.name, run.figure.label)
+        seen[key := (kind, run.record.config["training"]["seed"])] += 1
+        groups[kind, seen[key]].insert(0, run)
+    return sorted(groups.values(), key=lambda some: some[0].record.started)
+
+
+def _row(number: int, setting: dict[str, str], runs: list[Run]) -> Row:
+    figures = [run.figure for run in runs if run.figure]
+    values = [figure.value for figure in figures]
+    states = collections.Counter(run.state.name for run in runs)
+    return Row(
+        number,
+        setting,
+        runs,
+        metric=figures[0].name if figures else "",
+        mean=_mean(values),
+        spread=statistics.stdev(values) if len(values) > 1 else None,
+        stderr=_mean([figure.stderr for figure in figures]),
+        seeds=len(runs),
+        figure=figures[0].label if figures else "none yet",
+        state=", ".join(f"{n} {name}" if len(states) > 1 else name for name, n in states.items()),
+        flops=_mean([run.flops(run.evaluation.get("step", run.step)) for run in runs]),
+        seconds=_mean([run.seconds(run.evaluation.get("step", run.step)) for run in runs]),
+    )
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    known = [x for x in values if x is not None and x == x]
+    return statistics.fmean(known) if known and len(known) == len(values) else None
+
+
+def _as_number(text: str) -> Any:
+    """So that a negative one isn't taken for a formula."""
+    is_number = re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?(e[-+]\d+)?", text)
+    return json.loads(text) if is_number else text
+
+
+def _natural(setting: tuple[str, ...]) -> list[tuple[bool, Any]]:
+    return [(isinstance(x, str), x) for x in map(_as_number, setting)]

@@ -1,0 +1,60 @@
+"""The report as one HTML page, which loads nothing from elsewhere."""
+
+import base64
+import time
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from vdm.progress import duration
+from vdm.reports import charts, commands
+from vdm.reports.comparing import Table
+from vdm.reports.reading import Run
+
+MARK = '<meta name="generator" content="vdm report">'
+_MOST_PICTURES, _MOST_PICTURES_OF_A_RUN = 400, 6
+
+
+def html(title: str, table: Table, problems: list[str]) -> bytes:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("vdm.reports", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    count = sum(len(row.runs) for row in table.rows)
+    each = np.clip(_MOST_PICTURES // count, 1, _MOST_PICTURES_OF_A_RUN)
+    text = pages.get_template("page.html").render(
+        mark=MARK,
+        title=title,
+        made=time.strftime("%Y-%m-%d %H:%M"),
+        count=count,
+        table=table,
+        problems=problems,
+        training=list(charts.of_training(table)),
+        evaluations=list(charts.of_evaluations(table)),
+        colour=charts.colour,
+        duration=duration,
+        number=number,
+        reproducing=commands.reproducing,
+        snapshots=lambda run: _snapshots(run, each),
+    )
+    return text.encode(errors="backslashreplace")
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    return "" if value is None else f"{value:#.{digits}g}".removesuffix(".")
+
+
+def _snapshots(run: Run, most: int) -> list[dict[str, Any]]:
+    """Evenly spaced, and always the last."""
+    last = len(run.snapshots) - 1
+    places = np.unique(np.linspace(last, 0, min(most, last + 1)).round().astype(int))
+    return [
+        {
+            "step": int(file.name.partition(".")[0]),
+            "png": base64.b64encode(file.read_bytes()).decode(),
+        }
+        for file in (run.snapshots[place] for place in places)
+    ]

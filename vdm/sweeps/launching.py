@@ -1,0 +1,105 @@
+"""Runs trials in processes of their own, each on its own devices."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import vdm
+from vdm.errors import UserError
+from vdm.training import machine, signals
+
+_PARENT = "VDM_SWEEP_PARENT"
+_SECONDS_BETWEEN_LOOKS = 0.2
+# This very copy of vdm, installed or not.
+_PROGRAM = "import sys; sys.path.insert(0, {!r}); from vdm import cli; cli.run()"
+
+
+class Slot(NamedTuple):
+    """What one of the trials that run side by side may use."""
+
+    cores: list[int]
+    environment: dict[str, str]
+
+
+def slots(
+    count: int, environment: Mapping[str, str], device_files: Path = Path("/dev")
+) -> list[Slot]:
+    cores = machine.cores()
+    if count == 1:
+        return [Slot(cores, {})]
+    is_on_cpu = environment.get("JAX_PLATFORMS") == "cpu"
+    gpus = [str(i) for i, _ in enumerate(device_files.glob("nvidia[0-9]*"))]
+    gpus = list(filter(None, environment.get("CUDA_VISIBLE_DEVICES", ",".join(gpus)).split(",")))
+    chips = len(list(device_files.glob("accel[0-9]*")))
+    if gpus and not is_on_cpu:
+        kind, most, share = "GPUs", len(gpus), len(gpus) // count
+        own = [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[i * share :][:share])} for i in range(count)]
+    elif chips and not is_on_cpu:
+        kind, most = "TPU chips", chips
+        alone = dict.fromkeys(("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_PROCESS_BOUNDS"), "1,1,1")
+        own = [alone | {"TPU_VISIBLE_CHIPS": str(i)} for i in range(count)]
+    else:
+        kind, most, own = "cores", len(cores), [{}] * count
+    if count > most:
+        raise UserError(f"sweep.parallel is {count}, but there are only {most} {kind}.")
+    shares = (some.tolist() or cores for some in np.array_split(cores, count))
+    return list(map(Slot, shares, own))
+
+
+def run_all(
+    commands: Mapping[int, Sequence[str]],
+    free: list[Slot],
+    on_start: Callable[[int], None],
+    on_end: Callable[[int, int], None],
+) -> None:
+    """Each trial's flags in turn. A signal is passed on, and no further trial starts.
+
+    `on_end` is given the trial and its exit code.
+    """
+    waiting, running = list(commands), dict[int, tuple[subprocess.Popen[bytes], Slot]]()
+    try:
+        while (waiting or running) and not signals.is_requested():
+            while waiting and free:
+                on_start(index := waiting.pop(0))
+                running[index] = (_start(commands[index], slot := free.pop(0)), slot)
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            for index in [i for i, (process, _) in running.items() if process.poll() is not None]:
+                process, slot = running.pop(index)
+                free.append(slot)
+                on_end(index, process.returncode)
+    finally:
+        for process, _ in running.values():
+            process.terminate()
+        for process, _ in running.values():
+            process.wait()
+
+
+def stop_with_the_parent() -> None:
+    """In a trial: saves and stops if the sweep that started it is killed."""
+
+    def watch(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    if _PARENT in os.environ:
+        threading.Thread(target=watch, args=(int(os.environ[_PARENT]),), daemon=True).start()
+
+
+def _start(flags: Sequence[str], slot: Slot) -> subprocess.Popen[bytes]:
+    program = _PROGRAM.format(str(Path(vdm.__file__).parents[1]))
+    environment = os.environ | slot.environment | {_PARENT: str(os.getpid())}
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-c", program, *flags], env=environment, stdout=subprocess.DEVNULL
+    )
+    if sys.platform == "linux":
+        os.sched_setaffinity(process.pid, slot.cores)
+    return process

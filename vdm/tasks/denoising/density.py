@@ -1,0 +1,54 @@
+"""A denoising model of pixels as a distribution over images."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from vdm.diffusion import steering, times
+from vdm.diffusion.bins import Bins
+from vdm.diffusion.density import Density
+from vdm.diffusion.processes import Process
+from vdm.diffusion.schedules import Denoiser, VariancePreserving, time_of
+from vdm.errors import UserError
+
+# In continuous time the chain starts where σ/α is this share of the levels' spacing. Below that
+# a network must know the levels to pay no more bits, and few do.
+_LEAST_NOISE = 1 / 3
+_MOST_GAMMA = 12.0  # z then holds under 1e-5 bits of a value
+_EARLIEST = 1e-6
+
+
+def density(
+    denoiser: Denoiser, process: Process, levels: int, sample: ConfigDict, timesteps: int
+) -> Density:
+    """The decoder's call of the network counts as one of the `timesteps`, as in DDPM."""
+    if timesteps == 1 or 0 < process.steps < timesteps:
+        most = f" and at most its own {process.steps}" if process.steps else ""
+        raise UserError(f"T is {timesteps}, but must be at least 2{most} for this model.")
+    if sample.threshold != "none":
+        denoiser = steering.clipped(denoiser, process)
+
+    def predict_noise(z: jax.Array, gamma: jax.Array) -> jax.Array:
+        t = time_of(process, gamma)
+        alpha, sigma, _ = process(t).against(z)
+        return denoiser(z * jnp.hypot(alpha, sigma), t).eps
+
+    decoder = Bins(levels)
+    gamma = _gamma(process, decoder, is_discrete=timesteps > 0)
+    masses = jnp.diff(gamma(times.edges()))
+    is_wide = sample.sampler == "ddpm_large"
+    steps = max(timesteps - 1, 0)
+    return Density(VariancePreserving(gamma), predict_noise, decoder, steps, masses, is_wide)
+
+
+def _gamma(process: Process, decoder: Bins, is_discrete: bool) -> Callable[[jax.Array], jax.Array]:
+    """Along the model's own steps if both it and the bound have steps, and else linear."""
+    if process.steps and is_discrete:
+        return lambda t: process((1 + jnp.round(t * (process.steps - 1))) / process.steps).gamma
+    first, last = process(jnp.array([1 / process.steps if process.steps else _EARLIEST, 1])).gamma
+    if not process.steps:
+        first = jnp.maximum(first, 2 * math.log(_LEAST_NOISE * decoder.spacing))
+    return lambda t: first + t * (jnp.minimum(last, _MOST_GAMMA) - first)
