@@ -67,6 +67,25 @@ class Linear(nn.Module):
         return jnp.broadcast_to(mean[:, None, None], z.shape)
 
 
+class KnowsGaussian(nn.Module):
+    """Predicts x for values of deviation 0.2, from what each schedule tells a network."""
+
+    schedule: str
+
+    def __call__(self, z, time, condition, keys):
+        time = time[:, None, None, None]
+        if self.schedule == "flow":
+            alpha, sigma = 1 - time / 1000, time / 1000
+        elif self.schedule == "edm":  # whose z arrives divided by √(1 + σ²)
+            sigma = 0.002 * 40_000 ** (time / 1000)
+            alpha, sigma = 1 / jnp.hypot(1, sigma), sigma / jnp.hypot(1, sigma)
+        else:
+            logs = np.log1p(-np.linspace(1e-4, 0.02, 1000)).cumsum()
+            log_square = jnp.interp(time, np.arange(1000), logs)
+            alpha, sigma = jnp.exp(log_square / 2), jnp.sqrt(-jnp.expm1(log_square))
+        return alpha * 0.04 * z / (alpha**2 * 0.04 + sigma**2)
+
+
 def straight(t, top=2.0):
     return jnp.ones_like(t), top * t
 

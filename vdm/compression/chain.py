@@ -16,12 +16,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from vdm.compression.stack import OutOfRangeError, Stack, window
+from vdm.compression.stack import OutOfRangeError, Stack, entropy, window
 from vdm.diffusion.bins import Bins
 from vdm.diffusion.levels import Levels
 
-# A step's deviation, in spacings of its lattice. On a coarser one the rounding costs bits.
-_FINENESS = 0.8
+# A step's deviation, in spacings of its lattice. Halving the spacing adds two initial bits.
+_FINENESS = 0.6
 _LEAST_RISE = 1e-5  # of γ. A learned schedule's flat stretch is one step
 
 
@@ -52,8 +52,7 @@ class Chain:
     @property
     def initial_bits(self) -> float:
         """For each value: what the first two draws take, before any latent is pushed."""
-        deviations = self._noise[0] / self._spacing[0] * _FINENESS
-        return math.log2(2 * math.pi * math.e * deviations)
+        return entropy(self._noise[0] / self._spacing[0]) + entropy(_FINENESS)
 
     def encode(self, stack: Stack, levels: np.ndarray, on_step: Callable[[], None]) -> None:
         latent = stack.draw(*self._start(levels))

@@ -13,7 +13,7 @@ import vdm
 from vdm.compression import stream
 from vdm.compression.chain import Chain
 from vdm.compression.container import Archive, Maker
-from vdm.compression.stack import OutOfRangeError
+from vdm.compression.stack import OutOfRangeError, noise
 from vdm.compression.tiling import Layout, Tiling
 from vdm.errors import UserError
 from vdm.tasks.likelihood import WithDensity
@@ -114,7 +114,7 @@ class Codec:
         """Tries the network at each size of batch, so that most differences show in seconds."""
         gammas, values = self._chain.gammas, math.prod(self.tiling.shape)
         outputs = [
-            self._predict_noise(stream.noise(size * values) / 2**31 - 1, gammas[k])
+            self._predict_noise(noise(size * values) / 2**31 - 1, gammas[k])
             for size in sorted({*batches})
             for k in (len(gammas) // 2, 0)
         ]

@@ -5,6 +5,8 @@ a least probability, so a draw from a wide alphabet would be wild now and then. 
 offsets within a window around the mean, and a pushed value beyond it follows an escape.
 """
 
+import functools
+import hashlib
 import math
 
 import constriction
@@ -12,7 +14,7 @@ import numpy as np
 
 _MODELS = constriction.stream.model
 _WINDOW_DEVIATIONS = 8
-_ESCAPE_SHIFTS, _ESCAPE_PIECE = np.array([0, 16, 32]), 2**16
+_ESCAPE_SHIFTS, _PIECE = np.array([0, 16, 32]), 2**16
 _FARTHEST = 2**45  # of a mean from zero, so that an escape holds any offset
 
 
@@ -34,6 +36,7 @@ class Stack:
     def draw(self, mean: np.ndarray, deviation: float) -> np.ndarray:
         """A sample, whose random bits come off the stack."""
         normal = _Normal(mean, deviation)
+        self._scramble(len(mean) * entropy(deviation))
         return normal.centre + self._coder.decode(normal.model, normal.fraction)
 
     def give_back(self, values: np.ndarray, mean: np.ndarray, deviation: float) -> None:
@@ -42,6 +45,7 @@ class Stack:
         if np.abs(offsets).max() > normal.reach:
             raise OutOfRangeError
         self._coder.encode_reverse(offsets.astype(np.int32), normal.model, normal.fraction)
+        self._scramble(len(mean) * entropy(deviation))
 
     def push(self, values: np.ndarray, mean: np.ndarray, deviation: float) -> None:
         normal = _Normal(mean, deviation)
@@ -71,13 +75,30 @@ class Stack:
         values[is_far] = self._pop_plain(is_far.sum())
         return values
 
+    def _scramble(self, bits: float) -> None:
+        """Its own inverse. What was pushed under a poor model is no random source for a draw."""
+        count, even = int(bits) // 16, _MODELS.Uniform(_PIECE)
+        pieces = self._coder.decode(even, count) ^ (noise(count) % _PIECE).astype(np.int32)
+        self._coder.encode_reverse(pieces, even)
+
     def _push_plain(self, values: np.ndarray) -> None:
-        pieces = (values.astype(np.int64)[:, None] >> _ESCAPE_SHIFTS) % _ESCAPE_PIECE
-        self._coder.encode_reverse(pieces.ravel().astype(np.int32), _MODELS.Uniform(_ESCAPE_PIECE))
+        pieces = (values.astype(np.int64)[:, None] >> _ESCAPE_SHIFTS) % _PIECE
+        self._coder.encode_reverse(pieces.ravel().astype(np.int32), _MODELS.Uniform(_PIECE))
 
     def _pop_plain(self, count: int) -> np.ndarray:
-        pieces = self._coder.decode(_MODELS.Uniform(_ESCAPE_PIECE), count * len(_ESCAPE_SHIFTS))
+        pieces = self._coder.decode(_MODELS.Uniform(_PIECE), count * len(_ESCAPE_SHIFTS))
         return (pieces.reshape(-1, len(_ESCAPE_SHIFTS)).astype(np.int64) << _ESCAPE_SHIFTS).sum(1)
+
+
+@functools.lru_cache(maxsize=16)
+def noise(count: int) -> np.ndarray:
+    """Pseudo-random words, the same everywhere."""
+    return np.frombuffer(hashlib.shake_256(b"vdm").digest(4 * count), "<u4")
+
+
+def entropy(deviation: float) -> float:
+    """The bits of one draw."""
+    return math.log2(math.sqrt(2 * math.pi * math.e) * deviation)
 
 
 def window(deviation: float) -> int:

@@ -6,7 +6,6 @@ knows, and only as many of those are stored as were drawn. Tiles are coded in ba
 the stack can pay for their draws, so batching costs no bits.
 """
 
-import hashlib
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,7 +14,7 @@ import numpy as np
 
 from vdm.compression import webp
 from vdm.compression.chain import Chain
-from vdm.compression.stack import OutOfRangeError, Stack
+from vdm.compression.stack import OutOfRangeError, Stack, noise
 from vdm.progress import Progress, progress
 
 _SPARE_WORDS, _MARGIN = 256, 1.2
@@ -100,7 +99,7 @@ def _primer(tiles: np.ndarray) -> bytes:
 
 
 def _base(values: int, primer: bytes) -> np.ndarray:
-    """The primer is scrambled, since the draws must be random."""
+    """With the primer scrambled, so that its header too serves as random bits."""
     own = np.frombuffer(primer + bytes(-len(primer) % 4), "<u4")
     words = np.append(np.zeros(_floor(values), np.uint32), own)
     return np.append(words ^ noise(len(words)), np.uint32(1))
@@ -109,10 +108,6 @@ def _base(values: int, primer: bytes) -> np.ndarray:
 def _floor(values: int) -> int:
     """More words than the draws for one tile can take."""
     return values + _SPARE_WORDS
-
-
-def noise(count: int) -> np.ndarray:
-    return np.frombuffer(hashlib.shake_256(b"vdm").digest(4 * count), "<u4")
 
 
 def _steps(chain: Chain) -> int:
