@@ -59,7 +59,9 @@ class Flow(vdm.Task):
             return z - jnp.asarray(Velocity().apply({"params": variables.params}, z, t)) / steps
 
         def cloud(key: jax.Array) -> jax.Array:
-            return jax.lax.fori_loop(0, steps, step, jax.random.normal(key, (_POINTS_PER_SAMPLE, 2)))
+            return jax.lax.fori_loop(
+                0, steps, step, jax.random.normal(key, (_POINTS_PER_SAMPLE, 2))
+            )
 
         return jax.vmap(cloud)(keys)
 

@@ -12,7 +12,9 @@ from vdm.runs import checkpoints
 EVERY_TWO = {"training.num_steps_train": 8, "training.steps_per_save": 2}
 
 
-def test_each_checkpoint_is_evaluated_once_and_a_lost_one_is_passed_over(main, tmp_path, monkeypatch):
+def test_each_checkpoint_is_evaluated_once_and_a_lost_one_is_passed_over(
+    main, tmp_path, monkeypatch
+):
     train(toy(EVERY_TWO | {"training.steps_per_eval": 2}), tmp_path)
     shutil.rmtree(tmp_path / "checkpoints/4/state/d")
     find = following.find_on_leader
@@ -24,7 +26,12 @@ def test_each_checkpoint_is_evaluated_once_and_a_lost_one_is_passed_over(main, t
         return found
 
     monkeypatch.setattr(following, "find_on_leader", vanishing)
-    flags = ("--mode=eval", f"--checkpoint={tmp_path}", "--trust_code", "--config.eval.checkpoints=all")
+    flags = (
+        "--mode=eval",
+        f"--checkpoint={tmp_path}",
+        "--trust_code",
+        "--config.eval.checkpoints=all",
+    )
     result = main(*flags).result
     truth = {row["step"]: row["eval_bpd"] for row in metrics(tmp_path) if "eval_bpd" in row}
     found = {row["step"]: row["eval_bpd"] for row in result["checkpoints"]}
@@ -40,9 +47,13 @@ def test_each_checkpoint_is_evaluated_once_and_a_lost_one_is_passed_over(main, t
 
 def test_a_live_run_is_followed_to_its_end_without_its_lease(main, tmp_path):
     keys = {"training.num_steps_train": 1500, "training.steps_per_save": 100}
-    trainer = start(*as_flags(toy(keys | {"training.checkpoints_to_keep": 1})), f"--workdir={tmp_path}")
+    trainer = start(
+        *as_flags(toy(keys | {"training.checkpoints_to_keep": 1})), f"--workdir={tmp_path}"
+    )
     run = wait_for(trainer, "It goes into").split()[-1]
-    result = main("--mode=eval", f"--checkpoint={run}", "--trust_code", "--config.eval.checkpoints=follow").result
+    result = main(
+        "--mode=eval", f"--checkpoint={run}", "--trust_code", "--config.eval.checkpoints=follow"
+    ).result
     assert result["eval_bpd"] == pytest.approx(finish(trainer).result["eval_bpd"])
     assert (result["step"], result["run_state"]) == (1500, "finished")
     assert len(result["checkpoints"]) > 1

@@ -59,9 +59,14 @@ def test_samples_follow_an_encoder_and_a_metric_measures_that(kind, code, main, 
         keys["model.image_encoder"] = f"{code}:brightness"
     result = main(*as_flags(images.denoising(keys)), f"--workdir={tmp_path}").result
     assert 0 < result["eval_shade"] < 2 * 8  # the shades are 88 apart
-    known = [f"--config.{k}={keys.get(k, images.denoising()['data']['dataset'])}" for k in ("model.network", "data.dataset")]
+    known = [
+        f"--config.{k}={keys.get(k, images.denoising()['data']['dataset'])}"
+        for k in ("model.network", "data.dataset")
+    ]
     untrusted = main("--mode=eval", f"--checkpoint={result['workdir']}", *known)
-    assert untrusted.code == 2 and "mine.py" in untrusted.stderr and "--trust_code" in untrusted.stderr
+    assert (
+        untrusted.code == 2 and "mine.py" in untrusted.stderr and "--trust_code" in untrusted.stderr
+    )
 
 
 def test_a_weight_and_an_error_give_the_loss_that_they_describe(code, tmp_path):

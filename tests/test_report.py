@@ -76,7 +76,11 @@ def test_live_dead_damaged_and_old_runs_are_all_reported(workdir, main):
     with lease.held(workdir / "a", 30):
         result = main("--mode=report", f"--workdir={workdir}").result
     rows = {row["runs"]: row for row in table(result)}
-    assert [rows[name]["state"] for name in ("a", "b", "digits/old")] == ["training", "stopped", "finished"]
+    assert [rows[name]["state"] for name in ("a", "b", "digits/old")] == [
+        "training",
+        "stopped",
+        "finished",
+    ]
     assert rows["b"]["mean"] == "" and "step 60" in rows["digits/old"]["figure"]
     assert len(result["problems"]) == 2 and "bad has a damaged" in result["problems"][0]
 
@@ -118,4 +122,7 @@ def test_the_page_works_in_a_browser_and_its_commands_find_their_runs(workdir, d
 
 @pytest.mark.parametrize("text", ["=A1", " +1", "-2+3", "@SUM(1)", "\t=1"])
 def test_no_text_becomes_a_formula(text):
-    assert list(csv.reader(io.StringIO(tables.csv_bytes([text], [[-2.5]]).decode()))) == [[f"'{text}"], ["-2.5"]]
+    assert list(csv.reader(io.StringIO(tables.csv_bytes([text], [[-2.5]]).decode()))) == [
+        [f"'{text}"],
+        ["-2.5"],
+    ]

@@ -95,12 +95,12 @@ def plot(draw: Callable[[Any], Any], x_label: str, y_label: str) -> np.ndarray:
     return drawn(whole)
 
 
-def figure(width: float, height: float) -> Any:
+def figure(width: float, height: float, layout: Any = "constrained") -> Any:
     """In hundreds of pixels."""
     # Imported here: it is slow to import, and checking a config doesn't need it.
     from matplotlib.figure import Figure
 
-    return Figure(figsize=(width, height), dpi=100, layout="constrained")
+    return Figure(figsize=(width, height), dpi=100, layout=layout)
 
 
 def labelled_axes(whole: Any, x_label: str, y_label: str) -> Any:

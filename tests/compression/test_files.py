@@ -105,7 +105,12 @@ def test_nothing_is_overwritten_unasked_or_written_through_a_link(packed, model,
         ("x.png", noise(8, 8).astype(np.uint16) * 257, {}, "16 bits"),
         ("x.tif", noise(8, 8).astype(np.float32), {}, "mode is F"),
         ("x.jpg", Image.fromarray(noise(8, 8, 3)).convert("CMYK"), {}, "CMYK"),
-        ("x.gif", noise(8, 8), {"save_all": True, "append_images": [Image.new("L", (8, 8))]}, "fra"),
+        (
+            "x.gif",
+            noise(8, 8),
+            {"save_all": True, "append_images": [Image.new("L", (8, 8))]},
+            "fra",
+        ),
         ("good.jpg.png", noise(8, 8, 3), {}, "come back as good.jpg.png"),
     ],
 )
@@ -143,11 +148,15 @@ def test_another_model_or_other_arithmetic_is_named(packed, model, main, tmp_pat
     assert "other bits" in refusal(*model)
     # The first trial agrees, and one later call doesn't.
     calls = iter(range(1000))
-    monkeypatch.setattr(codec.Codec, "_predict_noise", lambda *x: predict(*x) + 1e-4 * (next(calls) == 9))
+    monkeypatch.setattr(
+        codec.Codec, "_predict_noise", lambda *x: predict(*x) + 1e-4 * (next(calls) == 9)
+    )
     assert "other bits" in refusal(*model)
 
 
-def test_verifying_finds_a_network_that_is_not_repeatable(packed, model, main, tmp_path, monkeypatch):
+def test_verifying_finds_a_network_that_is_not_repeatable(
+    packed, model, main, tmp_path, monkeypatch
+):
     predict, calls = codec.Codec._predict_noise, iter(range(10_000))
     monkeypatch.setattr(codec.Codec, "_predict_noise", lambda *x: predict(*x) + 1e-4 * next(calls))
     flags = ("--mode=compress", *model, *QUICKLY, f"--input={packed[0]}", f"--output={tmp_path}/f")

@@ -57,7 +57,9 @@ def test_the_bound_falls_with_t_to_the_true_likelihood_and_the_ode_gives_it_too(
 @pytest.mark.parametrize("kind", ["steps", "ode"])
 def test_the_standard_errors_match_the_spread_over_seeds(exact, kind):
     # With so much noise at the start, the ODE's dequantisation adds real variance.
-    model = vdm.load(exact, {"model": {"gamma_min": -4.0}, "eval": {"ode_tolerance": 1e-3}}, trust_code=True)
+    model = vdm.load(
+        exact, {"model": {"gamma_min": -4.0}, "eval": {"ode_tolerance": 1e-3}}, trust_code=True
+    )
     split = vdm.Experiment(model.config)._dataset.splits["test"]
     task, plan = BoundTask(model._task, 30), estimate.plan_draws(100, 6, each=3)
     if kind == "ode":
@@ -103,7 +105,9 @@ def test_an_evaluation_that_was_cut_short_carries_on(exact, main, tmp_path, monk
         patch.setattr(journal, "_SECONDS_BETWEEN_WRITES", 0)
         patch.setattr(Scorer, "_batches", dying)
         assert evaluate(main, exact, *flags).code == 130
-    assert "done before" not in evaluate(main, exact, *flags, "--config.training.eval_seed=1").stderr
+    assert (
+        "done before" not in evaluate(main, exact, *flags, "--config.training.eval_seed=1").stderr
+    )
     resumed = evaluate(main, exact, *flags)
     assert "96 of the 256 draws were done before" in resumed.stderr
     assert resumed.result | {"output": 0} == whole | {"output": 0}
@@ -148,7 +152,7 @@ def test_every_kind_of_schedule_gives_a_gaussians_likelihood(schedule, tmp_path)
     train(images.denoising(keys), tmp_path)
     pixels = np.random.default_rng(0).normal(127.5, 0.2 * 127.5, (4, 8, 8, 3)).round().astype(int)
     truth = -stats.norm(0, 0.2).logpdf(pixels / 127.5 - 1).mean() / math.log(2) + math.log2(127.5)
-    bound = vdm.load(tmp_path, trust_code=True).bits_per_dim(pixels, draws=512, timesteps=0).mean()
+    bound = vdm.load(tmp_path, trust_code=True).bits_per_dim(pixels, draws=4096, timesteps=0).mean()
     # The decoder's bins are wider than the noise where the chain starts, which wastes a little.
     assert truth - 0.03 < bound < truth + 0.1
 

@@ -62,7 +62,9 @@ def test_a_killed_sweep_carries_on_and_a_failed_trial_stops_no_other(main, tmp_p
 def by_index(main, monkeypatch, count, *arguments):
     """As a Slurm array would."""
     with monkeypatch.context() as patch:
-        return [patch.setenv("SLURM_ARRAY_TASK_ID", str(i)) or main(*arguments) for i in range(count)]
+        return [
+            patch.setenv("SLURM_ARRAY_TASK_ID", str(i)) or main(*arguments) for i in range(count)
+        ]
 
 
 def test_weak_trials_stop_early_and_settings_are_ranked_over_seeds(main, tmp_path, monkeypatch):
@@ -81,7 +83,11 @@ def test_weak_trials_stop_early_and_settings_are_ranked_over_seeds(main, tmp_pat
     assert "stopped early" in Path(report["csv"]).read_text()
 
     without = main(*flags(tmp_path, keys), "--config.sweep.trial=5").result
-    assert (without["start_step"], without["step"], without["workdir"]) == (20, 40, ends[5]["workdir"])
+    assert (without["start_step"], without["step"], without["workdir"]) == (
+        20,
+        40,
+        ends[5]["workdir"],
+    )
 
 
 def test_nothing_is_chosen_on_the_test_split(main, tmp_path, monkeypatch):

@@ -17,19 +17,30 @@ def plan(source="digits", **keys):
 
 def test_a_grid_is_every_combination_with_every_seed():
     trials = plan("digits_sweep")
-    found = {(t.config.optimizer.learning_rate, t.config.model.sm_n_embd, t.config.training.seed) for t in trials}
+    found = {
+        (t.config.optimizer.learning_rate, t.config.model.sm_n_embd, t.config.training.seed)
+        for t in trials
+    }
     assert found == {(r, w, s) for r in (2e-3, 6e-3, 2e-2) for w in (8, 16) for s in (1, 2)}
     assert len(trials) == 12 and not trials[0].config.sweep.grid
 
 
 def test_draws_keep_their_ranges_types_and_order():
-    keys = {"log_uniform__optimizer__learning_rate": "1e-5,1e-1", "uniform__model__sm_n_layer": "1,4"}
-    keys |= {"choice__optimizer__name": "adamw,soap", "uniform__optimizer__ema_rate": "0.999,0.9999"}
+    keys = {
+        "log_uniform__optimizer__learning_rate": "1e-5,1e-1",
+        "uniform__model__sm_n_layer": "1,4",
+    }
+    keys |= {
+        "choice__optimizer__name": "adamw,soap",
+        "uniform__optimizer__ema_rate": "0.999,0.9999",
+    }
     few, many = ([t.setting for t in plan(**keys, draws=count)] for count in (3, 60))
     assert many[:3] == few != [t.setting for t in plan(**keys, draws=3, draw_seed=1)]
     by_key = {key: [setting[key] for setting in many] for key in many[0]}
     assert np.mean(np.log10(by_key["optimizer.learning_rate"])) == pytest.approx(-3, abs=0.4)
-    assert {*by_key["model.sm_n_layer"]} == {1, 2, 3, 4} and len({*by_key["optimizer.ema_rate"]}) > 40
+    assert {*by_key["model.sm_n_layer"]} == {1, 2, 3, 4} and len(
+        {*by_key["optimizer.ema_rate"]}
+    ) > 40
     assert {*by_key["optimizer.name"]} == {"adamw", "soap"}
 
 

@@ -13,10 +13,12 @@ ENTROPY = stats.entropy(parts.bumps(16), base=2)
 
 
 @pytest.mark.parametrize(
-    ("source", "levels", "entropy"), [("Independent", 16, ENTROPY), ("RandomBytes", 256, 8)]
+    ("source", "levels", "entropy", "slack"),
+    # One block learns about half of what the two bumps save over 4 bits.
+    [("Independent", 16, ENTROPY, 0.5), ("RandomBytes", 256, 8, 0.15)],
 )
 def test_with_every_option_training_nears_the_entropy_from_above(
-    source, levels, entropy, main, tmp_path
+    source, levels, entropy, slack, main, tmp_path
 ):
     changes = {
         "data.dataset": f"{PARTS}:{source}",
@@ -30,7 +32,7 @@ def test_with_every_option_training_nears_the_entropy_from_above(
     }
     result = main(*as_flags(toy(EVERY_OPTION | changes)), f"--workdir={tmp_path}").result
     assert result["eval_bpd_stderr"] < 0.02 and result["skipped_steps"] == 0
-    assert entropy - 3 * result["eval_bpd_stderr"] < result["eval_bpd"] < entropy + 0.15
+    assert entropy - 3 * result["eval_bpd_stderr"] < result["eval_bpd"] < entropy + slack
 
 
 def some_inputs(task, count=8):

@@ -82,8 +82,7 @@ def _chart(
     lines = [line for line in lines if np.isfinite(line[1] + line[2]).any()]
     if not lines:
         return
-    figure = images.figure(4.4, 3.2)
-    figure.set_layout_engine("none")  # which would draw everything twice
+    figure = images.figure(4.4, 3.2, layout=None)  # which would draw everything twice
     figure.subplots_adjust(left=0.16, right=0.96, bottom=0.16, top=0.96)
     axes = images.labelled_axes(figure, x_label, y_label)
     for i, (number, x, y) in enumerate(lines):

@@ -37,17 +37,24 @@ def density(
         return denoiser(z * jnp.hypot(alpha, sigma), t).eps
 
     decoder = Bins(levels)
-    gamma = _gamma(process, decoder, is_discrete=timesteps > 0)
-    masses = jnp.diff(gamma(times.edges()))
+    is_stepped = bool(process.steps and timesteps)
+    smooth = _own_gamma(process) if is_stepped else _linear_gamma(process, decoder)
+
+    def gamma(t: jax.Array) -> jax.Array:
+        intervals = process.steps - 1
+        return smooth(jnp.round(t * intervals) / intervals if is_stepped else t)
+
+    masses, steps = jnp.diff(smooth(times.edges())), max(timesteps - 1, 0)
     is_wide = sample.sampler == "ddpm_large"
-    steps = max(timesteps - 1, 0)
     return Density(VariancePreserving(gamma), predict_noise, decoder, steps, masses, is_wide)
 
 
-def _gamma(process: Process, decoder: Bins, is_discrete: bool) -> Callable[[jax.Array], jax.Array]:
-    """Along the model's own steps if both it and the bound have steps, and else linear."""
-    if process.steps and is_discrete:
-        return lambda t: process((1 + jnp.round(t * (process.steps - 1))) / process.steps).gamma
+def _own_gamma(process: Process) -> Callable[[jax.Array], jax.Array]:
+    """From its first step to its last."""
+    return lambda t: process((1 + t * (process.steps - 1)) / process.steps).gamma
+
+
+def _linear_gamma(process: Process, decoder: Bins) -> Callable[[jax.Array], jax.Array]:
     first, last = process(jnp.array([1 / process.steps if process.steps else _EARLIEST, 1])).gamma
     if not process.steps:
         first = jnp.maximum(first, 2 * math.log(_LEAST_NOISE * decoder.spacing))
