@@ -90,7 +90,7 @@ def test_evaluating_and_sampling_use_both_and_give_the_same(calm, main, tmp_path
     both, one = (
         {p.name: p.read_bytes() for p in (tmp_path / n).iterdir()} for n in ("both", "one")
     )
-    assert both == one and len(both) == 10
+    assert both == one and len(both) == 11
 
 
 def test_preemption_and_a_killed_host_cost_nothing(calm, tmp_path):

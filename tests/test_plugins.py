@@ -30,7 +30,7 @@ def fourth(difference):
     return difference**4
 
 def shade_error(samples, examples, scale=1):
-    return {"shade": scale * np.abs(samples.mean((1, 2, 3)) - examples["images"].mean((1, 2, 3))).mean()}
+    return {"shade": scale * np.abs((1.0 * samples - examples["images"]).mean((1, 2, 3))).mean()}
 
 def broken(samples, examples):
     return examples["missing"]

@@ -63,7 +63,8 @@ def join(arguments: Mapping[str, Any], timeout: int) -> None:
     jax.config.update("jax_enable_preemption_service", False)
     try:
         # JAX's own heartbeat aborts the process. It is the fallback for a leader that hangs.
-        jax.distributed.initialize(**arguments, heartbeat_timeout_seconds=2 * timeout)
+        # It may fire after half its time, which must still be later than ours.
+        jax.distributed.initialize(**arguments, heartbeat_timeout_seconds=2 * timeout + 20)
     except ValueError as error:
         raise UserError(f"Couldn't find the job's other processes: {error}") from error
     _watch = _Watch(jax.process_index(), jax.process_count(), timeout)

@@ -95,6 +95,13 @@ def read_json(path: Place) -> Any:
     return json.loads(path.read_bytes())
 
 
+def require_readable(what: Place | str, version: int, newest: int) -> None:
+    if version > newest:
+        raise UserError(
+            f"{what} has format {version}, and this release reads up to {newest}. Update vdm."
+        )
+
+
 def remove_dir(folder: Place) -> None:
     if isinstance(folder, BucketPath):
         for name in folder.files():

@@ -77,8 +77,8 @@ class Codec:
             )
         differs = UserError(
             "The model computes other bits here than where the file was made, so it can't be "
-            f"decoded. That was on {machine}, and this is {ours.described[1]}. Decompress it on the "
-            "same kind of machine, with the same versions and overrides."
+            f"decoded. That was on {machine}, and this is {ours.described[1]}. Decompress it on "
+            "the same kind of machine, with the same versions and overrides."
         )
         if ours.arithmetic != theirs.arithmetic:
             raise differs

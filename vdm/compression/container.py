@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vdm import storage
 from vdm.compression import folders
 from vdm.compression.stream import Stream
 from vdm.compression.tiling import Layout
@@ -59,11 +60,7 @@ def from_bytes(data: bytes, name: str) -> Archive:
     if len(body) < _START.size or _checksum(body) != checksum:
         raise UserError(f"{name} is damaged or cut short: its checksum doesn't match.")
     _, version, length = _START.unpack_from(body)
-    if version > FORMAT_VERSION:
-        raise UserError(
-            f"{name} has format {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Update vdm."
-        )
+    storage.require_readable(name, version, FORMAT_VERSION)
     try:
         return _parsed(body[_START.size : _START.size + length], body[_START.size + length :])
     except (ValueError, TypeError, IndexError, RecursionError, zlib.error) as error:

@@ -13,7 +13,6 @@ from vdm import storage
 from vdm.data.pictures import SAMPLING_FILE, STEPS_FOLDER
 from vdm.errors import UserError
 from vdm.logs import log
-from vdm.runs.checkpoints import require_readable
 from vdm.storage import Place
 from vdm.tasks.task import SampleFiles
 
@@ -91,7 +90,7 @@ class Album:
             lines = [dict(line) for line in _index(folder)]
         except (ValueError, KeyError, TypeError):
             return f", and a damaged {SAMPLING_FILE} or {_INDEX}"
-        require_readable(folder, version, FORMAT_VERSION)
+        storage.require_readable(folder, version, FORMAT_VERSION)
         for key, value in before.items():
             if self._settings.get(key) != value:
                 return f", for which {key} was {value!r} and not {self._settings.get(key)!r}"

@@ -13,7 +13,7 @@ from vdm.errors import MachineError, UserError
 from vdm.restoring import exports
 from vdm.restoring.checkpoint import Checkpoint
 from vdm.restoring.locating import find_checkpoint
-from vdm.runs import checkpoints, record
+from vdm.runs import record
 from vdm.storage import Place
 from vdm.tasks import adapters
 from vdm.tasks.task import Tree, digest
@@ -80,7 +80,7 @@ def _of_file(path: Place) -> tuple[Tree, dict[str, Any]]:
         raise UserError(f"Can't read the adapter {path}: {storage.reason(error)}.") from error
     except (safetensors.SafetensorError, ValueError, KeyError) as error:
         raise UserError(f"{path} is cut off, or isn't an adapter of vdm ({error!r}).") from error
-    checkpoints.require_readable(path, facts["format_version"], FORMAT_VERSION)
+    storage.require_readable(path, facts["format_version"], FORMAT_VERSION)
     if digest(tensors) != facts["sha256"]:
         raise UserError(f"The adapter {path} is damaged: its weights have changed.")
     return tensors, facts

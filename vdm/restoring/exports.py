@@ -55,7 +55,7 @@ def find(path: Place) -> Checkpoint | None:
         raise UserError(f"The export {folder} has no {_CONFIG}.") from error
     except (safetensors.SafetensorError, ValueError, KeyError) as error:
         raise UserError(f"{folder} is cut off, or isn't an export of vdm ({error!r}).") from error
-    checkpoints.require_readable(folder, facts["format_version"], FORMAT_VERSION)
+    storage.require_readable(folder, facts["format_version"], FORMAT_VERSION)
     if _digest(tensors) != facts["sha256"]:
         raise UserError(f"The export {folder} is damaged: its weights have changed.")
 

@@ -96,15 +96,8 @@ def read_description(step_dir: Place) -> dict[str, Any]:
         version = description["format_version"]
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedError(step_dir, f"{_DESCRIPTION} can't be parsed") from error
-    require_readable(step_dir, version, FORMAT_VERSION)
+    storage.require_readable(step_dir, version, FORMAT_VERSION)
     return description
-
-
-def require_readable(what: Place, version: int, newest: int) -> None:
-    if version > newest:
-        raise UserError(
-            f"{what} has format {version}, and this release reads up to {newest}. Update vdm."
-        )
 
 
 def read_arrays(step_dir: Place) -> Arrays:

@@ -48,7 +48,7 @@ def read(run_dir: Place) -> Record | None:
     """None where there is no run, or one that was killed before it had written both files."""
     try:
         facts, config = (storage.read_json(run_dir / name) for name in ("run.json", "config.json"))
-        checkpoints.require_readable(run_dir, facts["format_version"], FORMAT_VERSION)
+        storage.require_readable(run_dir, facts["format_version"], FORMAT_VERSION)
         started = datetime.datetime.fromisoformat(facts["started"])
         origin = facts["origin"] and Origin(**facts["origin"])
         plain = ("id", "code", "data_fingerprint", "started_from", "is_fresh")

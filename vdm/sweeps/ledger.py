@@ -6,7 +6,6 @@ from typing import Any
 from vdm import files, storage
 from vdm.config.overrides import Overrides
 from vdm.errors import UserError
-from vdm.runs.checkpoints import require_readable
 from vdm.storage import Place
 from vdm.sweeps.space import Trial
 
@@ -52,5 +51,5 @@ def _entry(path: Place) -> Entry:
         version = entry["format_version"]
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged. Delete it; its trial's run will be found.") from error
-    require_readable(path, version, FORMAT_VERSION)
+    storage.require_readable(path, version, FORMAT_VERSION)
     return entry

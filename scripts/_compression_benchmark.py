@@ -1,0 +1,54 @@
+"""`--mode=compress` with cifar10_fast's network, untrained, on 16 images and on 64."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vdm.images import png_bytes
+
+_MAIN = Path(__file__).parents[1] / "main.py"
+_FEW, _TIMESTEPS = 16, 40
+
+
+def measure(scratch: Path) -> dict[str, float]:
+    # Random walks down and across, which are about as smooth as photographs.
+    walks = np.random.default_rng(0).normal(size=(4 * _FEW, 32, 32, 3)).cumsum(1).cumsum(2)
+    images = np.clip(128 + 2 * walks, 0, 255).astype(np.uint8)
+    for count in (_FEW, 4 * _FEW):
+        (folder := scratch / str(count)).mkdir()
+        for i, image in enumerate(images[:count]):
+            (folder / f"{i}.png").write_bytes(png_bytes(image))
+    keys = {"data.dataset": "files", "data.path": folder, "data.image_size": 32}
+    keys |= {"data.cache_dir": scratch, "data.validation_size": 0, "optimizer.name": "adamw"}
+    keys |= {"training.num_steps_train": 0, "training.cpu_devices": 1, "sample.count": 0}
+    flags = [f"--config.{key}={value}" for key, value in keys.items()]
+    run = _run("--config=cifar10_fast", f"--workdir={scratch}/runs", *flags)["workdir"]
+
+    flags = ["--mode=compress", f"--checkpoint={run}", f"--config.compress.timesteps={_TIMESTEPS}"]
+    few, many = (
+        _run(*flags, f"--input={scratch}/{count}", f"--output={scratch}/{count}.vdm")
+        for count in (_FEW, 4 * _FEW)
+    )
+    seconds = [result["network_seconds"] + result["coder_seconds"] for result in (few, many)]
+    return {
+        "coder_over_network_time": many["coder_seconds"] / many["network_seconds"],
+        "compressing_time_at_4_times_the_images": seconds[1] / seconds[0],
+        "compressing_memory_at_4_times_the_images": many["memory"] / few["memory"],
+    }
+
+
+def _run(*flags: str) -> dict[str, Any]:
+    """Its result, with its peak memory. No cache spares one process the compiling."""
+    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    command = [sys.executable, str(_MAIN), "--log_level=error", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
+        output = b"".join(process.stdout or ())
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{' '.join(command)} failed.")
+    return json.loads(output) | {"memory": usage.ru_maxrss}

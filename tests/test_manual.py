@@ -1,0 +1,129 @@
+"""The manual's commands, page by page and in their order, at a small size."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support import ROOT, shared
+from vdm import flags
+from vdm.config.loading import keys_of, resolve
+from vdm.config.recipes import RECIPES
+from vdm.tasks import TASKS
+
+PAGES = {page.stem: page for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))}
+SMALL = {
+    "training.num_steps_train": 2,
+    "training.batch_size_train": 4,
+    "training.batch_size_eval": 4,
+    "training.eval_repeats": 1,
+    "training.steps_per_save": 1,
+    "sample.count": 0,
+    "sample.steps": 2,
+}
+THIN = {"model.sm_n_embd": 4, "model.sm_n_layer": 0}
+LATER = {
+    "training.num_steps_eval": 1,
+    "sample.steps": 2,
+    "sample.count": 2,
+    "compress.timesteps": 4,
+}
+# Only where the command names them.
+CAPPED = {
+    "distances.count": 8,
+    "data.validation_size": 8,
+    "training.keep_every": 1,
+    "eval.timesteps": 4,
+}
+CAPPED |= {"eval.draws": 2}
+# Their first command stands for one that the reader has run already.
+NEED_A_RUN = ("evaluation", "compression", "resuming", "reuse", "results", "judging", "reports")
+QUICK = ("README", "evaluation", "compression", "resuming", "sweeps", "reports", "your-data")
+# Other tests run these, with stand-ins for the services, or with files that fit them.
+ELSEWHERE = ("hosts", "launchers", "from-google-research")
+NEEDS_A_SERVICE = ("tfds:", "wandb.project")
+
+
+def commands(page):
+    blocks = re.findall(r"```sh\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
+    lines = "".join(blocks).replace("\\\n", " ").splitlines()
+    found = (re.search(r"(?:python main\.py|^vdm| -- )(.*)", line) for line in lines)
+    return [shlex.split(match[1].rstrip("& "), comments=True) for match in found if match]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_every_flag_key_and_recipe_in_a_command_exists(page):
+    known = {name: key for task in TASKS.values() for name, key in keys_of(task).items()}
+    for command in commands(page):
+        options, overrides = flags.parse([word.replace("$i", "0") for word in command])
+        for name in overrides:
+            parents = (name.rsplit(".", cut)[0] for cut in range(name.count(".") + 1))
+            assert known.keys() & set(parents), name
+        if options.config not in (None, "mine.py"):
+            assert (ROOT / options.config).exists() or (RECIPES / f"{options.config}.py").exists()
+
+
+def test_the_table_of_recipes_has_every_recipe():
+    assert all(f"`{file.stem}`" in PAGES["results"].read_text() for file in RECIPES.glob("*.py"))
+
+
+def lay_out(folder):
+    """The files that the commands name."""
+    random = np.random.default_rng(0)
+    (folder / "my_images").mkdir()
+    for i in range(12):
+        levels = np.rint(random.integers(17, size=(8, 8)) * 255 / 16).astype(np.uint8)
+        Image.fromarray(levels).save(folder / f"my_images/{i}.png")
+    shutil.copy(folder / "my_images/0.png", folder / "my_style.png")
+    (folder / "prompts.txt").write_text("red heart\nflag\n")
+    (folder / "mine.py").write_text("import vdm\nget_config = lambda: vdm.load_config('digits')\n")
+    (folder / "examples").symlink_to(ROOT / "examples")
+
+
+def small(command):
+    def newest(match):
+        runs = Path().glob(f"runs/{match[1] or '*'}/*/run.json")
+        return str(max(runs, key=lambda file: file.stat().st_mtime_ns).parent)
+
+    words = [re.sub(r"(?:runs/(\w+)/)?\bRUN\b", newest, x).replace("@5000", "@1") for x in command]
+    options, overrides = flags.parse(words)
+    keys = {name: CAPPED[name] for name in overrides.keys() & CAPPED}
+    real = {"openmoji-captions": "openmoji-captions", "meshes": "kenney-shapes"}
+    if (path := overrides.get("data.path")) in real:
+        keys["data.path"] = shared(f"data/{real[path]}")
+    elif "cifar10" in (options.config or options.checkpoint or "") and path != "my_images":
+        keys["data.path"] = shared("data/cifar10-mini")
+        keys |= {"data.validation_size": 8} if options.config == "cifar10_fast" else {}
+    if options.mode in ("train", "sweep"):
+        keys |= (
+            SMALL
+            | {"training.num_steps_eval": 1}
+            | ({"sweep.trial": 0} if options.mode == "sweep" else {})
+        )
+        if options.checkpoint:
+            keys["training.num_steps_train"] = 3
+        elif resolve(options.config or "digits").task == "variational":
+            keys |= {} if options.config == "examples/custom_network.py" else THIN
+    elif options.mode != "report":
+        keys |= LATER | {"distances.data_count": 8, "eval.ode_tolerance": 0.1}
+    return [*words, *(f"--config.{name}={value}" for name, value in keys.items())]
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[] if page in QUICK else pytest.mark.slow)
+        for page in PAGES
+        if commands(page) and page not in ELSEWHERE
+    ],
+)
+def test_a_pages_commands_run(page, main, tmp_path, monkeypatch):
+    lay_out(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    for command in [[]] * (page in NEED_A_RUN) + commands(page):
+        if not any(word in "".join(command) for word in NEEDS_A_SERVICE):
+            assert main(*small(command)).result, command
