@@ -118,6 +118,7 @@ def test_preemption_and_a_killed_host_cost_nothing(calm, tmp_path):
     assert curves(run) == curves(calm["workdir"]) and not (tmp_path / "untouched").exists()
 
 
+@pytest.mark.slow
 def test_a_run_goes_from_one_process_to_two_and_back(alone, main, tmp_path):
     def flags(steps):
         return (*as_flags(toy(KEYS | {"training.num_steps_train": steps})), f"--workdir={tmp_path}")

@@ -17,6 +17,7 @@ ENTROPY = stats.entropy(parts.bumps(16), base=2)
     # One block learns about half of what the two bumps save over 4 bits.
     [("Independent", 16, ENTROPY, 0.5), ("RandomBytes", 256, 8, 0.15)],
 )
+@pytest.mark.slow
 def test_with_every_option_training_nears_the_entropy_from_above(
     source, levels, entropy, slack, main, tmp_path
 ):
@@ -152,6 +153,7 @@ def test_a_network_without_outputs_runs_without_the_closed_form_parts(caplog):
     assert "no field named outputs" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_unet_takes_the_closed_form_parts_and_samples(tmp_path):
     changes = {"model.network": "unet", "model.sm_n_layer": 0, "model.sm_n_timesteps": 5}
     train(toy(changes | {"model.linear_start": True, "model.level_grid": True}), tmp_path)

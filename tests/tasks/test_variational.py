@@ -61,6 +61,7 @@ def test_the_schedules_gradient_matches_finite_differences(timesteps):
         assert grads["gamma"][name][0] == pytest.approx(2 * slope, rel=0.01, abs=0.01)
 
 
+@pytest.mark.slow
 def test_an_unusual_shape_and_depth_trains_and_samples(main, tmp_path):
     changes = {
         "data.args": {"levels": 1000, "image_shape": (3, 5, 2)},

@@ -28,6 +28,7 @@ def compiled_step(remat):
     return plan, flops, used.temp_size_in_bytes + used.argument_size_in_bytes
 
 
+@pytest.mark.slow
 def test_flops_and_memory_are_close_to_xlas_own_figures_and_remat_saves_memory():
     with kernels.traced_for("plain"):
         plan, flops, size = compiled_step("never")
