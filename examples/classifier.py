@@ -22,7 +22,7 @@ class Classifier(vdm.Task):
 
     def __init__(self, config: ConfigDict, source: vdm.Source) -> None:
         super().__init__(config, source)
-        layers = [nn.Dense(config.model.width), nn.swish, nn.Dense(config.model.classes)]
+        layers: Any = [nn.Dense(config.model.width), nn.swish, nn.Dense(config.model.classes)]
         self.network: Any = nn.Sequential([lambda x: x.reshape(len(x), -1), *layers])
 
     def example_spec(self) -> dict[str, jax.ShapeDtypeStruct]:

@@ -4,7 +4,9 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from tests.support import metrics
 
@@ -48,3 +50,18 @@ def test_a_stored_folder_of_samples_is_added_to(main, tmp_path):
     folder = shutil.copytree(FORMATS / "samples-1", tmp_path / "samples")
     flags = (f"--checkpoint={FORMATS}/adapter-1/base", f"--output={folder}")
     assert main("--mode=sample", *flags, "--config.sample.count=3").result["already_there"] == 2
+
+
+def test_a_stored_compressed_file_gives_its_pictures(main, tmp_path):
+    """Its network is untrained and returns z itself, and so computes alike on every machine."""
+    folder = FORMATS / "compressed-1"
+    flags = (f"--checkpoint={folder}/model", f"--input={folder}/pictures.vdm")
+    assert main("--mode=decompress", *flags, f"--output={tmp_path}").result["images"] == 2
+    for name, shape in (("a.png", (8, 8)), ("b.png", (20, 40))):
+        levels = np.arange(np.prod(shape)).reshape(shape) // 24 % 17
+        assert np.array_equal(Image.open(tmp_path / name), np.rint(levels * 255 / 16))
+
+
+def test_a_stored_trial_is_still_read(main, tmp_path):
+    shutil.copytree(FORMATS / "trials-1", tmp_path / "trials")
+    assert "sm_n_embd=5 of digits failed" in main("--mode=report", f"--workdir={tmp_path}").stderr

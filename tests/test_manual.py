@@ -89,7 +89,7 @@ def small(command):
         runs = Path().glob(f"runs/{match[1] or '*'}/*/run.json")
         return str(max(runs, key=lambda file: file.stat().st_mtime_ns).parent)
 
-    words = [re.sub(r"(?:runs/(\w+)/)?\bRUN\b", newest, x).replace("@5000", "@1") for x in command]
+    words = [re.sub(r"(?:runs/(\w+)/)?\bRUN\b", newest, x).replace("@5000", "@2") for x in command]
     options, overrides = flags.parse(words)
     keys = {name: CAPPED[name] for name in overrides.keys() & CAPPED}
     real = {"openmoji-captions": "openmoji-captions", "meshes": "kenney-shapes"}

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import shlex
 import shutil
 import statistics
@@ -83,6 +84,19 @@ def test_live_dead_damaged_and_old_runs_are_all_reported(workdir, main):
     ]
     assert rows["b"]["mean"] == "" and "step 60" in rows["digits/old"]["figure"]
     assert len(result["problems"]) == 2 and "bad has a damaged" in result["problems"][0]
+
+
+def test_an_argument_that_one_run_has_parts_it_from_others_and_own_metrics_show(workdir, main):
+    def edit(name, change):
+        (workdir / name).write_text(json.dumps(change(json.loads((workdir / name).read_text()))))
+
+    for name, value in (("a", 0.5), ("b", 0.7)):
+        edit(f"{name}/evaluation.json", lambda x, value=value: x | {"eval_mine": value})
+    pooled = table(main("--mode=report", f"--workdir={workdir}").result)[-1]
+    assert float(pooled["eval_mine"]) == 0.6 and "eval_var0" not in pooled
+    edit("b/config.json", lambda x: x | {"model": x["model"] | {"network_args": {"more": 4}}})
+    rows = table(main("--mode=report", f"--workdir={workdir}").result)
+    assert sorted(row["model.network_args.more"] for row in rows) == ["", "", "4"]
 
 
 def test_only_an_earlier_report_is_replaced_unasked(workdir, main, tmp_path):

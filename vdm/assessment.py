@@ -14,7 +14,7 @@ from vdm.data.dataset import Dataset
 from vdm.errors import UserError
 from vdm.evaluation import likelihoods, results
 from vdm.evaluation.evaluator import Evaluator, choose_split
-from vdm.evaluation.journal import Journal
+from vdm.evaluation.journal import Journal, scored_by
 from vdm.logs import log
 from vdm.restoring import MODEL_KEYS, Checkpoint, posthoc
 from vdm.runs.identity import Identity
@@ -63,11 +63,14 @@ class Assessment:
         result = {"checkpoint": checkpoint.location, "step": step}
         result["changes"] = checkpoint.changes(identity, MODEL_KEYS)
 
-        subject = (identity.config, identity.code, identity.data_fingerprint)
+        subject = (scored_by(identity.config), identity.code, identity.data_fingerprint)
         journal = Journal(evals, digest(variables), *subject)
         evaluator.encode(variables)
         on_devices = devices.replicate(variables)
-        evaluation, more = evaluator(on_devices, journal.part("loss")), likelihoods.Findings()
+        evaluation, more = (
+            evaluator(on_devices, journal.part(self.config.eval.draws)),
+            likelihoods.Findings(),
+        )
         if self._likelihoods:
             more = self._likelihoods(on_devices, evaluator.examples, journal)
 

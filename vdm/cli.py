@@ -108,18 +108,28 @@ def _set_up(options: FlagValues, overrides: Overrides) -> tuple["Request", _Mode
         from vdm.training import devices
 
         devices.connect()
-    request = _request(options, overrides)
     if options.mode == "sweep":
-        sweep = importlib.import_module("vdm.modes.sweep")
-        if options.dry_run or (index := sweep.own_index(request.config)) is None:
-            machine.leave_accelerators_alone()
-            return request, sweep.describe if options.dry_run else sweep.run
-        trial = sweep.trial_at(request, index)
-        _start_devices(trial.config.training, options.log_level)
-        return request, functools.partial(sweep.run_one, index=index)
+        return _set_up_sweep(options, overrides)
+    request = _request(options, overrides)
     _start_devices(request.config.training, options.log_level)
     name = "dry_run" if options.dry_run else options.mode
     return request, importlib.import_module(f"vdm.modes.{name}").run
+
+
+def _set_up_sweep(options: FlagValues, overrides: Overrides) -> tuple["Request", _Mode]:
+    if overrides.get("sweep.trial", "-1") == "-1" and "SLURM_ARRAY_TASK_ID" in os.environ:
+        overrides = overrides | {"sweep.trial": os.environ["SLURM_ARRAY_TASK_ID"]}
+    is_whole = options.dry_run or overrides.get("sweep.trial", "-1") == "-1"
+    if is_whole:
+        machine.leave_accelerators_alone()  # before the user's files can touch them
+    request = _request(options, overrides)
+    from vdm.modes import sweep
+
+    if is_whole:
+        return request, sweep.describe if options.dry_run else sweep.run
+    trial = sweep.own_trial(request, request.config.sweep.trial)
+    _start_devices(trial.config.training, options.log_level)
+    return request, functools.partial(sweep.run_one, trial=trial)
 
 
 def _start_devices(training: Any, log_level: str) -> None:

@@ -19,7 +19,8 @@ def cache_dir() -> Path:
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a temporary path that replaces `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{uuid.uuid4().hex[:12]}.{path.name}")
+    # With the name's end alone, since a whole one may be as long as is allowed.
+    temporary = path.with_name(f".{uuid.uuid4().hex[:12]}.{path.name[-32:]}")
     try:
         yield temporary
         temporary.replace(path)

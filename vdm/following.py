@@ -7,6 +7,7 @@ from typing import Any
 from vdm import storage
 from vdm.assessment import Assessment
 from vdm.errors import UserError
+from vdm.evaluation.journal import scored_by
 from vdm.logs import log
 from vdm.restoring import Checkpoint, find_on_leader
 from vdm.runs import checkpoints, record
@@ -15,13 +16,13 @@ from vdm.storage import Place
 from vdm.training import hosts, signals
 
 _SECONDS_BETWEEN_LOOKS = 2
-# Of the config, what leaves an evaluation's figures as they are.
-_BESIDE_THE_POINT = {"eval": ("checkpoints", "wait_minutes"), "training": ("num_steps_train",)}
 
 
 def wait_for_a_checkpoint(name: str) -> None:
     """While a job trains that run."""
     run_dir = storage.place(name)
+    if record.read(run_dir) and not _steps(run_dir):
+        log.info("Waiting for the run's first checkpoint")
     while (run := record.read(run_dir)) and not _steps(run_dir):
         if state_of(run).name != "training":
             return
@@ -37,7 +38,7 @@ def evaluate_each(assessment: Assessment, named: Checkpoint, evals: Place) -> di
     series = evals / f"checkpoints-{assessment.split}-{config.weights}-{subject}"
     done = {result["step"]: result for result in hosts.from_leader(lambda: _kept(series))}
     passed_over: dict[int, str] = {}
-    alive_at = time.monotonic()
+    alive_at, announced = time.monotonic(), ""
 
     def look() -> list[Any]:
         nonlocal alive_at
@@ -59,6 +60,11 @@ def evaluate_each(assessment: Assessment, named: Checkpoint, evals: Place) -> di
                 log.warning(f"Step {step} is passed over. {passed_over[step]}")
         if not may_go_on:
             break
+        if state != announced:
+            patience = f", for up to eval.wait_minutes={config.eval.wait_minutes:g}"
+            patience = "" if state == "training" else patience
+            log.info(f"The run's state is {state}. Waiting for checkpoints{patience}")
+            announced = state
         time.sleep(0 if new else _SECONDS_BETWEEN_LOOKS)
 
     if not done:
@@ -81,10 +87,14 @@ def _kept(series: Place) -> list[dict[str, Any]]:
 
 def _subject(assessment: Assessment, named: Checkpoint) -> str:
     identity = assessment.identity()
-    config = dict(identity.config)
-    for group, names in _BESIDE_THE_POINT.items():
-        config[group] = {name: x for name, x in config[group].items() if name not in names}
-    subject = (named.id, config, identity.code, identity.data_fingerprint)
+    asked = identity.config["eval"] | {"checkpoints": None, "wait_minutes": None}
+    subject = (
+        named.id,
+        scored_by(identity.config),
+        asked,
+        identity.code,
+        identity.data_fingerprint,
+    )
     return hashlib.sha256(ascii(subject).encode()).hexdigest()[:6]
 
 

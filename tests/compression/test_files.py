@@ -47,7 +47,7 @@ def packed(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("packed") / "in"
     save(folder / "a.png", np.full((8, 8, 3), 7, np.uint8))
     save(folder / "deep/er/=é $(x).png", noise(13, 21, 3))
-    save(folder / "grey.BMP", noise(3, 9))
+    save(folder / f"{'g' * 251}.BMP", noise(3, 9))
     save(folder / "one.webp", noise(1, 1, 3), lossless=True)
     save(folder / "palette.gif", Image.fromarray(noise(8, 8, 3)).quantize(16))
     save(folder / "photo.jpg", noise(10, 8, 3))
@@ -120,6 +120,12 @@ def test_what_would_be_altered_is_refused(name, image, options, words, model, ma
     done = main("--mode=compress", *model, f"--input={tmp_path}/in", f"--output={tmp_path}/f")
     assert done.code == 2 and name in done.stderr and words in done.stderr
     assert not (tmp_path / "f").exists()
+
+
+def test_a_depth_that_pillow_would_change_is_refused(model, main, tmp_path):
+    (tmp_path / "x.ppm").write_bytes(b"P6 1 1 65535\n" + bytes(range(6)))
+    done = main("--mode=compress", *model, f"--input={tmp_path}/x.ppm", f"--output={tmp_path}/f")
+    assert done.code == 2 and "another depth" in done.stderr
 
 
 def test_a_model_of_few_levels_takes_its_own_samples_and_no_other(digits_run, main, tmp_path):

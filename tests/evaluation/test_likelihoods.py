@@ -108,7 +108,7 @@ def test_an_evaluation_that_was_cut_short_carries_on(exact, main, tmp_path, monk
     assert (
         "done before" not in evaluate(main, exact, *flags, "--config.training.eval_seed=1").stderr
     )
-    resumed = evaluate(main, exact, *flags)
+    resumed = evaluate(main, exact, *flags, "--config.training.memory_gb=1")
     assert "96 of the 256 draws were done before" in resumed.stderr
     assert resumed.result | {"output": 0} == whole | {"output": 0}
     assert not list(tmp_path.glob("evals/unfinished*"))
@@ -139,6 +139,7 @@ def test_a_denoising_models_bound_is_ddpms_own(sampler, main, tmp_path):
     shades = np.array(list(images.SHADES.values()))[test["labels"]].repeat(8 * 8 * 3)
     x, guess = test["images"].ravel() / 127.5 - 1, shades / 127.5 - 1
     assert result["timesteps"] == 50 and "eval_loss" in result
+    assert result["bound_given"] == ["class"]
     truth = ddpm_bound(x, guess, 50, sampler == "ddpm_large")
     assert result["eval_bpd"] == pytest.approx(truth, rel=0.003)
     assert "at most its own 50" in evaluate(main, tmp_path, timesteps=51).stderr

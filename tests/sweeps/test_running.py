@@ -103,7 +103,7 @@ def test_a_trial_that_cannot_start_is_recorded_and_reported(main, tmp_path, monk
     keys = {"sweep.grid.training.precision": ("float32", "bfloat16")}
     assert [x.code for x in by_index(main, monkeypatch, 2, *flags(tmp_path, keys))] == [0, 2]
     (problem,) = main("--mode=report", f"--workdir={tmp_path}").result["problems"]
-    assert "training.precision=bfloat16 failed" in problem and "never uses" in problem
+    assert "training.precision=bfloat16 of empty failed" in problem and "never uses" in problem
 
 
 @pytest.mark.slow

@@ -40,6 +40,7 @@ class Codec:
         density = task.density(variables, {"images": jnp.zeros(1)}, timesteps)
         times = np.arange(density.steps + 1, dtype=np.float32) / density.steps
         gammas = jax.jit(density.schedule)(times).gamma.tolist()
+        self._is_wide = density.is_wide
         self._network = devices.on_one(predict_noise)
         self._compiled: dict[int, Any] = {}
         self._chain = Chain(gammas, self._predict_noise, density.decoder, density.is_wide)
@@ -68,7 +69,7 @@ class Codec:
         if count != archive.stream.tiles or not archive.stream.can_pay_for_batches(values):
             raise UserError("The file is damaged, or was made with another data.image_size.")
         ours = self._maker(archive.stream.batches)
-        if len(theirs.behaviour) != 3 or not np.allclose(
+        if len(theirs.behaviour) != len(ours.behaviour) or not np.allclose(
             ours.behaviour, theirs.behaviour, 0.01, 0.01
         ):
             raise UserError(
@@ -118,7 +119,9 @@ class Codec:
             for size in sorted({*batches})
             for k in (len(gammas) // 2, 0)
         ]
-        behaviour = [round(float(x), 3) for x in (gammas[0], gammas[-1], outputs[0].std())]
+        behaviour = [
+            round(float(x), 3) for x in (gammas[0], gammas[-1], outputs[0].std(), self._is_wide)
+        ]
         arithmetic = digest([np.array(gammas), *outputs])[:_HASH_LENGTH]
         machine = f"{devices.model_name()} with vdm {vdm.__version__} and jax {jax.__version__}"
         return Maker(self._weights, behaviour, arithmetic, [self._name, machine])

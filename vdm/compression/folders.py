@@ -2,34 +2,36 @@
 
 import collections
 import io
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 
 from vdm import images, storage
 from vdm.compression import webp
 from vdm.compression.tiling import Layout, Tiling
-from vdm.data import decoding, kinds
+from vdm.data import decoding, kinds, pictures
 from vdm.data.entries import Unusable
 from vdm.errors import MachineError, UserError
 from vdm.logs import log
+from vdm.progress import progress
 
 # Those that hold any 8-bit grey or colour image exactly.
 _LOSSLESS = {".png": "PNG", ".bmp": "BMP", ".tif": "TIFF", ".tiff": "TIFF", ".webp": "WEBP"}
 _LOSSLESS |= dict.fromkeys((".ppm", ".pgm"), "PPM")
 _EXACT_MODES = ("1", "L", "LA", "P", "PA", "RGB", "RGBA", "I", "I;16", "I;16B", "I;16L")
-_MOST_NAMED = 5
+_MOST_NAMED, _LONGEST_NAME, _ORIENTATION = 5, 255, 274
 
 
 class Folder:
-    """`tiles` are all images' in turn. `rivals` are their bytes in other formats, where those can
-    hold them."""
+    """`tiles` are all images' in turn."""
 
     def __init__(self, path: Path, tiling: Tiling) -> None:
         self.layouts: list[Layout] = []
         self.skipped: list[dict[str, str]] = []
-        self.rivals: dict[str, float] = {"png": 0, "webp": 0}
+        self._tiling = tiling
         tiles, refused = [], []
         for name, file in self._images(path):
             try:
@@ -39,7 +41,6 @@ class Folder:
                 refused.append(f"{name}: {error}")
                 continue
             self.layouts.append(layout)
-            self._measure(pixels)
         if refused:
             raise UserError(
                 f"These can't be compressed exactly, so nothing was. {_some(refused, '; ')}. "
@@ -51,6 +52,17 @@ class Folder:
             raise UserError(f"Two files would come back as {clashing[0]}. Rename one.")
         self.tiles = np.concatenate(tiles)
 
+    def rivals(self) -> dict[str, float]:
+        """The images' bytes in other formats, or NaN where one can't hold them."""
+        sizes = {"png": 0.0, "webp": 0.0}
+        with progress("Measuring PNG and WebP", len(self.layouts), "images") as bar:
+            for pixels in _each(self.layouts, self.tiles, self._tiling):
+                fits = pixels.dtype == np.uint8 and max(pixels.shape) <= webp.LONGEST_SIDE
+                sizes["webp"] += len(webp.write(pixels)) if fits else np.nan
+                sizes["png"] += len(_encoded(pixels, "PNG"))
+                bar.advance(1)
+        return sizes
+
     def _images(self, path: Path) -> Iterator[tuple[str, Path]]:
         if not path.exists():
             raise UserError(f"--input is {path}, which doesn't exist.")
@@ -59,7 +71,7 @@ class Folder:
                 self._skip(name, "it is hidden, or the system's")
             elif not file.is_file():
                 self._skip(name, "it is a link to a folder, or no plain file")
-            elif kinds.of_file(file) != "image":
+            elif not pictures.is_image(file):
                 self._skip(name, "it is no image that can be read")
             else:
                 yield name, file
@@ -67,11 +79,6 @@ class Folder:
     def _skip(self, name: str, reason: str) -> None:
         log.warning(f"{name} is left out: {reason}.")
         self.skipped.append({"file": name, "reason": reason})
-
-    def _measure(self, pixels: np.ndarray) -> None:
-        self.rivals["png"] += len(_encoded(pixels, "PNG"))
-        fits = pixels.dtype == np.uint8 and max(pixels.shape) <= webp.LONGEST_SIDE
-        self.rivals["webp"] += len(webp.write(pixels)) if fits else np.nan
 
 
 def is_safe(name: str) -> bool:
@@ -100,14 +107,18 @@ def require_room(folder: Path, layouts: Sequence[Layout], overwrite: bool) -> No
 
 
 def write(folder: Path, layouts: Sequence[Layout], tiles: np.ndarray, tiling: Tiling) -> None:
-    ends = np.cumsum([tiling.count(layout) for layout in layouts])
-    for layout, own in zip(layouts, np.split(tiles, ends[:-1]), strict=True):
+    for layout, pixels in zip(layouts, _each(layouts, tiles, tiling), strict=True):
         target = folder / layout.name
-        data = _encoded(tiling.pixels(own, layout), _LOSSLESS[target.suffix.lower()])
+        data = _encoded(pixels, _LOSSLESS[target.suffix.lower()])
         try:
             storage.write(target, data, durable=False)
         except OSError as error:
             raise MachineError(f"Couldn't write {target}: {storage.reason(error)}.") from error
+
+
+def _each(layouts: Sequence[Layout], tiles: np.ndarray, tiling: Tiling) -> Iterator[np.ndarray]:
+    ends = np.cumsum([tiling.count(layout) for layout in layouts])
+    return map(tiling.pixels, np.split(tiles, ends[:-1]), layouts)
 
 
 def _below(folder: Path, prefix: str = "") -> Iterator[tuple[str, Path]]:
@@ -121,9 +132,10 @@ def _below(folder: Path, prefix: str = "") -> Iterator[tuple[str, Path]]:
 
 def _read(name: str, file: Path) -> tuple[np.ndarray, Layout]:
     data = file.read_bytes()
-    pixels, has_more_frames = decoding.decode(data)
-    image = decoding.opened(data)
-    if has_more_frames:
+    pixels, image = decoding.decode(data).values, decoding.opened(data)
+    if image.format in ("AVIF", "JPEG2000") or (image.format == "PPM" and _is_rescaled(image)):
+        raise Unusable(f"this kind of {image.format} may be read at another depth than its own")
+    if getattr(image, "is_animated", False):
         raise Unusable("it has several frames")
     if image.mode not in _EXACT_MODES or pixels.dtype not in (np.uint8, np.uint16):
         raise Unusable(f"its mode is {image.mode}, which the model can't represent")
@@ -131,8 +143,16 @@ def _read(name: str, file: Path) -> tuple[np.ndarray, Layout]:
     is_plain = pixels.dtype == np.uint8 and pixels.shape[-1] in (1, 3)
     if not (ending == ".png" or (is_plain and _LOSSLESS.get(ending) == image.format)):
         name += ".png"  # its own format might not give the same pixels again
+    if len(os.fsencode(PurePosixPath(name).name)) > _LONGEST_NAME:
+        raise Unusable("its name is too long to end in .png as well")
+    if image.getexif().get(_ORIENTATION, 1) != 1:
+        log.warning(f"{name} will come back upright, without the tag that turns it.")
     height, width, channels = pixels.shape
     return pixels, Layout(name, height, width, channels, 8 * pixels.itemsize)
+
+
+def _is_rescaled(portable: Any) -> bool:
+    return portable.tile[0].codec_name != "raw" and portable.tile[0].args[-1] != 255
 
 
 def _encoded(pixels: np.ndarray, kind: str) -> bytes:

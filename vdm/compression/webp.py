@@ -12,7 +12,8 @@ LONGEST_SIDE = 16_383
 
 def write(pixels: np.ndarray) -> bytes:
     buffer = io.BytesIO()
-    to_pillow(pixels).save(buffer, "WEBP", lossless=True, exact=True, quality=100, method=6)
+    # A quality of 100 tries every setting, and is very slow.
+    to_pillow(pixels).save(buffer, "WEBP", lossless=True, exact=True, quality=90, method=6)
     return buffer.getvalue()
 
 

@@ -1,6 +1,7 @@
 """Pictures that are given beside the data: to start samples from, or to judge."""
 
 import hashlib
+import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,6 +70,18 @@ def digest(path: str, key: str) -> str:
     return hashlib.sha256(each.encode()).hexdigest()[:16]
 
 
+def is_image(file: Path) -> bool:
+    """One that can't be looked into counts, so that reading it says why."""
+    from vdm.data import kinds
+
+    try:
+        return kinds.of_file(file) == "image"
+    except zipfile.BadZipFile:
+        return False
+    except OSError:
+        return True
+
+
 def _files(path: Path, key: str) -> list[Path]:
     from vdm.data import kinds
 
@@ -81,7 +94,7 @@ def _files(path: Path, key: str) -> list[Path]:
         for file in sorted(path.glob("*" if (path / SAMPLING_FILE).exists() else "**/*"))
         if not kinds.is_systems(file.relative_to(path).as_posix())
         and file.is_file()
-        and kinds.of_file(file) == "image"
+        and is_image(file)
     ]
     if not found:
         raise UserError(f"{key} is {path}, which holds no image.")

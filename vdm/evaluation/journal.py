@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -60,6 +60,14 @@ class Journal:
             data = serialization.msgpack_serialize(stretch)
             storage.write(self._folder / f"{first}.msgpack", data)
         return length(stretch)
+
+
+def scored_by(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The config without the group `eval`, and without the keys of how the work is laid out."""
+    training = config["training"]
+    examples = training["num_steps_eval"] * training["batch_size_eval"]
+    draws = (examples, training["eval_seed"], training["eval_repeats"], training["eval_shuffled"])
+    return {**config, "eval": None, "training": draws}
 
 
 def joined(batches: Iterable[Scores]) -> Scores:

@@ -55,7 +55,7 @@ class Likelihoods:
     def __call__(self, variables: Variables, split: Split, journal: Journal) -> Findings:
         """`variables` are on the devices."""
         score = functools.partial(self._score, variables, journal)
-        found, own = Findings(), self._task.timesteps
+        found, own = Findings(facts=self._task.describe_density(split.spec)), self._task.timesteps
         rows = {steps: self._bound(score, split, steps) for steps in self._timesteps}
         if self._with_own_bound:
             named = {"bpd": rows[own]["bpd"], "bpd_stderr": rows[own]["stderr"]}
@@ -84,7 +84,8 @@ class Likelihoods:
         self, variables: Variables, journal: Journal, task: Task, split: Split, plan: Draws, of: str
     ) -> Any:
         scorer = self._scorer(task, wanted=len(plan.row))
-        return scorer(variables, split, plan, self._config.training.eval_seed, journal.part(of), of)
+        part = journal.part(of, self._config.eval.draws, task is self._ode and self._ode_settings())
+        return scorer(variables, split, plan, self._config.training.eval_seed, part, of)
 
     def _bound(self, score: Any, split: Split, steps: int) -> Row:
         draws = self._config.eval.draws or 1
@@ -108,8 +109,11 @@ class Likelihoods:
             "stderr": result.stderr,
             "is_bound": settings.ode_draws == 1 or settings.ode_trace == "exact",
             "network_calls": float(result.means["calls"]),
-            **{name: settings[f"ode_{name}"] for name in ("draws", "trace", "tolerance")},
+            **self._ode_settings(),
         }
+
+    def _ode_settings(self) -> Row:
+        return {name: self._config.eval[f"ode_{name}"] for name in ("draws", "trace", "tolerance")}
 
     def _by_image(self, score: Any, split: Split) -> dict[str, bytes]:
         steps, draws = self._task.timesteps, self._config.eval.draws or _DRAWS_IN_A_SET

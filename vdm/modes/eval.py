@@ -13,7 +13,7 @@ from vdm.data.dataset import checked_split, load_dataset
 from vdm.data.sources import build_source
 from vdm.errors import UserError
 from vdm.evaluation import results
-from vdm.evaluation.journal import Journal
+from vdm.evaluation.journal import Journal, scored_by
 from vdm.evaluation.judge import Judge
 from vdm.evaluation.likelihoods import Likelihoods
 from vdm.experiment import Experiment
@@ -55,7 +55,9 @@ def _scored(request: Request, folder: Path) -> dict[str, Any]:
     columns = {"names": np.array(names, object), "images": images}
     split = checked_split("--input", columns, task.source, task.image_spec())
 
-    journal = Journal(evals, digest([model._variables, images]), config.to_dict(), model._hashes)
+    journal = Journal(
+        evals, digest([model._variables, images]), scored_by(config.to_dict()), model._hashes
+    )
     found = Likelihoods(task, model._shapes, with_own_bound=True)(model._on_devices, split, journal)
     result = {"checkpoint": checkpoint.location, "step": model.step, "weights": config.weights}
     result |= {"input": str(folder.absolute()), "split": "input", "examples": len(split)}

@@ -8,15 +8,17 @@ from vdm.logs import log
 from vdm.modes.request import DEFAULT_WORKDIR
 from vdm.reports import comparing, page, reading
 from vdm.runs import finding
+from vdm.runs.record import Record
 from vdm.storage import Place
 from vdm.sweeps.ledger import Ledger
 
 
 def run(runs_in: str | None, output: str | None, overwrite: bool) -> dict[str, Any]:
-    folder, problems = storage.place(runs_in or DEFAULT_WORKDIR), list[str]()
-    records = finding.runs_in(folder, on_damage=problems.append)
-    if not records:
-        raise UserError(f"There is no run in {folder}. Name a run or a workdir with --workdir.")
+    folder = storage.place(runs_in or DEFAULT_WORKDIR)
+    problems = Ledger(folder).failures()
+    if not (records := _records(folder, problems)):
+        why = problems[0] if problems else "Name a run or a workdir with --workdir."
+        raise UserError(f"There is no run in {folder}. {why}")
     targets = _targets(storage.place(output) if output else folder, overwrite)
 
     runs = []
@@ -28,9 +30,8 @@ def run(runs_in: str | None, output: str | None, overwrite: bool) -> dict[str, A
         except OSError as error:
             problems.append(f"{name} couldn't be read: {storage.reason(error)}.")
     if not runs:
-        raise UserError(problems[0])
-    problems += Ledger(folder).failures()
-    for problem in problems:
+        raise UserError(problems[-1])
+    for problem in (problems := list(dict.fromkeys(problems))):
         log.warning(problem)
 
     table = comparing.compare(runs)
@@ -43,6 +44,16 @@ def run(runs_in: str | None, output: str | None, overwrite: bool) -> dict[str, A
         "latex": str(targets["tex"]),
     }
     return files | {"runs": len(runs), "rows": len(table.rows), "problems": problems}
+
+
+def _records(folder: Place, problems: list[str]) -> list[Record]:
+    """Also those of the workdirs within it."""
+    found = finding.runs_in(folder, on_damage=problems.append)
+    searched = {str(x) for run in found for x in (run.run_dir, run.run_dir.parent)}
+    for inner in (folder / name for name in storage.names_in(folder)):
+        if str(inner) not in searched and inner.is_dir():
+            found += finding.runs_in(inner, on_damage=problems.append)
+    return found
 
 
 def _targets(output: Place, overwrite: bool) -> dict[str, Place]:
@@ -60,11 +71,10 @@ def _targets(output: Place, overwrite: bool) -> dict[str, Place]:
 
 def _latex(table: comparing.Table) -> bytes:
     def cells(row: comparing.Row) -> list[str]:
-        mean = page.number(row.mean) + (
-            f" ± {page.number(row.spread, 2)}" * (row.spread is not None)
-        )
         values = (row.setting[key] for key in table.keys)
-        return [str(row.number), *values, row.metric, mean, str(row.seeds), row.figure]
+        pairs = [(row.mean, row.spread), *(row.others.get(x, (None, None)) for x in table.others)]
+        figures = (page.with_spread(*pair) for pair in pairs)
+        return [str(row.number), *values, row.metric, *figures, str(row.seeds), row.figure]
 
-    header = ["setting", *table.keys, "metric", "mean ± spread", "seeds", "figure"]
+    header = ["setting", *table.keys, "metric", "mean ± spread", *table.others, "seeds", "figure"]
     return tables.latex_bytes(header, map(cells, table.rows))

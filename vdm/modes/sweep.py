@@ -7,8 +7,6 @@ import os
 import time
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from vdm import storage
 from vdm.config.loading import resolve
 from vdm.errors import DivergedError, Interrupted, MachineError, Stopped, StoppedEarly, UserError
@@ -28,15 +26,12 @@ _STOPPED = 75
 _SECONDS_BETWEEN_TRIES = 5
 
 
-def own_index(config: ConfigDict) -> int | None:
-    """Of the one trial that this process trains."""
-    index = config.sweep.trial
-    index = int(os.environ.get("SLURM_ARRAY_TASK_ID", -1)) if index < 0 else index
-    return None if index < 0 else index
-
-
-def trial_at(request: Request, index: int) -> Trial:
+def own_trial(request: Request, index: int) -> Trial:
     trials = _plan(request)
+    if wanted := os.environ.get(launching.TRIAL):
+        if not (trials := [trial for trial in trials if trial.id == wanted]):
+            raise UserError("The config or its code has changed. Run the sweep again.")
+        return trials[0]
     if index >= len(trials):
         raise UserError(f"There is no trial {index}. The sweep has 0 to {len(trials) - 1}.")
     return trials[index]
@@ -50,6 +45,8 @@ def describe(request: Request) -> dict[str, Any]:
 
 
 def run(request: Request) -> dict[str, Any]:
+    if request.config.sweep.trial >= 0:
+        raise UserError("Give sweep.trial on the command line, and not in the file.")
     if hosts.count() > 1:
         raise UserError("A job of several hosts trains one trial. Name it in sweep.trial.")
     sweep = signals.watched(lambda: _Sweep(request))
@@ -57,7 +54,7 @@ def run(request: Request) -> dict[str, Any]:
     flags = ["--mode=sweep", *request.flags, f"--workdir={sweep.workdir}"]
     flags += [f"--config.{k}={'True' if x is None else x}" for k, x in request.overrides.items()]
     waiting = signals.watched(sweep.waiting)
-    commands = {index: [*flags, f"--config.sweep.trial={index}"] for index in waiting}
+    commands = {i: ([*flags, f"--config.sweep.trial={i}"], sweep.trials[i].id) for i in waiting}
     log.info(f"{len(sweep.trials)} trials, of which {len(commands)} are still to train")
     launching.run_all(commands, slots, sweep.announce, sweep.note_exit)
 
@@ -70,14 +67,13 @@ def run(request: Request) -> dict[str, Any]:
     return result
 
 
-def run_one(request: Request, index: int) -> dict[str, Any]:
+def run_one(request: Request, trial: Trial) -> dict[str, Any]:
     launching.stop_with_the_parent()
     sweep = signals.watched(lambda: _Sweep(request))
-    trial = sweep.trials[index]
     if not hosts.from_leader(lambda: sweep.has_ended(trial)):
         sweep.train(trial)
     entry = hosts.from_leader(lambda: sweep.ledger.read(trial))
-    return {"trial": index, "state": entry["state"], **entry.get("result", {})}
+    return {"overrides": trial.overrides, "state": entry["state"], **entry.get("result", {})}
 
 
 def _plan(request: Request) -> list[Trial]:
@@ -89,7 +85,7 @@ class _Sweep:
     def __init__(self, request: Request) -> None:
         self._request, self._config = request, request.config
         self.workdir, self.trials = request.writable_workdir(), _plan(request)
-        self.ledger, self.was_cut_short = Ledger(self.workdir), False
+        self.ledger, self.was_cut_short = Ledger(self.workdir, request.config_name), False
         self._experiments: dict[str, Experiment] = {}
 
     def waiting(self) -> list[int]:
@@ -115,7 +111,6 @@ class _Sweep:
         given = self._request.overrides
         overrides = {k: x for k, x in given.items() if not k.startswith("sweep.")} | trial.overrides
         request = dataclasses.replace(self._request, config=trial.config, overrides=overrides)
-        referee = choosing.Referee(self._config, self.ledger, self.trials, trial)
         facts: dict[str, Any] = {"steps": trial.config.training.num_steps_train}
 
         def note(state: str, **more: Any) -> None:
@@ -127,6 +122,7 @@ class _Sweep:
             assert experiment is not None
             self._has_validation(experiment)
             facts["data"] = experiment._dataset.fingerprint
+            referee = choosing.Referee(self._config, self.ledger, self.trials, trial, facts["data"])
             note("started")
             note("finished", result=_when_free(lambda: train.run(request, referee)))
         except StoppedEarly as stop:

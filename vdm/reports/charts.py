@@ -43,14 +43,20 @@ def of_training(table: Table) -> Iterator[Chart]:
             yield from _chart(title, lines, x_label, name, from_the_bulk=True)
 
 
+def of_other_metrics(table: Table) -> Iterator[Chart]:
+    for name in table.others:
+        lines = [_thinned(row.number, *run.series(name)) for row in table.rows for run in row.runs]
+        yield from _chart(name, lines, "step", name)
+
+
 def of_evaluations(table: Table) -> Iterator[Chart]:
     """The tasks' own curves, of the evaluations in the table."""
     lines = collections.defaultdict(list)
     for row in table.rows:
         for run in row.runs:
             for name, curve in run.evaluation.get("curves", {}).items():
-                points = (np.array(curve[axis], float) for axis in "xy")
-                lines[name, curve["x_label"], curve["y_label"]].append((row.number, *points))
+                x, y = (np.array(curve[axis], float) for axis in "xy")
+                lines[name, curve["x_label"], curve["y_label"]].append((row.number, x, y))
     for (name, *labels), some in sorted(lines.items(), reverse=True):
         yield from _chart(_TITLES.get(name, name), some, *labels)
 

@@ -10,22 +10,27 @@ from vdm.config.recipes import is_recipe
 from vdm.reports.comparing import schema_of
 from vdm.runs.record import Record
 
+_ORIGINS = ("training.init_from", "ckpt_restore_dir")
+
 
 def reproducing(run: Record) -> str:
     """A recipe and what differs from it today, where the run is of one. Else its stored config."""
     recipe, flags = run.run_dir.parent.name, [f"--config={run.run_dir / 'config.json'}"]
+    schema = schema_of(run.config)
+    own = {name: key.default for name, key in schema.items()}
+    own |= flatten(run.config, schema, skip_unknown=True)
     if is_recipe(recipe) and (base := _values_of(recipe))["task"] == run.config["task"]:
-        schema = schema_of(run.config)
-        own = {name: key.default for name, key in schema.items()}
-        own |= flatten(run.config, schema, skip_unknown=True)
         flags = [f"--config={recipe}"] + [
             f"--config.{name}={value}"
             for name, value in sorted(own.items())
             if _as_stored(value) != base[name]
-            and not (name.startswith("sweep.") or schema[name].is_filled)
+            and not (name.startswith("sweep.") or schema[name].is_filled or name in _ORIGINS)
         ]
-    if run.origin and run.origin.how == "--checkpoint":
-        flags.append(f"--checkpoint={run.started_from or run.origin.name}")
+    if run.origin:  # the very step, since a run moves on
+        flag = f"--config.{run.origin.how}" if run.origin.how in _ORIGINS else run.origin.how
+        flags.append(f"{flag}={run.started_from or run.origin.name}")
+    if any(key.is_checkpoint and is_recipe(own[name]) for name, key in schema.items()):
+        flags += [f"--workdir={run.run_dir.parent.parent}", "--fresh"]  # where that recipe's run is
     if run.config["task"].startswith("<"):
         flags.append(f"--config.task=YOUR_FILE.py:{run.config['task'].strip('<>')}")
     return shlex.join(["vdm", *flags])

@@ -6,11 +6,11 @@ import json
 import re
 import statistics
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from flax import traverse_util
 
-from vdm import plugins
 from vdm.config.keys import Key
 from vdm.config.loading import keys_of
 from vdm.config.schema import COMMON_KEYS
@@ -40,6 +40,7 @@ class Row:
     state: str
     flops: float | None
     seconds: float | None
+    others: dict[str, tuple[float | None, float | None]]  # the mean and spread of other metrics
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,13 +48,19 @@ class Table:
     keys: list[str]  # those that differ
     rows: list[Row]
 
+    @property
+    def others(self) -> list[str]:
+        return sorted({name for row in self.rows for name in row.others})
+
     def header(self) -> list[str]:
-        return ["setting", *self.keys, *_FIGURES, "runs"]
+        others = (f"{name}{ending}" for name in self.others for ending in ("", "_spread"))
+        return ["setting", *self.keys, *_FIGURES, *others, "runs"]
 
     def cells(self) -> list[list[Any]]:
         def of(row: Row) -> list[Any]:
             values = [_as_number(row.setting[key]) for key in self.keys]
             figures = [getattr(row, name) for name in _FIGURES]
+            figures += [x for name in self.others for x in row.others.get(name, (None, None))]
             return [row.number, *values, *figures, " ".join(run.name for run in row.runs)]
 
         return list(map(of, self.rows))
@@ -61,8 +68,7 @@ class Table:
 
 def compare(runs: Sequence[Run]) -> Table:
     values = list(map(_values, runs))
-    names = sorted({name for own in values for name in own})
-    differing = [name for name in names if len({own[name] for own in values if name in own}) > 1]
+    differing = _differing(values)
     if any(name.startswith("data.") for name in differing) and "data" in differing:
         differing.remove("data")  # its fingerprint says less than those keys
     by_setting = collections.defaultdict(list)
@@ -73,6 +79,16 @@ def compare(runs: Sequence[Run]) -> Table:
         named = dict(zip(differing, setting, strict=False))
         rows += [_row(number, named, some) for some in _poolable(by_setting[setting])]
     return Table(differing, rows)
+
+
+def _differing(values: list[dict[str, str]]) -> list[str]:
+    """Between runs of one task, an argument that only some have differs too."""
+
+    def differs(name: str) -> bool:
+        tasks = {own["task"] for own in values if name in own}
+        return len({own.get(name) for own in values if own["task"] in tasks}) > 1
+
+    return list(filter(differs, sorted({name for own in values for name in own})))
 
 
 def schema_of(config: Mapping[str, Any]) -> Mapping[str, Key]:
@@ -96,12 +112,11 @@ def _values(run: Run) -> dict[str, str]:
         ):
             values[name] = value if isinstance(value, str) else json.dumps(value)
     for name, digest in run.record.code.items():
-        if plugins.is_user_code(values.get(name, "")):
-            file, attribute = plugins.split(values[name])
-            values[name] = f"{file.name}:{attribute} ({digest[:6]})"
-    origin = run.record.origin
-    branch = origin.name if origin and origin.how == "--checkpoint" else ""
-    return values | {"data": run.record.data_fingerprint, "--checkpoint": branch}
+        if name in values:
+            values[name] = f"{Path(values[name]).name} ({digest[:6]})"
+    del values["ckpt_restore_dir"], values["training.init_from"]  # which name what may move on
+    start = run.record.started_from or ""
+    return values | {"data": run.record.data_fingerprint, "started from": start}
 
 
 def _poolable(runs: list[Run]) -> list[list[Run]]:
@@ -125,14 +140,26 @@ def _row(number: int, setting: dict[str, str], runs: list[Run]) -> Row:
         runs,
         metric=figures[0].name if figures else "",
         mean=_mean(values),
-        spread=statistics.stdev(values) if len(values) > 1 else None,
+        spread=_spread(values),
         stderr=_mean([figure.stderr for figure in figures]),
         seeds=len(runs),
+        others=_others(runs),
         figure=figures[0].label if figures else "none yet",
         state=", ".join(f"{n} {name}" if len(states) > 1 else name for name, n in states.items()),
         flops=_mean([run.flops(run.evaluation.get("step", run.step)) for run in runs]),
         seconds=_mean([run.seconds(run.evaluation.get("step", run.step)) for run in runs]),
     )
+
+
+def _others(runs: list[Run]) -> dict[str, tuple[float | None, float | None]]:
+    """Those that every seed has."""
+    shared = set.intersection(*(set(run.other_metrics) for run in runs))
+    values = {name: [run.other_metrics[name] for run in runs] for name in shared}
+    return {name: (_mean(some), _spread(some)) for name, some in values.items()}
+
+
+def _spread(values: Sequence[float]) -> float | None:
+    return statistics.stdev(values) if len(values) > 1 else None
 
 
 def _mean(values: Sequence[float | None]) -> float | None:
@@ -143,7 +170,7 @@ def _mean(values: Sequence[float | None]) -> float | None:
 def _as_number(text: str) -> Any:
     """So that a negative one isn't taken for a formula."""
     is_number = re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?(e[-+]\d+)?", text)
-    return json.loads(text) if is_number else text
+    return json.loads(text) if is_number and json.dumps(json.loads(text)) == text else text
 
 
 def _natural(setting: tuple[str, ...]) -> list[tuple[bool, Any]]:

@@ -32,11 +32,12 @@ def html(title: str, table: Table, problems: list[str]) -> bytes:
         count=count,
         table=table,
         problems=problems,
-        training=list(charts.of_training(table)),
+        training=[*charts.of_training(table), *charts.of_other_metrics(table)],
         evaluations=list(charts.of_evaluations(table)),
         colour=charts.colour,
         duration=duration,
         number=number,
+        with_spread=with_spread,
         reproducing=commands.reproducing,
         snapshots=lambda run: _snapshots(run, each),
     )
@@ -45,6 +46,10 @@ def html(title: str, table: Table, problems: list[str]) -> bytes:
 
 def number(value: float | None, digits: int = 4) -> str:
     return "" if value is None else f"{value:#.{digits}g}".removesuffix(".")
+
+
+def with_spread(mean: float | None, spread: float | None) -> str:
+    return number(mean) + (f" ± {number(spread, 2)}" if spread is not None else "")
 
 
 def _snapshots(run: Run, most: int) -> list[dict[str, Any]]:

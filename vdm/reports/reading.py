@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ from vdm.runs.state import State, state_of
 from vdm.storage import Place
 
 _SPLITS = ("train", "validation", "test")  # the last is preferred
+
+# Without errors, the parts of the bound, and bins.
+_OTHER_METRIC = re.compile(r"eval_(?!var0?$|bpd_(recon|latent|diff)$|.*_stderr$)[^/]*")
 
 
 class Figure(NamedTuple):
@@ -42,6 +46,18 @@ class Run:
     @property
     def step(self) -> int:
         return max((row["step"] for row in self.rows), default=0)
+
+    @property
+    def other_metrics(self) -> dict[str, float]:
+        """Of the same evaluation as `figure`, such as the user's own."""
+        return {
+            name: value
+            for name, value in self.evaluation.items()
+            if _OTHER_METRIC.fullmatch(name)
+            and value is not None
+            and self.figure
+            and name != self.figure.name
+        }
 
     def series(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """The steps that have that metric, and its values."""
@@ -82,8 +98,8 @@ def read(record: Record, name: str) -> Run:
     evaluation, source = in_training, "in training"
     if own and _is_full(best := max(own, key=_preference)):
         curves = parsed(folder / "evals" / best["file"].removesuffix(".json") / "curves.json")
-        evaluation, source = best | {"curves": curves or in_training.get("curves", {})}, "full"
-
+        evaluation = best | {"curves": curves or in_training.get("curves", {})}
+        source = "full" if "split_size" in best else "after training"
     snapshots = [
         n for n in storage.names_in(folder / "samples") if n.removesuffix(".png").isdecimal()
     ]
@@ -117,12 +133,19 @@ def _from_checkpoints(run_dir: Place) -> dict[str, Any]:
 
 
 def _is_full(result: dict[str, Any]) -> bool:
+    """An early release didn't record the split's size, and made a whole pass by default."""
     return result["examples"] == result.get("split_size", result["examples"])
 
 
 def _preference(result: dict[str, Any]) -> tuple[Any, ...]:
     """Never by the figure itself, which would be choosing on the test split."""
-    return _is_full(result), result["step"], _SPLITS.index(result["split"]), result["file"]
+    return (
+        _is_full(result),
+        "split_size" in result,
+        result["step"],
+        _SPLITS.index(result["split"]),
+        result["file"],
+    )
 
 
 def _figure(result: dict[str, Any], loss_name: str | None, source: str) -> Figure | None:

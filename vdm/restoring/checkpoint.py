@@ -16,7 +16,7 @@ from vdm.logs import log
 from vdm.restoring import posthoc
 from vdm.runs.checkpoints import Arrays, arrays_of, filled
 from vdm.runs.identity import Identity
-from vdm.storage import Place
+from vdm.storage import Place, reason
 from vdm.tasks.task import Variables
 from vdm.training import hosts
 
@@ -63,7 +63,12 @@ class Checkpoint:
         """The model with its raw or averaged weights, and the step, on every host."""
 
         def read() -> dict[str, Any]:
-            stored, step = self.model(weights)
+            try:
+                stored, step = self.model(weights)
+            except UserError:
+                raise
+            except (OSError, ValueError) as error:  # as when a live run deletes it just now
+                raise UserError(f"Can't read {self.location}: {reason(error)}.") from error
             variables = filled(shapes, self.matching(stored, arrays_of(shapes), strict=True))
             return {"variables": serialization.to_state_dict(variables), "step": step}
 

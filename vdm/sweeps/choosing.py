@@ -1,5 +1,6 @@
 """Stops weak trials and ranks the others, on validation data alone."""
 
+import collections
 import math
 import statistics
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from vdm.errors import UserError, suggestion
+from vdm.logs import log
 from vdm.sweeps.ledger import Entry, Ledger
 from vdm.sweeps.space import Trial
 from vdm.tasks import find_task
@@ -23,10 +25,14 @@ class Referee:
     """Notes a trial's evaluations, and says when it should stop."""
 
     def __init__(
-        self, config: ConfigDict, ledger: Ledger, trials: Sequence[Trial], own: Trial
+        self, config: ConfigDict, ledger: Ledger, trials: Sequence[Trial], own: Trial, data: str
     ) -> None:
+        """Scores count only against those of the same `data`, evaluated in the same way."""
         self._sweep, self._metric = config.sweep, metric_of(config)
         self._ledger, self._own = ledger, own
+        training = own.config.training
+        examples = training.num_steps_eval and training.num_steps_eval * training.batch_size_eval
+        self._subject = f"{data} {own.config.weights} {examples} {training.eval_seed}"
         self._others = [trial for trial in trials if trial.id != own.id]
 
     def __call__(self, step: int, scalars: Mapping[str, float]) -> bool:
@@ -35,11 +41,12 @@ class Referee:
                 f"sweep.metric is {self._metric}, but an evaluation gives {', '.join(scalars)}."
                 f"{suggestion(self._metric, scalars)}"
             )
-        scores = self._ledger.read(self._own)["scores"] | {str(step): dict(scalars)}
+        name = f"{self._subject} {step}"
+        scores = self._ledger.read(self._own)["scores"] | {name: dict(scalars)}
         self._ledger.write(self._own, "started", scores=scores)
         if not self._sweep.stop_share:
             return False
-        theirs = (self._ledger.read(trial)["scores"].get(str(step), {}) for trial in self._others)
+        theirs = (self._ledger.read(trial)["scores"].get(name, {}) for trial in self._others)
         rivals = [x[self._metric] for x in theirs if x.get(self._metric) is not None]
         return self._is_weak(step, scalars[self._metric], rivals)
 
@@ -66,18 +73,36 @@ def ranking(
     config: ConfigDict, trials: Sequence[Trial], entries: Sequence[Entry]
 ) -> list[dict[str, Any]]:
     """The settings all of whose seeds have finished, the best mean first."""
+    entries = _comparable(metric_of(config), entries)
     metric, by_setting = metric_of(config), dict[str, list[tuple[Trial, Entry]]]()
     for trial, entry in zip(trials, entries, strict=True):
         by_setting.setdefault(repr(trial.setting), []).append((trial, entry))
     ranked = []
     for seeds in by_setting.values():
         results = [entry["result"] for _, entry in seeds if entry["state"] == "finished"]
-        scores = [
-            r[metric] for r in results if r["split"] == "validation" and r.get(metric) is not None
-        ]
+        scores = [result[metric] for result in results]
         if len(scores) == len(seeds):
             spread = statistics.stdev(scores) if len(scores) > 1 else math.nan
             figures = {"mean": statistics.fmean(scores), "spread": spread, "seeds": len(scores)}
             runs = [result["workdir"] for result in results]
             ranked.append({"setting": seeds[0][0].setting, **figures, "runs": runs})
     return sorted(ranked, key=lambda row: row["mean"], reverse=config.sweep.maximise)
+
+
+def _comparable(metric: str, entries: Sequence[Entry]) -> list[Entry]:
+    """A finished trial is left out unless it has the metric, evaluated as most have."""
+
+    def way(entry: Entry) -> tuple[Any, ...] | None:
+        result = entry["result"] if entry["state"] == "finished" else {}
+        is_scored = result.get("split") == "validation" and result.get(metric) is not None
+        return (result["examples"], result["weights"], result["seed"]) if is_scored else None
+
+    usual = collections.Counter(filter(None, map(way, entries))).most_common(1)
+    kept = [x if usual and way(x) == usual[0][0] else {"state": "left out"} for x in entries]
+    pairs = enumerate(zip(entries, kept, strict=True))
+    if odd := [str(i) for i, (x, y) in pairs if x["state"] == "finished" and x is not y]:
+        log.warning(
+            f"The ranking leaves out trials {', '.join(odd)}. They have no {metric} on validation "
+            "data, or were evaluated with other settings than the rest."
+        )
+    return kept

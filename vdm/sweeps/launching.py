@@ -16,7 +16,8 @@ import vdm
 from vdm.errors import UserError
 from vdm.training import machine, signals
 
-_PARENT = "VDM_SWEEP_PARENT"
+# A trial is known by its id, since its number changes if the config is edited meanwhile.
+TRIAL, _PARENT = "VDM_SWEEP_TRIAL", "VDM_SWEEP_PARENT"
 _SECONDS_BETWEEN_LOOKS = 0.2
 # This very copy of vdm, installed or not.
 _PROGRAM = "import sys; sys.path.insert(0, {!r}); from vdm import cli; cli.run()"
@@ -55,12 +56,12 @@ def slots(
 
 
 def run_all(
-    commands: Mapping[int, Sequence[str]],
+    commands: Mapping[int, tuple[Sequence[str], str]],
     free: list[Slot],
     on_start: Callable[[int], None],
     on_end: Callable[[int, int], None],
 ) -> None:
-    """Each trial's flags in turn. A signal is passed on, and no further trial starts.
+    """Each trial's flags and id, in turn. A signal is passed on, and no further trial starts.
 
     `on_end` is given the trial and its exit code.
     """
@@ -69,7 +70,7 @@ def run_all(
         while (waiting or running) and not signals.is_requested():
             while waiting and free:
                 on_start(index := waiting.pop(0))
-                running[index] = (_start(commands[index], slot := free.pop(0)), slot)
+                running[index] = (_start(*commands[index], slot := free.pop(0)), slot)
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             for index in [i for i, (process, _) in running.items() if process.poll() is not None]:
                 process, slot = running.pop(index)
@@ -94,9 +95,9 @@ def stop_with_the_parent() -> None:
         threading.Thread(target=watch, args=(int(os.environ[_PARENT]),), daemon=True).start()
 
 
-def _start(flags: Sequence[str], slot: Slot) -> subprocess.Popen[bytes]:
+def _start(flags: Sequence[str], trial: str, slot: Slot) -> subprocess.Popen[bytes]:
     program = _PROGRAM.format(str(Path(vdm.__file__).parents[1]))
-    environment = os.environ | slot.environment | {_PARENT: str(os.getpid())}
+    environment = os.environ | slot.environment | {_PARENT: str(os.getpid()), TRIAL: trial}
     process = subprocess.Popen(
         [sys.executable, "-P", "-c", program, *flags], env=environment, stdout=subprocess.DEVNULL
     )

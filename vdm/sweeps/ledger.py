@@ -1,6 +1,7 @@
 """What has become of each trial. Each has a file of its own, so trials share nothing to lock."""
 
 import re
+import time
 from typing import Any
 
 from vdm import files, storage
@@ -10,12 +11,12 @@ from vdm.storage import Place
 from vdm.sweeps.space import Trial
 
 FORMAT_VERSION = 1
-Entry = dict[str, Any]  # state, scores by step, and once it has ended a result or an error
+Entry = dict[str, Any]  # state, scores by evaluation, and once it has ended a result or an error
 
 
 class Ledger:
-    def __init__(self, workdir: Place) -> None:
-        self.folder = workdir / "trials"
+    def __init__(self, workdir: Place, config_name: str = "") -> None:
+        self.folder, self._config_name = workdir / "trials", config_name
 
     def read(self, trial: Trial) -> Entry:
         path = self.folder / f"{trial.id}.json"
@@ -28,15 +29,18 @@ class Ledger:
             for name in storage.names_in(self.folder)
             if re.fullmatch(r"[0-9a-f]{16}\.json", name)
         ]
-        entries = (_entry(self.folder / name) for name in names)
+        entries = sorted((_entry(self.folder / name) for name in names), key=lambda x: x["time"])
+        # Mending a trial's code gives it another id.
+        latest = {(x["config"], in_words(x["overrides"])): x for x in entries}
         return [
-            f"The trial {in_words(entry['overrides'])} failed: {entry['error']}"
-            for entry in entries
+            f"The trial {words} of {config} failed: {entry['error']}"
+            for (config, words), entry in latest.items()
             if entry["state"] == "failed"
         ]
 
     def write(self, trial: Trial, state: str, **facts: Any) -> None:
         entry = {"format_version": FORMAT_VERSION, "overrides": trial.overrides, "state": state}
+        entry |= {"config": self._config_name, "time": time.time()}
         line = files.json_line(entry | {"scores": self.read(trial)["scores"]} | facts)
         storage.write(self.folder / f"{trial.id}.json", f"{line}\n".encode())
 

@@ -24,6 +24,11 @@ from vdm.tasks import find_task
 Setting = dict[str, Any]  # values by key
 _SEED = "training.seed"
 _SPACES = ("grid", "choice", "uniform", "log_uniform")
+# A run knows these by what they lead to, which a plan doesn't read.
+_SOURCES = (
+    *("data.path", "data.eval_path", "data.caption", "data.caption_column", "data.label_column"),
+    *("training.init_from", "ckpt_restore_dir"),
+)
 _DIGITS = 3  # of a drawn number, so that a run's name gives all of it
 
 
@@ -63,12 +68,10 @@ def _trial(setting: Setting, overrides: Overrides, config: ConfigDict) -> Trial:
         config.sweep[name] = COMMON_KEYS[f"sweep.{name}"].default
     task = find_task(config.task)
     schema, values = keys_of(task), config.to_dict()
-    sources = ("data.path", "data.eval_path", "training.init_from", "ckpt_restore_dir")
-    facts = [
-        deciding(values, schema),
-        code.hashes(values, schema, task),
-        [config[k] for k in sources],
-    ]
+    hashes = {
+        k: x for k, x in code.hashes(values, schema, task).items() if schema[k].changes_weights
+    }
+    facts = [deciding(values, schema), hashes, [config[name] for name in _SOURCES]]
     name = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
     return Trial(setting, overrides, config, name)
 

@@ -45,8 +45,13 @@ def density(
         return smooth(jnp.round(t * intervals) / intervals if is_stepped else t)
 
     masses, steps = jnp.diff(smooth(times.edges())), max(timesteps - 1, 0)
-    is_wide = sample.sampler == "ddpm_large"
-    return Density(VariancePreserving(gamma), predict_noise, decoder, steps, masses, is_wide)
+    return Density(
+        VariancePreserving(gamma), predict_noise, decoder, steps, masses, is_wide(sample)
+    )
+
+
+def is_wide(sample: ConfigDict) -> bool:
+    return sample.sampler == "ddpm_large"
 
 
 def _own_gamma(process: Process) -> Callable[[jax.Array], jax.Array]:

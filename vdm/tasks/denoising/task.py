@@ -1,6 +1,6 @@
 """The weighted denoising loss as a task."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ from vdm.errors import UserError
 from vdm.tasks import adapters, conditions, pixels
 from vdm.tasks.autoencoder import require_multiple
 from vdm.tasks.brief import Brief
-from vdm.tasks.denoising.density import density
+from vdm.tasks.denoising.density import density, is_wide
 from vdm.tasks.denoising.keys import KEYS, check
 from vdm.tasks.denoising.model import Model
 from vdm.tasks.denoising.sampling import Sampling
@@ -129,13 +129,24 @@ class DenoisingTask(Task):
         return denoiser(z, time_of(self.model.schedule, gamma)).eps
 
     def density(self, variables: Variables, batch: Batch, timesteps: int) -> Density:
-        """Given the batch's conditions if it has them, and without guidance."""
+        """Given the batch's class and text if it has them, and without guidance. Never given its
+        `reference`, which is made of the image itself."""
         model, stats = self.model, variables.stats
-        condition = model.conditions.absent(stats, len(batch["images"]))
-        if condition.keys() <= batch.keys():
+        condition = absent = model.conditions.absent(stats, len(batch["images"]))
+        if absent.keys() <= batch.keys():
             condition = model.conditions.of_batch(stats, batch, None)
+            condition |= {name: x for name, x in absent.items() if name == "reference"}
         denoiser = model.denoiser(variables, condition, adapters.own(variables))
         return density(denoiser, model.schedule, self.source.levels, self.config.sample, timesteps)
+
+    def describe_density(self, fields: Collection[str]) -> dict[str, Any]:
+        """What a reader needs to know beside its likelihood, of examples with those fields."""
+        sample, kinds = self.config.sample, {"labels": "class", "text": "text"}
+        return {
+            "bound_given": [kind for field, kind in kinds.items() if field in fields],
+            "bound_variance": "beta" if is_wide(sample) else "posterior",
+            "bound_clips": sample.threshold != "none",
+        }
 
     def default_sample_steps(self) -> int:
         return self.model.schedule.steps or _CONTINUOUS_SAMPLE_STEPS

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -198,6 +198,9 @@ class VariationalTask(Task):
         predict = functools.partial(self.predict_noise, variables, conditioning=given)
         masses = self._masses(variables, training=False)
         return Density(self.schedule(variables.params), predict, self._levels, timesteps, masses)
+
+    def describe_density(self, fields: Collection[str]) -> dict[str, Any]:
+        return {}
 
     def schedule(self, params: Tree, method: str | None = None) -> VariancePreserving:
         variables = {"params": params.get("gamma", {})}
