@@ -115,7 +115,7 @@ def test_every_mode_reads_and_writes_a_bucket(bucket, main):
     (kept,) = [name for name in storage.names_in(run / "evals") if name.endswith(".json")]
     assert json.loads((run / "evals" / kept).read_bytes()) == evaluated
     samples = storage.place(main("--mode=sample", *named).result["output"])
-    assert storage.names_in(samples)[-2:] == ["00003.png", "samples.jsonl"]
+    assert storage.names_in(samples)[-3:-1] == ["00003.png", "samples.jsonl"]
     exported = main("--mode=export", *named).result["output"]
     assert vdm.load(exported, trust_code=True).step == 4
 
