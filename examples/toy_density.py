@@ -19,6 +19,8 @@ _PLOT_PIXELS, _POINTS_PER_SAMPLE = 96, 512
 
 
 class Moons(vdm.Source):
+    image_shape = (_PLOT_PIXELS, _PLOT_PIXELS, 1)  # every source has one
+
     def load(self) -> dict[str, Any]:
         def split(count: int, seed: int) -> dict[str, np.ndarray]:
             return {"points": make_moons(count, noise=0.05, random_state=seed)[0] - (0.5, 0.25)}

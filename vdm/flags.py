@@ -43,7 +43,7 @@ _NUMBERS = {  # default, least, meaning
 _CHOICES = {
     "mode": (
         ["train", "eval", "sample", "export", "data", "compress", "decompress", "sweep", "report"],
-        "One of those above. By default train.",
+        "train by default.",
     ),
     "log_level": (["info", "debug", "warning", "error"], "The least that the console shows."),
     "model": (["vdm"], "As in google-research/vdm."),

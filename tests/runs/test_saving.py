@@ -166,6 +166,7 @@ def test_scores_of_different_evaluations_are_not_compared():
 def test_a_full_disk_is_reported_and_costs_no_checkpoint(tmp_path):
     changes = {
         "model.sm_n_embd": 4096,
+        "training.batch_size_train": 1,
         "training.num_steps_train": 10**6,
         "training.steps_per_save": 100,
         "training.steps_per_logging": 50,

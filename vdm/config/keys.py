@@ -15,6 +15,7 @@ from vdm import plugins
 from vdm.config.recipes import is_recipe
 from vdm.errors import UserError, suggestion
 
+INT32_MAX = 2**31 - 1  # steps and seeds are such on the device
 _TRUTH = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 
 

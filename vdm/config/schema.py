@@ -2,13 +2,11 @@
 
 from functools import partial
 
-from vdm.config.keys import Key
+from vdm.config.keys import INT32_MAX, Key
+from vdm.config.modes import MODE_KEYS
 
 _Setting = partial(Key, changes_weights=False)
 
-# Steps and seeds are 32-bit integers on the device.
-_INT32_MAX = 2**31 - 1
-_MOST_TIMESTEPS = 100_000  # beyond which float32 can't tell one step's γ from the next
 
 _OPTIMIZER_ARGS = {
     "b1": Key(0.9, "Decay of the gradient's mean.", at_least=0, below=1),
@@ -109,13 +107,13 @@ COMMON_KEYS: dict[str, Key] = {
         choices=("auto", "train", "validation", "test"),
     ),
     "training.seed": Key(
-        1, "Seeds the weights, the data order and the noise.", at_least=0, at_most=_INT32_MAX
+        1, "Seeds the weights, the data order and the noise.", at_least=0, at_most=INT32_MAX
     ),
     "training.num_steps_train": Key(
-        10_000_000, "The step at which the run ends.", at_least=0, at_most=_INT32_MAX
+        10_000_000, "The step at which the run ends.", at_least=0, at_most=INT32_MAX
     ),
     "training.num_steps_lr_warmup": Key(
-        100, "Steps over which the learning rate rises from 0.", at_least=0, at_most=_INT32_MAX
+        100, "Steps over which the learning rate rises from 0.", at_least=0, at_most=INT32_MAX
     ),
     "training.init_from": Key(
         "",
@@ -142,7 +140,7 @@ COMMON_KEYS: dict[str, Key] = {
         25,
         "The run stops after this many steps in a row that aren't finite or whose loss is zero.",
         at_least=1,
-        at_most=_INT32_MAX,
+        at_most=INT32_MAX,
     ),
     "training.zero_loss": _Setting(
         1e-8, "A loss of smaller size than this counts as zero. With 0, none does.", at_least=0
@@ -158,7 +156,7 @@ COMMON_KEYS: dict[str, Key] = {
         at_least=0,
     ),
     "training.eval_seed": _Setting(
-        0, "Seeds the times and the noise of evaluation.", at_least=0, at_most=_INT32_MAX
+        0, "Seeds the times and the noise of evaluation.", at_least=0, at_most=INT32_MAX
     ),
     "training.eval_repeats": _Setting(
         16,
@@ -267,7 +265,7 @@ COMMON_KEYS: dict[str, Key] = {
         at_least=0,
     ),
     "sample.seed": _Setting(
-        0, "Sample i depends on this and on i alone.", at_least=0, at_most=_INT32_MAX
+        0, "Sample i depends on this and on i alone.", at_least=0, at_most=INT32_MAX
     ),
     "sample.rank_by": _Setting(
         "",
@@ -275,76 +273,11 @@ COMMON_KEYS: dict[str, Key] = {
         is_path=True,
     ),
     "sample.keep_best": _Setting(1, "How many it lists for each prompt or label.", at_least=1),
-    "eval.draws": _Setting(
-        0,
-        "Draws of a time and of noise for each example. 0 is 1, or 8 for `eval.per_image`. Like "
-        "this whole group, it is for `--mode=eval`.",
-        at_least=0,
-    ),
-    "eval.bound": _Setting(True, "Give a denoising model of pixels its bound, beside its loss."),
-    "eval.timesteps": _Setting(
-        (),
-        "Also give the bound at each of these T, and in continuous time.",
-        items=int,
-        at_least=0,
-        at_most=_MOST_TIMESTEPS,
-    ),
-    "eval.ode": _Setting(False, "Also give the likelihood of the probability-flow ODE."),
-    "eval.ode_draws": _Setting(1, "Its importance draws for each example.", at_least=1),
-    "eval.ode_trace": _Setting(
-        "probe",
-        "Estimate the trace along one random vector, or take a backward pass for each value.",
-        choices=("probe", "exact"),
-    ),
-    "eval.ode_tolerance": _Setting(1e-5, "The solver's, relative and absolute.", at_least=1e-7),
-    "eval.per_image": _Setting(False, "Also write each image's score, and show the outliers."),
-    "eval.checkpoints": _Setting(
-        "one",
-        "Evaluate the one that is named, `all` of a run's, or `follow` a live run to its end.",
-        choices=("one", "all", "follow"),
-    ),
-    "eval.wait_minutes": _Setting(
-        30.0, "How long `follow` waits for a run that has stopped to resume.", at_least=0
-    ),
     "metric.function": _Setting(
         "", "[Your own metric](extending.md#a-metric), for every evaluation.", is_part=True
     ),
     "metric.args": _Setting({}, "Its arguments."),
     "metric.count": _Setting(64, "The samples and the examples that it is given.", at_least=1),
-    "compress.timesteps": _Setting(
-        0,
-        "T, the network's calls for each tile. 0 is the model's own, or 250 if it has none.",
-        at_least=0,
-        at_most=_MOST_TIMESTEPS,
-    ),
-    "compress.batch_size": _Setting(8, "The most tiles that are coded together.", at_least=1),
-    "compress.verify": _Setting(True, "Decode the file before writing it, in as much time again."),
-    "sweep.grid": _Setting({}, "Keys, each with its values. Every combination is tried."),
-    "sweep.uniform": _Setting({}, "Keys to draw at random, each with its least and most."),
-    "sweep.log_uniform": _Setting({}, "The same, evenly in the logarithm."),
-    "sweep.choice": _Setting({}, "Keys to draw at random, each from its values."),
-    "sweep.draws": _Setting(10, "How often those three are drawn.", at_least=1),
-    "sweep.draw_seed": _Setting(0, "Seeds those draws.", at_least=0, at_most=_INT32_MAX),
-    "sweep.seeds": _Setting(
-        (),
-        "Each setting is trained with each of these as `training.seed`.",
-        items=int,
-        at_least=0,
-        at_most=_INT32_MAX,
-    ),
-    "sweep.parallel": _Setting(1, "Trials side by side, each on its own devices.", at_least=1),
-    "sweep.trial": _Setting(
-        -1, "Train only this trial, from 0. With -1, a Slurm array's index, or all.", at_least=-1
-    ),
-    "sweep.metric": _Setting("", "What ranks the trials. By default the evaluated loss."),
-    "sweep.maximise": _Setting(False, "A higher one is better."),
-    "sweep.stop_share": _Setting(
-        0.0,
-        "At each evaluation, stop a trial that is in this worst share of those that got as far.",
-        at_least=0,
-        below=1,
-    ),
-    "sweep.stop_after": _Setting(0, "The first step at which that may happen.", at_least=0),
     "distances.count": _Setting(
         0,
         "Samples that each evaluation draws for [FD-DINOv2 and its kin](judging.md). 0 is off.",
@@ -358,4 +291,5 @@ COMMON_KEYS: dict[str, Key] = {
     "distances.image_size": _Setting(224, "The size at which it sees a picture.", at_least=1),
     "wandb.project": _Setting("", "Also log to this Weights & Biases project."),
     "wandb.entity": _Setting("", "Its team or user, if not your default one."),
+    **MODE_KEYS,
 }

@@ -1,4 +1,4 @@
-"""Classes, text and images as conditions: their keys, their encoders, and their absence."""
+"""Classes, text and images as conditions: from data or wishes to a network's inputs."""
 
 import functools
 import hashlib
@@ -23,50 +23,13 @@ from vdm.images import to_picture
 from vdm.logs import log
 from vdm.tasks import encoders
 from vdm.tasks.brief import Brief
+from vdm.tasks.condition_keys import FIELDS, check
 from vdm.tasks.task import Batch, Tree
 
-_Setting = functools.partial(Key, changes_weights=False)
-_FIELDS = {"class": "labels", "text": "text", "image": "reference"}
 _KINDS = {"label": "class", "prompt": "text", "reference": "image"}
 STATS = ("empty_text", "empty_reference")
 _STORED = np.dtype(np.float16)  # of embeddings
 _TEXTS_CHECKED_AT_ONCE = 4096
-
-KEYS = {
-    "model.conditions": Key((), "Any of `class`, `text` and `image`.", items=str),
-    "model.condition_drop": Key(
-        0.12, "How often training leaves each condition out, for guidance.", at_least=0, below=1
-    ),
-    "model.classes": Key(0, "The number of classes.", at_least=0),
-    "model.text_encoder": Key(
-        "sentence-transformers/all-MiniLM-L6-v2",
-        "A T5, BERT or CLIP, as a hub's id or a folder; or your own.",
-        is_part=True,
-    ),
-    "model.text_encoder_args": Key({}, "Arguments for your own."),
-    "model.text_length": Key(32, "The most tokens of a prompt.", at_least=3),
-    "model.text_width": Key(
-        0, "That encoder's width. 0 reads it from the encoder.", at_least=0, is_filled=True
-    ),
-    "model.image_encoder": Key(
-        "facebook/dinov2-small", "A DINOv2, as a hub's id or a folder; or your own.", is_part=True
-    ),
-    "model.image_encoder_args": Key({}, "Arguments for your own."),
-    "model.image_encoder_size": Key(224, "The size at which it sees an image.", at_least=1),
-    "model.image_tokens": Key(
-        (), "The number and width of its tokens. Empty reads them.", items=int, is_filled=True
-    ),
-    "sample.label": _Setting((), "Classes, taken in turn. By default all.", items=int),
-    "sample.prompt": _Setting("", "The text that samples follow."),
-    "sample.prompt_file": _Setting("", "UTF-8 text with a prompt on each line.", is_path=True),
-    "sample.reference": _Setting("", "A picture or a folder to condition on.", is_path=True),
-    "sample.guidance": _Setting(
-        1.0, "without + guidance·(with − without). 1 is plain conditional sampling.", at_least=0
-    ),
-    "sample.guidance_interval": _Setting(
-        (0.0, 1.0), "The times between which it applies.", at_least=0, at_most=1
-    ),
-}
 
 
 class Conditions:
@@ -77,8 +40,8 @@ class Conditions:
         """Fills in the encoders' sizes, so that the stored config has them."""
         self._config, self._source = config, source
         self._model = model = config.model
-        _check(model, config.sample)
-        self._fields = [field for kind, field in _FIELDS.items() if kind in model.conditions]
+        check(model, config.sample)
+        self._fields = [field for kind, field in FIELDS.items() if kind in model.conditions]
         for key in ("text_encoder", "image_encoder"):
             if model[key] and Path(model[key]).expanduser().is_dir():
                 model[key] = str(Path(model[key]).expanduser().absolute())
@@ -126,7 +89,7 @@ class Conditions:
         for name, absent in self.absent(stats, len(next(iter(batch.values())))).items():
             is_left_out = batch[name] == NO_LABEL if name == "labels" else jnp.zeros(1, bool)
             if keys is not None:
-                own = noise.fold_in(keys, list(_FIELDS.values()).index(name))
+                own = noise.fold_in(keys, list(FIELDS.values()).index(name))
                 is_left_out |= jax.vmap(jax.random.uniform)(own) < self._model.condition_drop
             is_left_out = is_left_out.reshape(-1, *[1] * (absent.ndim - 1))
             condition[name] = jnp.where(is_left_out, absent, batch[name].astype(absent.dtype))
@@ -293,24 +256,6 @@ class Conditions:
     def _image_encoder(self) -> Any:
         black = to_picture(np.zeros((1, *self._source.image_shape)), self._source.levels)
         return encoders.of_images(self._model, black.shape[1:])
-
-
-def _check(model: ConfigDict, sample: ConfigDict) -> None:
-    for kind in model.conditions:
-        checked("model.conditions", Key("", "", choices=tuple(_FIELDS)), kind)
-    if "class" in model.conditions and not model.classes:
-        raise UserError("model.conditions has class, so set model.classes to their number.")
-    if sample.prompt and sample.prompt_file:
-        raise UserError("Set sample.prompt or sample.prompt_file, but not both.")
-    if sample.guidance != 1 and not (model.conditions and model.condition_drop):
-        lack = "model.condition_drop is 0" if model.conditions else "model.conditions is empty"
-        raise UserError(
-            f"sample.guidance is {sample.guidance:g}, which needs a model trained both with "
-            f"a condition and without. Here {lack}. Set sample.guidance to 1."
-        )
-    interval = sample.get("guidance_interval", (0, 1))
-    if len(interval) != 2 or interval[0] > interval[1]:
-        raise UserError(f"sample.guidance_interval must be two rising times, not {interval}.")
 
 
 def _texts(prompts: Any) -> np.ndarray:

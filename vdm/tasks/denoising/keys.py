@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 from vdm.config.keys import Key
 from vdm.diffusion.predictions import PREDICTIONS
 from vdm.errors import UserError
-from vdm.tasks import adapters, conditions, solver
+from vdm.tasks import adapters, condition_keys, solver
 
 _Setting = partial(Key, changes_weights=False)
 
@@ -62,7 +62,7 @@ KEYS = {
     "model.cache_latents": Key(
         True, "Encode the data once. Augmented or streamed data is always encoded in the step."
     ),
-    **conditions.KEYS,
+    **condition_keys.KEYS,
     **adapters.KEYS,
     **solver.keys("ddpm"),
     "sample.threshold": _Setting(

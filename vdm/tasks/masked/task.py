@@ -14,7 +14,7 @@ from vdm.data.source import Source
 from vdm.diffusion import masking, noise
 from vdm.errors import UserError
 from vdm.nets.transformers import TokenUViT
-from vdm.tasks import adapters, conditions, pixels, repainting
+from vdm.tasks import adapters, condition_keys, conditions, pixels, repainting
 from vdm.tasks.brief import Brief
 from vdm.tasks.masked.tokens import Codes, Levels
 from vdm.tasks.task import Average, Batch, Context, Label, Loss, Task, Tree, Variables
@@ -34,7 +34,9 @@ KEYS = {
     ),
     "model.autoencoder_args": Key({}, "Its architecture. Empty reads it.", is_filled=True),
     "model.cache_latents": Key(True, "Tokenise the data once, unless it is augmented or streamed."),
-    **{name: key for name, key in conditions.KEYS.items() if name != "sample.guidance_interval"},
+    **{
+        name: key for name, key in condition_keys.KEYS.items() if name != "sample.guidance_interval"
+    },
     **adapters.KEYS,
     "sample.order": _Setting(
         "confidence", "Which tokens are settled first.", choices=("confidence", "random")

@@ -20,7 +20,7 @@ from vdm.diffusion.schedules import Denoiser
 from vdm.errors import UserError
 from vdm.nets.sparse import Sparse
 from vdm.nets.sparse_transformer import SparseTransformer
-from vdm.tasks import conditions, solver
+from vdm.tasks import condition_keys, conditions, solver
 from vdm.tasks.brief import Brief
 from vdm.tasks.shapes import base
 from vdm.tasks.task import Average, Batch, Context, Curve, Loss, Tree, Variables
@@ -34,7 +34,7 @@ KEYS = {
     "model.times": Key("logit_normal", "The density of t.", choices=("logit_normal", "uniform")),
     "model.time_mean": Key(1.0, "The mean of t's logit."),
     "model.time_deviation": Key(1.0, "Its deviation.", above=0),
-    **conditions.KEYS,
+    **condition_keys.KEYS,
     **solver.keys("euler"),
     "sample.image": Key(
         "", "`--input`, which here is `sample.reference`.", changes_weights=False, is_path=True
