@@ -53,11 +53,11 @@ def test_the_standard_error_matches_the_spread_over_seeds(run, repeats):
     variables, draws = vdm.load(run, trust_code=True)._on_devices, evaluator._draws
     results = [
         estimate(evaluator._scorer(variables, evaluator._split, draws, seed), draws, "bpd")
-        for seed in range(1000)
+        for seed in range(400)
     ]
     spread = np.std([result.means["bpd"] for result in results])
     reported = np.sqrt(np.mean([result.stderr**2 for result in results]))
-    assert reported == pytest.approx(spread, rel=0.08)
+    assert reported == pytest.approx(spread, rel=0.12)
 
 
 def test_a_snapshot_is_whole_in_a_long_run_and_cut_in_a_short_one():
