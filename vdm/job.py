@@ -51,7 +51,7 @@ class Job:
         destination: Destination,
         checkpoint: Checkpoint | None,
         log_into: Callable[[Path], None],
-        referee: Referee,
+        referee: Referee = None,
     ) -> dict[str, Any]:
         try:
             with contextlib.ExitStack() as stack:
