@@ -34,10 +34,11 @@ def measure(scratch: Path) -> dict[str, float]:
         _run(*flags, f"--input={scratch}/{count}", f"--output={scratch}/{count}.vdm")
         for count in (_FEW, 4 * _FEW)
     )
-    seconds = [result["network_seconds"] + result["coder_seconds"] for result in (few, many)]
+    # The first tile is a WebP, and takes no time.
+    seconds = [(x["network_seconds"] + x["coder_seconds"]) / (x["tiles"] - 1) for x in (few, many)]
     return {
         "coder_over_network_time": many["coder_seconds"] / many["network_seconds"],
-        "compressing_time_at_4_times_the_images": seconds[1] / seconds[0],
+        "time_per_coded_tile_at_4_times_the_images": seconds[1] / seconds[0],
         "compressing_memory_at_4_times_the_images": many["memory"] / few["memory"],
     }
 

@@ -45,7 +45,9 @@ MODE_KEYS = {
         at_least=0,
         at_most=_MOST_TIMESTEPS,
     ),
-    "compress.batch_size": _Setting(8, "The most tiles that are coded together.", at_least=1),
+    "compress.batch_size": _Setting(
+        0, "The most tiles that are coded together. 0 is 2 on a CPU, and else 64.", at_least=0
+    ),
     "compress.verify": _Setting(True, "Decode the file before writing it, in as much time again."),
     "sweep.grid": _Setting({}, "Keys, each with its values. Every combination is tried."),
     "sweep.uniform": _Setting({}, "Keys to draw at random, each with its least and most."),

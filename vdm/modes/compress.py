@@ -16,7 +16,7 @@ from vdm.model import Model
 from vdm.modes.request import Request
 from vdm.tasks import adapters
 from vdm.tasks.likelihood import with_density
-from vdm.training import hosts
+from vdm.training import devices, hosts
 
 _TIMESTEPS = 250  # for a model in continuous time
 
@@ -32,7 +32,9 @@ def run(request: Request) -> dict[str, Any]:
         raise UserError(f"Can't read {error.filename}: {storage.reason(error)}.") from error
     log.info(f"{len(folder.layouts):,} images make {len(folder.tiles):,} tiles. T is {timesteps}")
 
-    archive, growth = codec.compress(folder.tiles, folder.layouts, settings.batch_size)
+    # On a CPU a larger batch leaves the cache, and takes longer for each tile.
+    batch_size = settings.batch_size or (2 if devices.is_cpu() else 64)
+    archive, growth = codec.compress(folder.tiles, folder.layouts, batch_size)
     data = container.to_bytes(archive)
     if settings.verify:
         try:
