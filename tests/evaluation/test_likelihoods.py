@@ -154,7 +154,7 @@ def test_every_kind_of_schedule_gives_a_gaussians_likelihood(schedule, tmp_path)
     pixels = np.random.default_rng(0).normal(127.5, 0.2 * 127.5, (4, 8, 8, 3)).round().astype(int)
     truth = -stats.norm(0, 0.2).logpdf(pixels / 127.5 - 1).mean() / math.log(2) + math.log2(127.5)
     bound = vdm.load(tmp_path, trust_code=True).bits_per_dim(pixels, draws=4096, timesteps=0).mean()
-    # What DDPM's decoder wastes on a smooth density, with the first noise in spacings of the levels.
+    # What DDPM's decoder wastes on a smooth density, with the first noise in levels.
     noise = stats.norm(0, 0.01 * 127.5 if schedule == "linear" else 1 / 3)
     y = noise.ppf((np.arange(10_000) + 0.5) / 10_000)
     waste = -np.log2(noise.cdf(y + 0.5) - noise.cdf(y - 0.5)).mean() - noise.entropy() / math.log(2)

@@ -10,7 +10,7 @@ _MOST_TIMESTEPS = 100_000  # beyond which float32 can't tell one step's γ from 
 MODE_KEYS = {
     "eval.draws": _Setting(
         0,
-        "Draws of a time and of noise for each example. 0 is 1, or 8 for `eval.per_image`. Like "
+        "Draws of a time and of noise for each example. 0 is 1, or 16 for `eval.per_image`. Like "
         "this whole group, it is for `--mode=eval`.",
         at_least=0,
     ),

@@ -21,7 +21,7 @@ Row = dict[str, Any]
 _COLUMNS = ("method", "timesteps", "bpd", "stderr", "is_bound", "network_calls")
 _TERMS = ("bpd_recon", "bpd_latent", "bpd_diff")
 # An image's score is the mean of this many sets of evenly spread times, whose spread is its error.
-_SETS, _DRAWS_IN_A_SET, _SETS_FOR_A_MAP = 4, 8, 16
+_SETS, _DRAWS_IN_A_SET, _SETS_FOR_A_MAP = 4, 16, 16
 
 
 @dataclasses.dataclass

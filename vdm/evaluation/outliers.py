@@ -42,7 +42,7 @@ class Ranked:
         return self._render(self._split.column("images")[chosen])
 
     def _sheet(self, chosen: np.ndarray) -> bytes:
-        captions = [f"{self._bits[i]:.2f} {self._names[i][-24:]}" for i in chosen]
+        captions = [f"{self._bits[i]:.2f}: {self._names[i][-24:]}" for i in chosen]
         return images.png_bytes(images.whole_sheet(self._pictures(chosen), captions))
 
     def _maps(self, maps: np.ndarray) -> bytes:
