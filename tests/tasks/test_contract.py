@@ -88,7 +88,11 @@ def calm(request, tmp_path_factory):
 def test_a_killed_run_resumes_to_the_same_bits(calm, main, tmp_path):
     flags = (*calm[0], f"--workdir={tmp_path}")
     process = start(*flags)
-    while process.poll() is None and not any(map(saved_steps, tmp_path.glob("*/*/checkpoints"))):
+
+    def has_saved():  # a step after 0, which an adapter's run saves at once
+        return any(any(saved_steps(folder)) for folder in tmp_path.glob("*/*/checkpoints"))
+
+    while process.poll() is None and not has_saved():
         time.sleep(0.005)
     process.kill()
     assert finish(process).code == -9
