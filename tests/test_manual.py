@@ -80,7 +80,8 @@ def lay_out(folder):
         Image.fromarray(levels).save(folder / f"my_images/{i}.png")
     shutil.copy(folder / "my_images/0.png", folder / "my_style.png")
     (folder / "prompts.txt").write_text("red heart\nflag\n")
-    (folder / "mine.py").write_text("import vdm\nget_config = lambda: vdm.load_config('digits')\n")
+    mine = {"data": {"dataset": "digits"}, "model": {"vocab_size": 17}}
+    (folder / "mine.py").write_text(f"get_config = lambda: {mine}")
     (folder / "examples").symlink_to(ROOT / "examples")
 
 
