@@ -108,7 +108,7 @@ def small(command):
         if options.checkpoint:
             keys["training.num_steps_train"] = 3
         elif resolve(options.config or "digits").task == "variational":
-            keys |= {} if options.config == "examples/custom_network.py" else THIN
+            keys |= THIN | ({"model.sm_n_layer": 1} if "training.freeze" in overrides else {})
     elif options.mode != "report":
         keys |= LATER | {"distances.data_count": 8, "eval.ode_tolerance": 0.1}
     return [*words, *(f"--config.{name}={value}" for name, value in keys.items())]
