@@ -22,7 +22,7 @@ from vdm.storage import Place
 from vdm.tasks import adapters
 from vdm.tasks.likelihood import has_density, with_density
 from vdm.tasks.task import Task, Variables, digest
-from vdm.training import devices, hosts
+from vdm.training import devices
 
 
 @dataclasses.dataclass
@@ -79,8 +79,7 @@ class Assessment:
         result |= {**evaluation.scalars, **more.scalars, **more.facts}
         contents = more.files | {"curves.json": files.json_line(evaluation.curves).encode()}
         result = results.keep(evals, result, evaluation.pictures, contents, series)
-        if hosts.is_leader():
-            journal.remove()
+        journal.remove()
         return result
 
     @functools.cached_property

@@ -3,13 +3,14 @@
 import ast
 import contextlib
 import dataclasses
-import functools
 import json
 import math
 import numbers
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from flax import traverse_util
 
 from vdm import plugins
 from vdm.config.recipes import is_recipe
@@ -159,13 +160,7 @@ def _checked_text(name: str, key: Key, text: str) -> str:
 
 def nested(entries: Mapping[str, Any]) -> dict[str, Any]:
     """A name with dots, which a `ConfigDict` can't have, stands for dicts within dicts."""
-    tree: dict[str, Any] = {}
-    for name, value in entries.items():
-        *groups, leaf = name.split(".")
-        functools.reduce(lambda outer, group: outer.setdefault(group, {}), groups, tree)[leaf] = (
-            value
-        )
-    return tree
+    return traverse_util.unflatten_dict(entries, sep=".")
 
 
 def _storable(name: str, args: Mapping[str, Any]) -> dict[str, Any]:

@@ -41,18 +41,19 @@ class Journal:
     def recording(self, batches: Iterable[Scores], done: int) -> Iterator[Scores]:
         """`batches`, which follow the first `done` draws. Brief work leaves no file."""
         waiting: list[Scores] = []
-        written_at, has_file = time.monotonic(), done > 0
+        written_at = time.monotonic()
         for batch in batches:
             waiting.append(batch)
             if time.monotonic() - written_at > _SECONDS_BETWEEN_WRITES:
                 done += self._write(done, waiting)
-                waiting, written_at, has_file = [], time.monotonic(), True
+                waiting, written_at = [], time.monotonic()
             yield batch
-        if waiting and has_file:
+        if waiting and done:
             self._write(done, waiting)
 
     def remove(self) -> None:
-        storage.remove_dir(self._folder)
+        if hosts.is_leader():
+            storage.remove_dir(self._folder)
 
     def _write(self, first: int, batches: list[Scores]) -> int:
         stretch = {name: list(average) for name, average in joined(batches).items()}

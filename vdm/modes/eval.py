@@ -23,7 +23,6 @@ from vdm.progress import progress
 from vdm.tasks import adapters, pixels
 from vdm.tasks.likelihood import with_density
 from vdm.tasks.task import digest
-from vdm.training import hosts
 
 _PICTURES_AT_ONCE = 64
 
@@ -63,8 +62,7 @@ def _scored(request: Request, folder: Path) -> dict[str, Any]:
     result |= {"input": str(folder.absolute()), "split": "input", "examples": len(split)}
     result |= {"seed": config.training.eval_seed, "skipped": skipped}
     result = results.keep(evals, result | found.scalars | found.facts, {}, found.files)
-    if hosts.is_leader():
-        journal.remove()
+    journal.remove()
     return result
 
 

@@ -8,9 +8,8 @@ from typing import Any
 from vdm.config.loading import flatten, resolve
 from vdm.config.recipes import is_recipe
 from vdm.reports.comparing import schema_of
+from vdm.runs.identity import STARTING_POINTS
 from vdm.runs.record import Record
-
-_ORIGINS = ("training.init_from", "ckpt_restore_dir")
 
 
 def reproducing(run: Record) -> str:
@@ -24,10 +23,10 @@ def reproducing(run: Record) -> str:
             f"--config.{name}={value}"
             for name, value in sorted(own.items())
             if _as_stored(value) != base[name]
-            and not (name.startswith("sweep.") or schema[name].is_filled or name in _ORIGINS)
+            and not (name.startswith("sweep.") or schema[name].is_filled or name in STARTING_POINTS)
         ]
     if run.origin:  # the very step, since a run moves on
-        flag = f"--config.{run.origin.how}" if run.origin.how in _ORIGINS else run.origin.how
+        flag = f"--config.{run.origin.how}" if run.origin.how in STARTING_POINTS else run.origin.how
         flags.append(f"{flag}={run.started_from or run.origin.name}")
     if any(key.is_checkpoint and is_recipe(own[name]) for name, key in schema.items()):
         flags += [f"--workdir={run.run_dir.parent.parent}", "--fresh"]  # where that recipe's run is

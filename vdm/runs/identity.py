@@ -13,7 +13,7 @@ from vdm.errors import UserError
 from vdm.training import hosts
 
 # Paths. What they lead to is compared, as a run's origin.
-_STARTING_POINTS = ("ckpt_restore_dir", "training.init_from")
+STARTING_POINTS = ("ckpt_restore_dir", "training.init_from")
 
 
 class Difference(NamedTuple):
@@ -102,7 +102,7 @@ def deciding(config: Mapping[str, Any], schema: Mapping[str, Key]) -> dict[str, 
     values: dict[str, Any] = {}
     for name, key in schema.items():
         value = given.get(name, key.default)
-        if not key.changes_weights or name in _STARTING_POINTS:
+        if not key.changes_weights or name in STARTING_POINTS:
             continue
         if key.members:
             entries = {part: member.default for part, member in key.members.items()} | value
