@@ -40,6 +40,12 @@ def without_fresh(flags: list[str]) -> list[str]:
     return [word for word in flags if not is_flag(word, "fresh")]
 
 
+def fresh_id(flags: list[str], launch: str) -> list[str]:
+    """Returns the environment's setting that keeps each attempt of a --fresh command to its run."""
+    given = [word.partition("=")[2].lower() for word in flags if is_flag(word, "fresh")]
+    return [f"VDM_FRESH_ID={launch}"] if given and given[-1] in ("", "true", "t", "1") else []
+
+
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 

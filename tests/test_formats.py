@@ -2,40 +2,88 @@
 
 import json
 import shutil
+import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support import metrics
+import vdm
+from tests.formats import golden
+from vdm.config.loading import resolve
+from vdm.config.overrides import split_overrides
+from vdm.sweeps import space
+from vdm.sweeps.ledger import Ledger
 
 FORMATS = Path(__file__).with_name("formats")
-RUNS, EXPORTS = sorted(FORMATS.glob("run-*")), sorted(FORMATS.glob("export-*"))
+EXPECTED = json.loads((FORMATS / "release-1" / "expected.json").read_text())
 
 
-@pytest.mark.parametrize("stored", RUNS, ids=lambda run: run.name)
-def test_its_own_command_finds_a_stored_run_and_trains_on(stored, main, tmp_path):
-    run = shutil.copytree(stored, tmp_path / "digits" / "run")
-    last = metrics(run)[-1]
-    _, *flags = json.loads((run / "run.json").read_text())["command"]
-    flags.append(f"--workdir={tmp_path}")
-    finished = main(*flags)
-    assert "has finished" in finished.stderr and finished.result["eval_bpd"] == last["eval_bpd"]
-
-    longer = main(*flags, f"--config.training.num_steps_train={last['step'] + 1}")
-    assert (longer.result["workdir"], longer.result["start_step"]) == (str(run), last["step"])
-    assert longer.result["eval_bpd"] == pytest.approx(last["eval_bpd"], rel=0.05)
-    assert "warning" not in longer.stderr
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    with tarfile.open(FORMATS / "release-1" / "stored.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    golden.write_data(folder)
+    return folder
 
 
-@pytest.mark.parametrize("stored", RUNS + EXPORTS, ids=lambda path: path.name)
-def test_stored_weights_give_their_figure_again(stored, main, tmp_path):
-    expected = metrics(FORMATS / stored.name.replace("export", "run"))[-1]["eval_bpd"]
-    flags = ("--mode=eval", "--config.data.eval_split=validation", f"--output={tmp_path}")
-    evaluated = main(*flags, f"--checkpoint={stored}")
-    assert evaluated.result["eval_bpd"] == pytest.approx(expected, rel=1e-4)
-    assert "warning" not in evaluated.stderr
+@pytest.fixture
+def stored(unpacked, monkeypatch, tmp_path):
+    """The release's runs, in a working directory that the test may change."""
+    shutil.copytree(unpacked, tmp_path / "work")
+    monkeypatch.chdir(tmp_path / "work")
+
+
+def assert_as_released(name, checkpoint):
+    expected, found = dict(EXPECTED[name]["evaluation"]), golden.evaluation(name, checkpoint)
+    for field in ("changes", "split"):
+        assert found.pop(field) == expected.pop(field)
+    assert found == pytest.approx(expected, rel=1e-4, abs=1e-6)
+    if (expected := EXPECTED[name]["samples"]) is not None:
+        differences = np.abs(np.subtract(golden.samples(name, checkpoint), expected))
+        # Rounding may tip a rare pixel over into the next level.
+        assert differences.max() <= 1 and np.mean(differences > 1e-3) <= 0.01
+
+
+@pytest.mark.parametrize("name", golden.CASES)
+def test_a_stored_run_evaluates_samples_and_trains_on_as_released(name, stored):
+    assert_as_released(name, f"runs/{name}")
+    if "model.autoencoder" in golden.CASES[name]:
+        # The config names the place where that part was, and the run holds a copy.
+        config = json.loads(Path("runs", name, "config.json").read_text())
+        found = golden.further_steps(name, {"model.autoencoder": config["model"]["autoencoder"]})
+    else:
+        found = golden.further_steps(name)
+    expected = EXPECTED[name]["further_steps"]
+    assert (found["run"], found["from"]) == (name, golden.STEPS)
+    tolerance = 2e-3 if golden.CASES[name].get("training.precision") == "float16" else 1e-4
+    assert found["losses"] == pytest.approx(expected["losses"], rel=tolerance)
+
+
+def test_a_stored_export_gives_its_runs_figures(stored):
+    assert_as_released("gated", "export")
+
+
+def test_a_stored_adapter_file_gives_its_runs_samples(stored):
+    keys = {"sample": {"adapter": ("runs/adapter/adapter.safetensors",), "guidance": 1}}
+    drawn = vdm.load("runs/dit", keys).sample(2, label=[3, 7])
+    assert np.mean(drawn.ravel() != EXPECTED["adapter"]["samples"]) <= 0.01
+
+
+def test_a_stored_sweep_keeps_its_trials_and_its_split(stored, main):
+    # A trial's id holds the path that its data had.
+    flags = golden.flags(golden.SWEEP | {"data.path": "/tmp/vdm/pictures"})
+    overrides, _ = split_overrides(flags)
+    trials = space.plan(resolve({}, overrides), lambda own: resolve({}, overrides | own))
+    assert [Ledger(Path("sweep")).read(trial)["state"] for trial in trials] == ["finished"] * 2
+
+    runs = set(Path.cwd().glob("sweep/empty/*"))
+    result = main("--mode=sweep", *golden.flags(golden.SWEEP), "--workdir=sweep").result
+    assert {Path(run) for row in result["ranking"] for run in row["runs"]} == runs
+    report = main("--mode=report", "--workdir=sweep").result
+    assert (report["rows"], report["problems"]) == (2, [])
 
 
 def test_a_stored_adapter_still_fits_its_base_and_gives_its_figure(main, tmp_path):

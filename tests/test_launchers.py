@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -31,11 +32,13 @@ import json, os, signal, sys, time
 world, host = os.environ["WORLD"], int(os.environ.get("HOST", 0))
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(75))
 signal.alarm(60)
+launch = {"launch": os.environ.get("VDM_FRESH_ID")}
 with open(f"{world}/starts{host}", "a+") as starts:
     starts.seek(0)
     turn = len(starts.readlines())
     print("training", file=sys.stderr, flush=True)
-    starts.write(json.dumps({"flags": sys.argv[1:], "pid": os.getpid(), "code": "first"}) + "\\n")
+    facts = {"flags": sys.argv[1:], "pid": os.getpid(), "code": "first", **launch}
+    starts.write(json.dumps(facts) + "\\n")
 step = json.load(open(f"{world}/plan"))[turn]
 step = step[host] if isinstance(step, list) else step
 while step == "wait" and not os.path.exists(f"{world}/finish{turn}"):
@@ -228,6 +231,8 @@ def test_a_preempted_tpu_is_made_again_with_the_first_launchs_code(world, states
     assert world.end(launcher)[0] == 0
     assert world.starts() == [[AUTO, BUCKET, "--fresh"], [AUTO, BUCKET]]
     assert world.starts("code") == ["first", "first"]
+    first, again = world.starts("launch")
+    assert first and again == first
     assert world.lines("calls").count("queued-resources create") == 2
 
 
@@ -298,6 +303,7 @@ def test_slurm_requeues_at_the_time_limit_without_fresh(world):
     os.kill(world.starts("pid")[0], signal.SIGTERM)
     assert world.end(launcher)[0] == 0
     assert world.starts() == [flags, AWKWARD, AWKWARD]
+    assert len({*world.starts("launch")} - {None}) == 1 and all(world.starts("launch"))
     assert world.lines("codes") == ["75", "75", "0"] and world.lines("cpus") == ["6"]
     wanted = {"a b", "--time=1-0", "--signal=TERM@90", "--requeue", "--open-mode=append"}
     assert wanted <= set(world.lines("sbatch"))
@@ -347,6 +353,7 @@ def test_tpus_printed_commands_are_those_that_it_runs(world):
     assert world.run("tpu", "delete", *PLACE)[0] == 0
     # Only the command that stops a training is left to `stop --print`.
     ran = {line for line in world.lines("compute") if "kill" not in line}
+    ran = {re.sub(r"VDM_FRESH_ID=\w+", "VDM_FRESH_ID=ID", line) for line in ran}
     assert ran == set(world.lines("compute_printed"))
 
 

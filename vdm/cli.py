@@ -14,10 +14,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from absl.flags import FlagValues
 
-from vdm import cluster, files, flags, logs
+from vdm import cluster, files, flags, logs, storage
 from vdm.config.overrides import Overrides
 from vdm.errors import DivergedError, Interrupted, MachineError, Stopped, UserError
 from vdm.logs import log
+from vdm.redaction import redacted
+from vdm.runs.fresh import Marker
 from vdm.training import machine, signals
 
 if TYPE_CHECKING:
@@ -61,10 +63,13 @@ def main(arguments: Sequence[str]) -> int:
                 print(flags.help_text())
                 return 0
             logs.log_to_console(options.log_level)
-            # A launcher drops --fresh, and would resume an older run if this one isn't made yet.
-            may_relaunch = options.mode in _TRAINING and not (options.dry_run or options.fresh)
-            # Whatever a library or the user's code prints must not get into the result.
-            with contextlib.redirect_stdout(sys.stderr):
+            may_relaunch = options.mode in _TRAINING and not options.dry_run
+            marker = _marker(options, overrides)
+            with (
+                marker.placed() if marker and options.fresh else contextlib.nullcontext(),
+                # Whatever a library or the user's code prints must not get into the result.
+                contextlib.redirect_stdout(sys.stderr),
+            ):
                 result = _run_mode(options, overrides)
         except UserError as error:
             return _report(f"error: {error}", _MISTAKE)
@@ -82,6 +87,13 @@ def main(arguments: Sequence[str]) -> int:
             return _report("Interrupted.", 128 + (received[0] if received else signal.SIGINT))
     _print_result(result)
     return 0
+
+
+def _marker(options: FlagValues, overrides: Overrides) -> Marker | None:
+    if options.mode != "train" or options.dry_run:
+        return None
+    workdir = storage.place(options.workdir or storage.DEFAULT_WORKDIR)
+    return Marker.of(workdir, options.config, options.checkpoint, sorted(overrides.items()))
 
 
 def _run_mode(options: FlagValues, overrides: Overrides) -> dict[str, Any]:
@@ -162,14 +174,17 @@ def _request(options: FlagValues, overrides: Overrides) -> "Request":
             importlib.import_module("vdm.following").wait_for_a_checkpoint(options.checkpoint)
         # Counting the hosts would start JAX, before the config has said how.
         find = find_on_leader if cluster.is_joined() else find_checkpoint
-        checkpoint = find(options.checkpoint, for_training=options.mode == "train")
-        config = checkpoint.config_with(options.config, overrides, options.trust_code)
+        is_training = options.mode == "train"
+        checkpoint = find(options.checkpoint, for_training=is_training)
+        config = checkpoint.config_with(
+            options.config, overrides, options.trust_code, for_training=is_training
+        )
         source = options.config or (
             checkpoint.run_dir.parent.name + ".py" if checkpoint.run_dir else "checkpoint"
         )
     else:
         checkpoint, source = None, options.config or _DEFAULT_RECIPE
-        config = loading.resolve(source, overrides)
+        config = loading.resolve(source, overrides, trust_code=options.trust_code)
     name = loading.config_name(source)
     return Request(
         config,
@@ -182,7 +197,12 @@ def _request(options: FlagValues, overrides: Overrides) -> "Request":
         options.input,
         options.trust_code,
         options.overwrite,
-        (f"--config={source}", f"--log_level={options.log_level}"),
+        _marker(options, overrides),
+        (
+            f"--config={source}",
+            f"--log_level={options.log_level}",
+            f"--trust_code={options.trust_code}",
+        ),
     )
 
 
@@ -204,5 +224,5 @@ def _show_unraisable(event: Any) -> None:
 def _report(message: str, exit_code: int) -> int:
     log.debug(traceback.format_exc())
     with contextlib.suppress(BrokenPipeError):  # a signal may have ended our reader
-        print(message, file=sys.stderr, flush=True)
+        print(redacted(message), file=sys.stderr, flush=True)
     return exit_code

@@ -4,9 +4,14 @@ import difflib
 from collections.abc import Iterable
 from typing import Any
 
+from vdm.redaction import redacted
+
 
 class UserError(ValueError):
     """A mistake in the config, the flags or the files. The message names the cause and the mend."""
+
+    def __str__(self) -> str:
+        return redacted(super().__str__())
 
 
 class DivergedError(RuntimeError):

@@ -1,6 +1,9 @@
 """`Experiment`: trains and evaluates any task."""
 
+import dataclasses
 import functools
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,25 +13,38 @@ from ml_collections import ConfigDict
 from vdm import logs, storage
 from vdm.assessment import Assessment
 from vdm.config import rules
-from vdm.config.loading import ConfigLike, keys_of, resolve
+from vdm.config.loading import ConfigLike, flatten, is_partial, keys_of, names_in, resolve
+from vdm.config.overrides import Overrides
 from vdm.data.batching import Packer
-from vdm.data.dataset import Dataset, load_dataset
+from vdm.data.dataset import Dataset, Split, load_dataset
 from vdm.errors import UserError
 from vdm.evaluation.evaluator import Evaluator, choose_split
 from vdm.evaluation.sampling import Sampler, snapshot_size
 from vdm.job import Job
 from vdm.logs import log
 from vdm.loop import Referee, intervals
-from vdm.restoring import Checkpoint, adapter_files, find_checkpoint, find_on_leader, parts
+from vdm.redaction import redacted
+from vdm.restoring import (
+    Checkpoint,
+    adapter_files,
+    find_checkpoint,
+    find_on_leader,
+    inheriting,
+    parts,
+)
+from vdm.restoring.starting import Starter
 from vdm.runs import code
 from vdm.runs.finding import Destination, InDirectory
 from vdm.runs.identity import Identity
 from vdm.storage import PlaceLike
 from vdm.tasks import adapters, build_task, find_task
+from vdm.tasks.shapes.features import FIRST_STAGE, SparseFlowTask
 from vdm.tasks.task import Task, can_sample
 from vdm.training import devices, hosts, memory, signals, wandb
 from vdm.training.programs import choose_program
 from vdm.training.step import build_rule
+
+_POSTHOC_STEPS = 20  # From this many checkpoints, an EMA of any width can be rebuilt.
 
 
 class Experiment:
@@ -38,11 +54,16 @@ class Experiment:
       config: A `ConfigDict` or nested dict (missing keys take their defaults), the path of a config
         file, or the name of a shipped recipe.
       task: A `Task`, or its class, in place of the one that the config names.
+      trust_code: Let a `config.json` or a checkpoint run the user's files that it names.
     """
 
-    def __init__(self, config: ConfigLike, task: Task | type[Task] | None = None) -> None:
-        task_class = type(task) if isinstance(task, Task) else task
-        self.config: ConfigDict = resolve(config, task=task_class)
+    def __init__(
+        self, config: ConfigLike, task: Task | type[Task] | None = None, *, trust_code: bool = False
+    ) -> None:
+        self._task_class = task_class = type(task) if isinstance(task, Task) else task
+        self._trust_code = trust_code
+        self.config: ConfigDict = resolve(config, task=task_class, trust_code=trust_code)
+        self._explicit = names_in(config) if is_partial(config) else set()
         if task_class is not None:
             self.config.task = f"<{task_class.__name__}>"
         parts.describe(self.config, task_class or find_task(self.config.task))
@@ -60,16 +81,23 @@ class Experiment:
           checkpoint: A saved state to continue, unless `workdir` has checkpoints of its own.
         """
         destination = InDirectory(hosts.writable_dir(workdir, "--workdir"))
-        return self._train(destination, find_on_leader(checkpoint) if checkpoint else None)
+        if not checkpoint:
+            return self._train(destination, None)
+        found = find_on_leader(checkpoint)
+        return self._of_checkpoint(found, for_training=True)._train(destination, found)
 
     def evaluate(self, logdir: PlaceLike, checkpoint_dir: Checkpoint | PlaceLike) -> dict[str, Any]:
         """Evaluates a checkpoint on `training.num_steps_eval` batches, or with 0 on a whole split.
 
         The result has the fields that `--mode=eval` prints. It also goes into `logdir/evals/`, as a
-        JSON file and for TensorBoard.
+        JSON file and for TensorBoard. The model is the checkpoint's own, but for keys that a
+        partial config sets.
         """
-        assessment, evals = self._assessment(), hosts.writable_dir(logdir, "--output") / "evals"
-        return assessment(find_on_leader(checkpoint_dir), evals)
+        evals, found = (
+            hosts.writable_dir(logdir, "--output") / "evals",
+            find_on_leader(checkpoint_dir),
+        )
+        return self._of_checkpoint(found, for_training=False)._assessment()(found, evals)
 
     def dry_run(self) -> dict[str, Any]:
         """Checks the config, logs the model's table, and returns the run's size and cost.
@@ -95,15 +123,54 @@ class Experiment:
         shapes = self._rule.variable_shapes
         return Assessment(self.config, self.task, shapes, lambda: self._dataset, self._identity)
 
+    def _of_checkpoint(self, checkpoint: Checkpoint, for_training: bool) -> "Experiment":
+        """Returns this experiment with the checkpoint's own model."""
+        values = flatten(self.config.to_dict(), self._schema)
+        overrides: Overrides = {name: str(values[name]) for name in self._explicit & values.keys()}
+        options: Any = {"task": self._task_class, "for_training": for_training}
+        return self._with(
+            checkpoint.config_with(self.config, overrides, self._trust_code, **options)
+        )
+
+    def _with(self, config: ConfigDict) -> "Experiment":
+        is_same = config.to_dict() == self.config.to_dict()
+        return self if is_same else Experiment(config, self._task_class)
+
+    def _with_keys(self, values: Mapping[str, Any]) -> "Experiment":
+        overrides: Overrides = {name: str(value) for name, value in values.items()}
+        return (
+            self._with(resolve(self.config, overrides, task=self._task_class)) if values else self
+        )
+
+    def _continuing(self, destination: Destination, checkpoint: Checkpoint | None) -> "Experiment":
+        """Returns this experiment with its open keys as the run that it resumes has them."""
+
+        def resumes(other: Experiment, identity: Identity) -> bool:
+            given = (other._dataset, identity, checkpoint, destination.beside)
+            origin = Starter(other.config, other._rule, *given).origin()
+            return bool(destination.choose(dataclasses.replace(identity, origin=origin)).resumed)
+
+        open_identity = Identity(self.config.to_dict(), self._schema, self._hashes, None)
+        candidates = hosts.from_leader(lambda: inheriting.from_runs(open_identity, destination))
+        for values in candidates if any(candidates) else ():
+            other = self._with_keys(values)
+            if hosts.from_leader(functools.partial(resumes, other, other._identity())):
+                return other
+        inherited = hosts.from_leader(lambda: inheriting.from_weights(self.config, destination))
+        return self._with_keys(inherited)
+
     def _train(
         self, destination: Destination, checkpoint: Checkpoint | None, referee: Referee = None
     ) -> dict[str, Any]:
         with signals.handled(), logs.recording() as log_into:
-            result = signals.watched(self._job).run(destination, checkpoint, log_into, referee)
+            job = signals.watched(lambda: self._continuing(destination, checkpoint)._job())
+            result = job.run(destination, checkpoint, log_into, referee)
+        run = storage.place(result["workdir"])
         if adapters.is_in(self.config.to_dict()):
-            run = storage.place(result["workdir"])
             write = functools.partial(adapter_files.write, run)
             result["adapter"] = hosts.from_leader(lambda: write(find_checkpoint(run)))
+        if isinstance(self.task, SparseFlowTask) and hosts.is_leader():
+            parts.pin_if_trained(self.config, FIRST_STAGE, run, destination.beside)
         return result
 
     def _job(self) -> Job:
@@ -114,17 +181,27 @@ class Experiment:
             raise UserError(f"weights={config.weights} is rebuilt after training. Leave it out.")
         adapters.require_none_named(config)
         if config.optimizer.power_emas and not training.keep_every:
-            log.warning("Set training.keep_every, or few widths of EMA can be rebuilt later.")
+            saves = math.ceil(training.num_steps_train / training.steps_per_save / _POSTHOC_STEPS)
+            training.keep_every = saves * training.steps_per_save
         if config.wandb.project:
             wandb.require_installed()
-        split = choose_split(config, self._dataset, in_training=True)
+        slow_work = self._slow_work(self._dataset)
         identity, plan = self._identity(), self._plan()
         most_steps = min(training.substeps, *intervals(config))
         program = choose_program(rule, plan, training.deterministic, most_steps)
-        slow_work = (self._evaluator(split), self._snapshot_sampler(split))
         packer = self._packer(plan)
         flops = memory.packed_flops(rule, plan, packer.usual) if packer else plan.flops_per_step
-        return Job(config, identity, self._dataset, rule, program, flops, *slow_work, packer)
+        return Job(
+            config,
+            identity,
+            self._dataset,
+            rule,
+            program,
+            flops,
+            *slow_work,
+            self._slow_work,
+            packer,
+        )
 
     def _packer(self, plan: memory.Plan) -> Packer | None:
         if self.task.packing is None:
@@ -144,10 +221,17 @@ class Experiment:
         log.info(f"Data: {source.description} ({sizes})")
         return dataset
 
+    @functools.cached_property
+    def _hashes(self) -> dict[str, str]:
+        return code.hashes(self.config.to_dict(), self._schema, type(self.task))
+
     def _identity(self) -> Identity:
-        config = self.config.to_dict()
-        hashes = code.hashes(config, self._schema, type(self.task))
-        identity = Identity(config, self._schema, hashes, self._dataset.fingerprint)
+        data = self._dataset  # Reading it fills in `data.dead_links`.
+        config, fingerprints = (
+            redacted(self.config.to_dict()),
+            (data.fingerprint, data.sampled_fingerprint),
+        )
+        identity = Identity(config, self._schema, self._hashes, *fingerprints)
         identity.require_same_on_all_hosts()
         return identity
 
@@ -181,13 +265,19 @@ class Experiment:
         memory.explain(plan, budget, training.batch_size_train)
         return plan
 
-    def _evaluator(self, split: str) -> Evaluator:
-        return Evaluator(self.config, self.task, self._rule.variable_shapes, self._dataset, split)
+    def _slow_work(self, dataset: Dataset) -> tuple[Evaluator, Sampler | None]:
+        """Returns what evaluates in training, and what draws its snapshots."""
+        split, shapes = (
+            choose_split(self.config, dataset, in_training=True),
+            self._rule.variable_shapes,
+        )
+        evaluator = Evaluator(self.config, self.task, shapes, dataset, split)
+        return evaluator, self._snapshot_sampler(dataset.splits[split])
 
-    def _snapshot_sampler(self, split: str) -> Sampler | None:
+    def _snapshot_sampler(self, split: Split) -> Sampler | None:
         if not (can_sample(self.task) and self.config.sample.count):
             return None
         count, steps = snapshot_size(self.config, self.task)
         log.info(f"Snapshots: {count} samples of {steps} steps")
-        brief = self.task.sample_brief(None, self._dataset.splits[split].shuffled(count))
+        brief = self.task.sample_brief(None, split.shuffled(count))
         return Sampler(self.config, self.task, self._rule.variable_shapes, count, steps, brief)

@@ -52,7 +52,7 @@ _SWITCHES = {
     "dry_run": "Check the config, and print its size and cost. Needs no data.",
     "fresh": "Start a new run, even if one with this config exists.",
     "overwrite": "Let compress, decompress and report replace files.",
-    "trust_code": "Let a checkpoint run the user's files that it names.",
+    "trust_code": "Let a checkpoint or a config.json run the user's files that it names.",
     "help": "Show this text.",
 }
 _NEEDED = {

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from flax import serialization
 from ml_collections import ConfigDict
 
+from vdm.data import held_out
 from vdm.data.batching import Packer, training_batches
 from vdm.data.dataset import Dataset
 from vdm.errors import DivergedError, Interrupted, MachineError, Stopped
@@ -44,6 +46,7 @@ class Job:
     flops_per_step: int
     evaluator: Evaluator
     sampler: Sampler | None
+    for_data: Callable[[Dataset], tuple[Evaluator, Sampler | None]]  # Makes those two anew.
     packer: Packer | None
 
     def run(
@@ -55,11 +58,11 @@ class Job:
     ) -> dict[str, Any]:
         try:
             with contextlib.ExitStack() as stack:
-                start, carry, keeper = self._open(stack, destination, checkpoint, log_into)
+                start, carry, keeper, seen = self._open(stack, destination, checkpoint, log_into)
                 if start.final_evaluation is not None:
                     result = _result_at(start, carry) | start.final_evaluation
                 else:
-                    loop = self._loop(stack, destination, start, carry, keeper)
+                    loop = self._loop(stack, destination, start, carry, keeper, seen)
                     del carry  # the devices have their own copy
                     result = loop.run(referee)
         except (Stopped, DivergedError):
@@ -74,26 +77,30 @@ class Job:
         destination: Destination,
         checkpoint: Checkpoint | None,
         log_into: Callable[[Path], None],
-    ) -> tuple[Start, Carry, Keeper]:
-        """The leader opens the run, and tells the other hosts where it takes up."""
+    ) -> tuple[Start, Carry, Keeper, dict[str, np.ndarray]]:
+        """The leader opens the run. It tells the other hosts where that takes up, and which
+        held-out examples its weights have seen."""
         blank, keeper = Carry(self.rule.shapes, self.program.no_metrics()), Keeper()
 
         def on_leader() -> dict[str, Any]:
             nonlocal keeper
-            starter = Starter(self.config, self.rule, self.dataset, checkpoint, destination.beside)
+            given = (self.dataset, self.identity, checkpoint, destination.beside)
+            starter = Starter(self.config, self.rule, *given)
             identity = dataclasses.replace(self.identity, origin=starter.origin())
-            first_state = functools.partial(starter.first_state, identity)
             cost = {"loss_name": self.rule.task.loss_name, "flops_per_step": self.flops_per_step}
             try:
-                start, carry, keeper = open_run(
-                    stack, destination, identity, blank, first_state, log_into, cost
+                start, carry, keeper, record = open_run(
+                    stack, destination, identity, blank, starter, log_into, cost
                 )
             except OSError as error:
                 raise MachineError(f"Couldn't open the run: {error}.") from error
-            return {"start": start._asdict(), "carry": serialization.to_state_dict(carry)}
+            seen = {} if record is None else held_out.seen(self.dataset, record)
+            state = serialization.to_state_dict(carry)
+            return {"start": start._asdict(), "carry": state, "seen": seen}
 
         told = hosts.from_leader(on_leader)
-        return Start(**told["start"]), serialization.from_state_dict(blank, told["carry"]), keeper
+        carry = serialization.from_state_dict(blank, told["carry"])
+        return Start(**told["start"]), carry, keeper, told["seen"]
 
     def _loop(
         self,
@@ -102,7 +109,11 @@ class Job:
         start: Start,
         carry: Carry,
         keeper: Keeper,
+        seen: dict[str, np.ndarray],
     ) -> Loop:
+        evaluator, sampler = self.evaluator, self.sampler
+        if any(mask.any() for mask in seen.values()):
+            evaluator, sampler = self.for_data(held_out.without(self.dataset, seen))
         config, task, variables = self.config, self.rule.task, carry.state.variables()
 
         def patiently(work: Callable[[], Any]) -> Any:
@@ -114,7 +125,7 @@ class Job:
 
         # With the run's own copy of a frozen part, which is known only now.
         train = patiently(lambda: encoded(task, variables, self.dataset.splits["train"]))
-        patiently(lambda: self.evaluator.encode(variables))
+        patiently(lambda: evaluator.encode(variables))
         size, last_step = config.training.batch_size_train, config.training.num_steps_train
         steps, prefetch = range(int(carry.state.step), last_step), self.program.capacity + 2
         seed, part = config.training.seed, hosts.part(size)
@@ -128,8 +139,7 @@ class Job:
         pace = Pace(trainer, last_step, size, len(train), self.flops_per_step)
         workdir = str(destination.workdir or "")
         diagnosis = Diagnosis(config, start.run_dir, workdir, bool(self.identity.code))
-        slow_work = (self.evaluator, self.sampler)
-        return Loop(config, task, start, trainer, pace, *slow_work, keeper, diagnosis)
+        return Loop(config, task, start, trainer, pace, evaluator, sampler, keeper, diagnosis)
 
 
 def _result_at(start: Start, carry: Carry) -> dict[str, Any]:

@@ -10,9 +10,19 @@ from pathlib import Path
 from absl import logging as absl_logging
 from tqdm import tqdm
 
+from vdm.redaction import redacted
+
 # A child of absl's logger: it follows absl's verbosity in a user's program, while the command line
 # can show our INFO lines without orbax's hundreds.
 log = absl_logging.get_absl_logger().getChild("vdm")
+
+
+def _redact(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redacted(record.getMessage()), ()
+    return True
+
+
+log.addFilter(_redact)
 
 
 class _Formatter(logging.Formatter):
@@ -106,6 +116,7 @@ def noting_the_end() -> Iterator[None]:
         yield
     except BaseException as error:
         line = log.makeRecord(log.name, logging.INFO, "", 0, "Ended: %s", (error,), None)
+        _redact(line)
         for handler in log.handlers:
             if isinstance(handler, logging.handlers.MemoryHandler):
                 handler.handle(line)

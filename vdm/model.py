@@ -45,10 +45,11 @@ def load(
     """Opens a run, `RUN@STEP`, `RUN@best`, an export, or diffusers' or google-research/vdm's files.
 
     Args:
-      config: Keys to lay over the checkpoint's own config: a `ConfigDict`, a nested dict, a config
-        file or a recipe's name. google-research/vdm's checkpoints have none, and need one.
+      config: A nested dict of keys to override. Or a whole config, its file or a recipe's name,
+        which can't change what describes the weights. google-research/vdm's checkpoints have no
+        config, and need one.
       weights: 'ema', 'raw', or another value of the key `weights`. By default the config's.
-      trust_code: Let the checkpoint run the user's files that it names.
+      trust_code: Let the checkpoint or a `config.json` run the user's files that it names.
     """
     found = find_on_leader(checkpoint)
     overrides: dict[str, str | None] = {"weights": weights} if weights else {}
@@ -73,7 +74,8 @@ class Model:
         self._shapes = shapes = jax.eval_shape(lambda: self._task.init(jax.random.key(0)))
         self._variables, self.step = checkpoint.variables(shapes, config.weights)
         self._hashes = hashes = code.hashes(config.to_dict(), self._schema, type(self._task))
-        checkpoint.changes(Identity(config.to_dict(), self._schema, hashes, None), MODEL_KEYS)
+        identity = Identity(config.to_dict(), self._schema, hashes, None)
+        self._changes = checkpoint.changes(identity, MODEL_KEYS)
         self._samplers: dict[Any, Sampler] = {}
         self._variants: dict[str, Model] = {}
         self._scorers: dict[tuple[int, int], Scorer] = {}
@@ -96,15 +98,21 @@ class Model:
         return shapes_of(samples) if isinstance(self._task, ShapeTask) else samples
 
     def bits_per_dim(
-        self, images: ArrayLike, *, draws: int = 8, seed: int = 0, timesteps: int | None = None
+        self,
+        images: ArrayLike,
+        *,
+        draws: int | None = None,
+        seed: int = 0,
+        timesteps: int | None = None,
     ) -> np.ndarray:
         """The bound for each of [n, height, width, channels] images of whole-number levels.
 
-        Each is the mean of `draws` evenly spread times: unbiased, but noisy. Raise `draws` to
-        compare single images. `timesteps` is T, 0 for continuous time, or by default the model's.
+        Each is the mean of `draws` evenly spread times. By default those are enough to compare
+        single images. `timesteps` is T, 0 for continuous time, or by default the model's.
         """
         adapters.require_none_named(self.config)
         task = with_density(self._task, "bits_per_dim")
+        draws = estimate.draws_for_one(task.source.image_shape) if draws is None else draws
         draws = keys.checked("draws", keys.Key(1, "", at_least=1), draws)
         steps = task.timesteps if timesteps is None else timesteps
         steps = keys.checked("timesteps", keys.Key(0, "", at_least=0), steps)
@@ -209,7 +217,7 @@ class Model:
     def _adapted(self) -> "Model":
         base, names = adapters.base_of(self._variables), self.config.sample.adapter
         loaded = hosts.from_leader(
-            lambda: {name: adapter_files.read(name, base, "sample.adapter") for name in names}
+            lambda: {name: adapter_files.read(name, base, "sample.adapter")[0] for name in names}
         )
         return self._with(self._task, {adapters.LOADED: [loaded[name] for name in names]})
 

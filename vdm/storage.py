@@ -14,9 +14,11 @@ from typing import Any, TypeAlias
 from vdm import files
 from vdm.buckets import BucketPath
 from vdm.errors import UserError
+from vdm.redaction import redacted
 
 Place: TypeAlias = Path | BucketPath
 PlaceLike: TypeAlias = str | os.PathLike[str] | BucketPath
+DEFAULT_WORKDIR = "runs"
 
 
 def place(name: PlaceLike) -> Place:
@@ -88,11 +90,22 @@ def write(path: Place, data: bytes, durable: bool = True) -> None:
 
 
 def write_json(path: Place, content: Any) -> None:
-    write(path, (json.dumps(content, indent=2) + "\n").encode())
+    write(path, (json.dumps(redacted(content), indent=2) + "\n").encode())
 
 
 def read_json(path: Place) -> Any:
     return json.loads(path.read_bytes())
+
+
+def checked(what: Place | str, content: Any, newest: int) -> dict[str, Any]:
+    """Returns a stored object whose version is known and whose checksum matches.
+
+    Raises `ValueError` if it is damaged, and `UserError` if it is from a later release.
+    """
+    if not (isinstance(content, dict) and isinstance(content.get("format_version"), int)):
+        raise ValueError("it has no format_version")
+    require_readable(what, content["format_version"], newest)
+    return files.verified(content)
 
 
 def require_readable(what: Place | str, version: int, newest: int) -> None:
@@ -117,8 +130,12 @@ def move_dir(source: Place, target: Place) -> None:
             shutil.move(entry, target)
     else:
         for name in files_below(source):
-            write(target / name, (source / name).read_bytes())
+            copy(source / name, target / name)
     remove_dir(source)
+
+
+def copy(source: Place, target: Place) -> None:
+    write(target, source.read_bytes())
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from scipy import special, stats
 from tests.support import parts
 from vdm.compression import stream
 from vdm.compression.chain import Chain
+from vdm.compression.rounding import Rounding
 from vdm.compression.stack import OutOfRangeError, Stack
 from vdm.diffusion.bins import Bins
 from vdm.diffusion.levels import Levels
@@ -40,7 +41,7 @@ def bound_by_quadrature(gammas):
 @pytest.mark.parametrize(("steps", "noise"), [(20, 0.12), (200, 0.05)])
 def test_the_stack_grows_by_the_bound_which_is_above_the_entropy(steps, noise):
     tiles, gammas = drawn((6, 40, 40, 2)), np.linspace(-10, 6, steps + 1).tolist()
-    chain = Chain(gammas, exact, Levels(16), is_wide=False)
+    chain = Chain(gammas, exact, Levels(16), False, Rounding())
     coded, growth = stream.encode(chain, tiles, 4)
     own_entropy = -np.log2(SHARES[tiles]).mean()
     excess = bound_by_quadrature(gammas) - stats.entropy(SHARES, base=2)
@@ -58,25 +59,39 @@ def test_any_chain_gives_the_tiles_back_however_bad_its_network(seed):
     tiles = random.integers(decoder.count, size=shape).astype(np.uint16) // random.choice([1, 99])
     gammas = np.sort(random.uniform(-16, 8, random.integers(2, 12))).repeat(random.integers(1, 3))
     gain = random.choice([0, 1, 1000])
-    chain = Chain(gammas.tolist(), lambda z, _: gain * np.sin(9 * z), decoder, seed % 3 == 0)
+    chain = Chain(
+        gammas.tolist(), lambda z, _: gain * np.sin(9 * z), decoder, seed % 3 == 0, Rounding()
+    )
     coded, _ = stream.encode(chain, tiles, 4)
     assert np.array_equal(stream.decode(chain, coded, shape[1:], ""), tiles)
 
 
 def test_the_first_tile_serves_as_the_initial_bits():
-    tiles, chain = drawn((3, 32, 32, 1)), Chain(np.linspace(-10, 6, 200), exact, Levels(16), False)
+    tiles = drawn((3, 32, 32, 1))
+    chain = Chain(np.linspace(-10, 6, 200), exact, Levels(16), False, Rounding())
     primed, alone = (stream.encode(chain, some, 1)[0] for some in (tiles, tiles[:1]))
     assert primed.primer_bytes and primed.batches == [1, 1] and not alone.primer_bytes
     assert len(primed.words) < len(alone.words) + 1.2 * 3.5 * 1024 / 32  # two tiles more, for one
     assert np.array_equal(stream.decode(chain, primed, (32, 32, 1), ""), tiles)
 
 
-def test_a_network_that_differs_slightly_gives_an_error():
+def test_a_network_whose_last_digits_differ_decodes_and_another_gives_an_error():
     gammas, tiles = np.linspace(-10, 6, 30), drawn((2, 16, 16, 2))
-    coded, _ = stream.encode(Chain(gammas, exact, Levels(16), False), tiles, 1)
-    other = Chain(gammas, lambda z, gamma: exact(z, gamma) * (1 + 1e-6), Levels(16), False)
-    with pytest.raises(OutOfRangeError):
-        stream.decode(other, coded, (16, 16, 2), "")
+
+    def chain(rounding, error):
+        def on_the_edge(z, gamma):  # Some values lie just where rounding could go either way.
+            eps = exact(z, gamma)
+            eps[::50] = (np.floor(eps[::50] * 32) + 0.5) / 32
+            return eps + error
+
+        return Chain(gammas + error / 1000, on_the_edge, Levels(16), False, rounding)
+
+    coded, _ = stream.encode(chain(found := Rounding(), 1e-10), tiles, 1)
+    decoded = stream.decode(chain(Rounding(found.middles), -1e-10), coded, (16, 16, 2), "")
+    assert np.array_equal(decoded, tiles)
+    for other in (chain(Rounding([]), -1e-10), chain(Rounding(found.middles), 1e-2)):
+        with pytest.raises(OutOfRangeError):
+            stream.decode(other, coded, (16, 16, 2), "")
 
 
 def test_draws_have_the_deviation_that_was_asked_for_even_on_a_coarse_lattice():

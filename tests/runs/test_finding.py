@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import PARTS, as_flags, assert_same_bits, regression, saved, steps_in
+import vdm
+from tests.support import PARTS, as_flags, assert_same_bits, parts, regression, saved, steps_in
 
 
 @pytest.fixture
@@ -36,7 +37,6 @@ def test_the_same_command_prints_the_result_and_more_steps_extend_it(run, compil
 
 
 SETTINGS = {
-    "exp_name": "other",
     "weights": "raw",
     "data.ignore_cache": True,
     "training.steps_per_logging": 3,
@@ -94,6 +94,18 @@ def test_code_counts_by_its_content_with_the_modules_that_it_imports(run, tmp_pa
     assert run(moved).result["workdir"] == first["workdir"]
     sizes.write_text("SIZE = 2")
     assert "in the file that task names (was edited)" in run(moved).stderr
+
+
+def test_a_task_without_a_file_counts_by_its_bytecode(tmp_path):
+    def typed_in(gain):
+        method = f"def update_stats(self, stats, sums): return {gain} * 0 or stats"
+        code = f"class Mine(Regression):\n {method}"
+        exec(code, names := {"Regression": parts.Regression, "__name__": "__main__"})
+        return vdm.Experiment(regression(), names["Mine"]).train_and_evaluate(tmp_path)
+
+    assert [typed_in(1)["start_step"] for _ in range(2)] == [0, 4]
+    with pytest.raises(vdm.UserError, match="the task's class was edited"):
+        typed_in("len(sums)")
 
 
 def test_other_data_under_the_same_config_is_another_run(run, tmp_path):

@@ -31,6 +31,18 @@ def encoded(image, format="PNG", **options):
     return buffer.getvalue()
 
 
+def photo(number):
+    """A picture of 32×32 with coarse shapes and some fine grain, as a photo has."""
+    random = np.random.default_rng(number)
+    coarse = Image.fromarray(random.integers(30, 226, (6, 6, 3), dtype=np.uint8))
+    smooth = np.asarray(coarse.resize((32, 32), Image.Resampling.BICUBIC))
+    return (smooth + random.integers(-6, 7, smooth.shape)).clip(0, 255).astype(np.uint8)
+
+
+def larger_jpeg(image):
+    return encoded(Image.fromarray(image).resize((image.shape[1] * 2, image.shape[0] * 2)), "JPEG")
+
+
 def write_folder(folder, files):
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -129,6 +129,54 @@ class Regression(vdm.Task):
         return vdm.Label(decayed=name != "bias", trained=name != "held", averaged=name != "gain")
 
 
+class Remembers(vdm.Task):
+    """Notes every label that it trains on. Its loss is the share of examples with such a label."""
+
+    def example_spec(self):
+        return {
+            "images": jax.ShapeDtypeStruct(self.source.image_shape, np.uint8),
+            "labels": jax.ShapeDtypeStruct((), np.int32),
+        }
+
+    def init(self, key):
+        return vdm.Variables({"bias": jnp.ones(())}, stats={"seen": jnp.zeros(256)})
+
+    def loss(self, variables, batch, context):
+        is_known = variables.stats["seen"][batch["labels"]] > 0
+        total = is_known + context.training * variables.params["bias"] ** 2
+        return vdm.Loss(total, stats={"seen": jax.nn.one_hot(batch["labels"], 256).sum(axis=0)})
+
+    def update_stats(self, stats, sums):
+        return {"seen": stats["seen"] + sums["seen"]}
+
+
+class Weighted(Regression):
+    """Its loss has a weight, and it doesn't say so."""
+
+    keys = Regression.keys | {
+        "model.weight": vdm.Key(1.0, "Multiplies the loss."),
+        "model.start": vdm.Key(1.0, "The first bias."),
+    }
+
+    def init(self, key):
+        variables = super().init(key)
+        return variables.replace(
+            params=variables.params | {"bias": jnp.full((), self.config.model.start)}
+        )
+
+    def loss(self, variables, batch, context):
+        loss = super().loss(variables, batch, context)
+        return loss.replace(total=self.config.model.weight * loss.total)
+
+
+def scaled(gamma, gain):
+    return jnp.full_like(gamma, gain)
+
+
+def brightness(samples, examples):
+    return np.mean(samples)
+
+
 @dataclasses.dataclass
 class Poisoned(Independent):
     """Some training batches hold NaN: about `share` of them."""

@@ -16,6 +16,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from vdm.compression import rounding
+from vdm.compression.rounding import Rounding
 from vdm.compression.stack import OutOfRangeError, Stack, entropy, window
 from vdm.diffusion.bins import Bins
 from vdm.diffusion.levels import Levels
@@ -32,17 +34,23 @@ class Chain:
         predict_noise: Callable[[np.ndarray, float], np.ndarray],
         decoder: Levels | Bins,
         is_wide: bool,
+        rounded: Rounding | None,
     ) -> None:
-        """`predict_noise` takes the values of whole tiles, in a row, and one γ."""
+        """`predict_noise` takes the values of whole tiles, in a row, and one γ.
+
+        Format 1 has no `rounded`, and so depends on every bit that its machine computed.
+        """
+        self._rounded, self._first_call = rounded, 0
+        gammas = self._same_everywhere(np.array(gammas, float), rounding.GAMMA, -1).tolist()
+        exp, expm1 = (rounding.exp, rounding.expm1) if rounded else (math.exp, math.expm1)
         self.gammas = kept = [gammas[0]]
         for gamma in gammas[1:]:
             if gamma - kept[-1] > _LEAST_RISE:
                 kept.append(gamma)
         self._predict_noise, self._decoder = predict_noise, decoder
-        # With `math`, since NumPy's last bits depend on the processor's vector units.
-        self._noise = [math.exp(gamma / 2) for gamma in kept]
+        self._noise = [exp(gamma / 2) for gamma in kept]
         self._alpha = [1 / math.sqrt(1 + s * s) for s in self._noise]
-        self._c = [-math.expm1(low - high) for low, high in itertools.pairwise(kept)]
+        self._c = [-expm1(low - high) for low, high in itertools.pairwise(kept)]
         least = map(min, [1.0, *self._c], [*self._c, 1.0])
         self._spacing = [
             s * math.sqrt(c) / _FINENESS for s, c in zip(self._noise, least, strict=True)
@@ -53,6 +61,10 @@ class Chain:
     def initial_bits(self) -> float:
         """For each value: what the first two draws take, before any latent is pushed."""
         return entropy(self._noise[0] / self._spacing[0]) + entropy(_FINENESS)
+
+    def begin_batch(self, number: int) -> None:
+        """The rounding knows a call by its batch and its step, which both sides share."""
+        self._first_call = number * (len(self.gammas) + 1)
 
     def encode(self, stack: Stack, levels: np.ndarray, on_step: Callable[[], None]) -> None:
         latent = stack.draw(*self._start(levels))
@@ -103,11 +115,18 @@ class Chain:
         width = min(2 * window(deviation / decoder.spacing) + 1, decoder.count)
         first = np.rint(centre / decoder.spacing + (decoder.count - width) / 2)
         first = first.clip(0, decoder.count - width).astype(np.int64)
-        return first, decoder.weights(first[:, None] + np.arange(width), centre[:, None], deviation)
+        weights = decoder.weights(first[:, None] + np.arange(width), centre[:, None], deviation)
+        if self._rounded:
+            weights /= weights.max(axis=1, keepdims=True)
+        return first, self._same_everywhere(weights, rounding.WEIGHT, len(self.gammas))
 
     def _denoised(self, latent: np.ndarray, k: int, share: float) -> np.ndarray:
         y = latent * self._spacing[k]
-        return y - share * self._noise[k] * self._predict_noise(self._alpha[k] * y, self.gammas[k])
+        eps = self._predict_noise(self._alpha[k] * y, self.gammas[k])
+        return y - share * self._noise[k] * self._same_everywhere(eps, rounding.NOISE, k)
+
+    def _same_everywhere(self, values: np.ndarray, spacing: float, call: int) -> np.ndarray:
+        return self._rounded(values, spacing, self._first_call + call) if self._rounded else values
 
     def _on_lattice(self, mean: np.ndarray, deviation: float, k: int) -> tuple[np.ndarray, float]:
         return mean / self._spacing[k], deviation / self._spacing[k]

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import struct
 import zlib
 from typing import Any, NamedTuple
@@ -16,19 +17,19 @@ from vdm.config import keys
 from vdm.config.schema import COMMON_KEYS
 from vdm.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAGIC = b"\x89VDM"
 _START = struct.Struct("<4sHI")  # the magic, the version and the header's length
 _CHECKSUM_BYTES, _LONGEST_HEADER = 16, 2**27
 
 
 class Maker(NamedTuple):
-    """What a decoder must share with the encoder. `described` is for messages alone.
+    """What a decoder must share with the encoder. `described` names the weights and the machine.
 
     Attributes:
       weights: A hash of the model's arrays.
       behaviour: A few rounded figures of the schedule and of the network's output.
-      arithmetic: A hash of every bit of those.
+      arithmetic: In format 1, a hash of every bit of those.
     """
 
     weights: str
@@ -43,11 +44,18 @@ class Archive(NamedTuple):
     layouts: list[Layout]
     pixels_hash: str
     stream: Stream
+    middles: list[list[int]] | None  # Those of `Rounding`. Format 1 has none.
+
+    @property
+    def source(self) -> tuple[str, int] | None:
+        """Returns the name and the step of the weights that it was made with."""
+        found = re.fullmatch(r"(\S+) of step (\d+)", self.maker.described[0])
+        return (found[1], int(found[2])) if found else None
 
 
 def to_bytes(archive: Archive) -> bytes:
     words, *plan = archive.stream
-    fields = json.dumps([*archive[:-1], plan], separators=(",", ":"))
+    fields = json.dumps([*archive[:-2], plan, archive.middles], separators=(",", ":"))
     header = zlib.compress(fields.encode(), 9, wbits=-15)
     body = _START.pack(_MAGIC, FORMAT_VERSION, len(header)) + header + words.astype("<u4").tobytes()
     return body + _checksum(body)
@@ -62,14 +70,18 @@ def from_bytes(data: bytes, name: str) -> Archive:
     _, version, length = _START.unpack_from(body)
     storage.require_readable(name, version, FORMAT_VERSION)
     try:
-        return _parsed(body[_START.size : _START.size + length], body[_START.size + length :])
+        header, stack = body[_START.size : _START.size + length], body[_START.size + length :]
+        return _parsed(header, stack, version)
     except (ValueError, TypeError, IndexError, RecursionError, zlib.error) as error:
         raise UserError(f"{name} is damaged: its header is invalid ({error}).") from error
 
 
-def _parsed(header: bytes, stack: bytes) -> Archive:
+def _parsed(header: bytes, stack: bytes, version: int) -> Archive:
     fields = zlib.decompressobj(wbits=-15).decompress(header, _LONGEST_HEADER)
-    maker, timesteps, layouts, pixels_hash, (untouched, primer_bytes, batches) = json.loads(fields)
+    maker, timesteps, layouts, pixels_hash, plan, *rest = json.loads(fields)
+    (untouched, primer_bytes, batches), (middles,) = plan, rest if version > 1 else [None]
+    is_place = (type(call) is type(index) is int and index >= 0 for call, index in middles or ())
+    _require(all(is_place) and (middles is None) == (version == 1), "rounding")
     maker, layouts = Maker(*maker), [Layout(*layout) for layout in layouts]
     stream = Stream(np.frombuffer(stack, "<u4"), untouched, primer_bytes, batches)
     keys.checked("T", COMMON_KEYS["compress.timesteps"], timesteps)
@@ -79,12 +91,16 @@ def _parsed(header: bytes, stack: bytes) -> Archive:
         all(type(x) is int and x > 0 for x in [*sizes, untouched + 1, primer_bytes + 1]), "sizes"
     )
     _require(all(x.channels <= 4 and x.bits in (8, 16) for x in layouts), "kinds of image")
-    _require(all(type(x) is float for x in maker.behaviour) and len(maker.described) == 2, "model")
+    _require(
+        all(type(x) is float for x in maker.behaviour)
+        and list(map(type, maker.described)) == [str, str],
+        "model",
+    )
     _require(stream.words[-1] != 0, "stack")
     names = [layout.name for layout in layouts]
     _require(all(type(name) is str and folders.is_safe(name) for name in names), "names")
     _require(bool(names) and not folders.clashes(names), "names")
-    return Archive(maker, timesteps, layouts, pixels_hash, stream)
+    return Archive(maker, timesteps, layouts, pixels_hash, stream, middles)
 
 
 def _require(holds: Any, what: str) -> None:

@@ -46,12 +46,13 @@ def encode(chain: Chain, tiles: np.ndarray, largest_batch: int) -> tuple[Stream,
     """The stream, and the bits by which the model's tiles made the stack grow."""
     values, primer = tiles[0].size, _primer(tiles)
     base = _base(values, primer)
-    stack, done, batches = Stack(base), int(bool(primer)), []
+    stack, done, batches = Stack(base), int(bool(primer)), list[int]()
     words_per_tile = _MARGIN * chain.initial_bits * values / 32
     with progress("Compressing", len(tiles) * _steps(chain), "steps", done * _steps(chain)) as bar:
         while done < len(tiles):
             affordable = (len(stack) - _floor(values)) / words_per_tile
             most = max(min(affordable, largest_batch, len(tiles) - done), 1)
+            chain.begin_batch(len(batches))
             # Each size compiles anew.
             batches.append(size := 2 ** int(math.log2(most)))
             levels = tiles[done : done + size].ravel().astype(np.int64)
@@ -71,7 +72,8 @@ def decode(chain: Chain, stream: Stream, shape: tuple[int, ...], title: str) -> 
         raise OutOfRangeError
     stack = Stack(np.concatenate([noise(floor)[: stream.untouched], stream.words]))
     with progress(title, sum(stream.batches) * _steps(chain), "steps") as bar:
-        for size in reversed(stream.batches):
+        for number, size in reversed(list(enumerate(stream.batches))):
+            chain.begin_batch(number)
             levels = chain.decode(stack, size * values, _advancing(bar, size))
             tiles.append(levels.astype(np.uint16).reshape(size, *shape))
             if len(stack) < stream.untouched:

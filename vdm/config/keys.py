@@ -32,8 +32,10 @@ class Key:
       items: What a tuple holds: float, int or str.
       members: Entries that a dict always has. It may have others too.
       changes_weights: False if training gives the same weights whatever the value is.
+      changes_loss: The value changes what the evaluated loss measures, as a term's weight does. A
+        sweep over it isn't ranked by that loss.
       is_path: The value is a path. A local one is stored absolute.
-      is_checkpoint: The value is such a path, or a recipe whose newest finished run is meant.
+      is_checkpoint: The value is such a path, or a recipe whose finished run is meant.
       is_part: The value names a part, which may be the user's `my_file.py:Name`.
       is_filled: The program fills in an empty value, which therefore leaves a stored one as it is.
     """
@@ -49,6 +51,7 @@ class Key:
     items: type = float
     members: Mapping[str, "Key"] = dataclasses.field(default_factory=dict)
     changes_weights: bool = True
+    changes_loss: bool = False
     is_path: bool = False
     is_checkpoint: bool = False
     is_part: bool = False

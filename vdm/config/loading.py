@@ -9,7 +9,7 @@ from flax import traverse_util
 from ml_collections import ConfigDict
 
 from vdm import plugins, storage
-from vdm.config import keys, rules
+from vdm.config import keys, precedence, rules
 from vdm.config.keys import Key
 from vdm.config.overrides import Overrides
 from vdm.config.recipes import RECIPES
@@ -34,9 +34,12 @@ def default_config(task: str = "variational") -> ConfigDict:
     return resolve({"task": task})
 
 
-def load_config(config: str | os.PathLike[str]) -> ConfigDict:
-    """The checked config of a file or of a shipped recipe, with every key present."""
-    return resolve(config)
+def load_config(config: str | os.PathLike[str], *, trust_code: bool = False) -> ConfigDict:
+    """The checked config of a file or of a shipped recipe, with every key present.
+
+    A `config.json` is data, so it may name the user's Python files only with `trust_code`.
+    """
+    return resolve(config, trust_code=trust_code)
 
 
 def resolve(
@@ -46,27 +49,39 @@ def resolve(
     stored: Mapping[str, Any] | None = None,
     trust_code: bool = False,
     task: type[Task] | None = None,
+    for_training: bool = False,
 ) -> ConfigDict:
     """Lays the defaults, a checkpoint's `stored` config, `config` and `overrides` over each other.
 
+    What describes the checkpoint's weights gives way only to an override, or to a partial config.
+
     Args:
-      trust_code: Allow the user's code that `stored` alone names to run.
+      trust_code: Allow the user's code to run where only `stored` or a `config.json` names it.
       task: The task whose keys apply, in place of the one that the config names.
+      for_training: Training goes on from `stored`, so only its model is kept.
     """
     overrides, stored = overrides or {}, stored or {}
-    given = _as_config_dict(config)
+    given, is_json = _as_config_dict(config), _is_json(config)
+    if is_json:
+        _require_trust("sweep", given.to_dict().get("sweep"), trust_code)
     if task is None:
-        name = overrides.get("task") or given.get("task")
-        if name is None:
-            name = stored.get("task", COMMON_KEYS["task"].default)
+        name = overrides.get("task") or given.get("task") or stored.get("task")
+        name = keys.checked("task", COMMON_KEYS["task"], name or COMMON_KEYS["task"].default)
+        if "task" not in overrides and (is_json or "task" not in given):
             _require_trust("task", name, trust_code)
-        task = find_task(keys.checked("task", COMMON_KEYS["task"], name))
+        if "task" not in overrides:
+            precedence.require_same_task(stored.get("task", name), name)
+        task = find_task(name)
     schema = keys_of(task)
 
+    overridden = ConfigDict(type_safe=False)
     for name, text in overrides.items():
         _override(given, schema, name, text)
-    chosen = flatten(given.to_dict(), schema)
+        _override(overridden, schema, name, text)
+    chosen, explicit = flatten(given.to_dict(), schema), flatten(overridden.to_dict(), schema)
     values = {name: key.default for name, key in schema.items()} | flatten(stored, schema)
+    if stored and not is_partial(config):
+        chosen = precedence.beside_checkpoint(chosen, explicit, values, schema, for_training)
     for name, value in chosen.items():
         if schema[name].is_filled and not value and name not in overrides:
             continue
@@ -77,7 +92,7 @@ def resolve(
         values[name] = values[name] | value if is_merged else value
     for name, key in schema.items():
         values[name] = keys.checked(name, key, values[name])
-        if key.is_part and name not in chosen:
+        if key.is_part and name not in (explicit if is_json else chosen):
             _require_trust(name, values[name], trust_code)
     # Not type-safe: a file may assign 1e4 to a whole number, and is checked here afterwards.
     resolved = ConfigDict(traverse_util.unflatten_dict(values, sep="."), type_safe=False)
@@ -86,12 +101,32 @@ def resolve(
     return resolved
 
 
+def is_partial(config: ConfigLike | None) -> bool:
+    """Says whether a config from Python holds just the keys that its author means to set."""
+    if isinstance(config, str | os.PathLike):
+        return False
+    given = flatten(_as_config_dict(config).to_dict(), COMMON_KEYS, skip_unknown=True)
+    return given.keys() != COMMON_KEYS.keys()
+
+
+def names_in(config: ConfigLike) -> set[str]:
+    """Returns the dotted name of each entry, and of each group or dict that holds one."""
+    names = traverse_util.flatten_dict(_as_config_dict(config).to_dict(), sep=".")
+    return {*names, *_parents(names)}
+
+
 def keys_of(task: type[Task]) -> dict[str, Key]:
     return COMMON_KEYS | dict(task.keys)
 
 
 def config_name(config: str | os.PathLike[str]) -> str:
     return Path(_split_argument(str(config))[0]).stem
+
+
+def _is_json(config: ConfigLike | None) -> bool:
+    return isinstance(config, str | os.PathLike) and _split_argument(str(config))[0].endswith(
+        ".json"
+    )
 
 
 def _as_config_dict(config: ConfigLike | None) -> ConfigDict:
@@ -103,9 +138,9 @@ def _as_config_dict(config: ConfigLike | None) -> ConfigDict:
 
 
 def _read_file(name: str) -> ConfigDict:
-    name, arguments = _split_argument(name)
-    if name.endswith(".json"):
+    if _is_json(name):
         return _read_stored(name)
+    name, arguments = _split_argument(name)
     path = _find_file(name)
     module = plugins.import_file(path)
     if not hasattr(module, "get_config"):
@@ -202,10 +237,10 @@ def _unknown_key(name: str, schema: Mapping[str, Key]) -> UserError:
     return UserError(f"There is no config key {name}.{hint or ' docs/config.md lists them.'}")
 
 
-def _require_trust(name: str, value: str, trust_code: bool) -> None:
-    if plugins.is_user_code(value) and not trust_code:
+def _require_trust(name: str, value: Any, trust_code: bool) -> None:
+    if ".py:" in str(value) and not trust_code:
         raise UserError(
-            f"The checkpoint's {name} is {value}, and loading it would run that file. If you "
-            "trust it, add --trust_code (trust_code=True in Python), or give a --config that "
-            "names it."
+            f"The stored config's {name} is {value}, and loading it would run that code. If you "
+            "trust it, add --trust_code (trust_code=True in Python), or name it yourself in an "
+            "override or in a Python config."
         )

@@ -10,8 +10,8 @@ _MOST_TIMESTEPS = 100_000  # beyond which float32 can't tell one step's γ from 
 MODE_KEYS = {
     "eval.draws": _Setting(
         0,
-        "Draws of a time and of noise for each example. 0 is 1, or 16 for `eval.per_image`. Like "
-        "this whole group, it is for `--mode=eval`.",
+        "Draws of a time and of noise for each example. 0 is 1, or for `eval.per_image` from 16 to "
+        "256, by the image's size. Like this whole group, it is for `--mode=eval`.",
         at_least=0,
     ),
     "eval.bound": _Setting(True, "Give a denoising model of pixels its bound, beside its loss."),

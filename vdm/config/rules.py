@@ -55,8 +55,13 @@ def posthoc_width(weights: str) -> float | None:
     return keys.checked(f"The width in {weights}", COMMON_KEYS["optimizer.power_emas"], [width])[0]
 
 
+def weight_names(config: ConfigDict) -> list[str]:
+    """Returns the names of the weights that each checkpoint holds."""
+    return ["raw", *ema_rates(config), *power_widths(config)]
+
+
 def _check_weights(config: ConfigDict) -> None:
-    names = ["raw", *ema_rates(config), *power_widths(config)]
+    names = weight_names(config)
     if is_posthoc(config.weights):
         posthoc_width(config.weights)
         if not config.optimizer.power_emas:

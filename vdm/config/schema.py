@@ -18,7 +18,10 @@ _OPTIMIZER_ARGS = {
 }
 
 COMMON_KEYS: dict[str, Key] = {
-    "exp_name": _Setting("exp_vdm", "Goes into the run's name, unless left at this default."),
+    "exp_name": Key(
+        "exp_vdm",
+        "A new name starts a new run. It goes into the folder's name, unless it is this default.",
+    ),
     "task": Key(
         "variational",
         "What is learned: `variational`, `denoising`, `autoencoder`, `structure`, `sparse_flow`, "
@@ -84,6 +87,16 @@ COMMON_KEYS: dict[str, Key] = {
     "data.split_by": Key(
         "", "A column, `folder` or `top_folder`. Examples that agree in it stay on one side."
     ),
+    "data.split_on_prepared": Key(
+        False,
+        "Split by the prepared pixels or voxels, as runs of format 1 did. Those have it set.",
+        is_filled=True,
+    ),
+    "data.dead_links": _Setting(
+        "",
+        "The URLs that a run found dead. It is filled in, so that resuming sees the same data.",
+        is_filled=True,
+    ),
     "data.max_damaged": _Setting(
         0.25, "The largest share of images that may be unusable.", at_least=0, at_most=1
     ),
@@ -117,7 +130,7 @@ COMMON_KEYS: dict[str, Key] = {
     ),
     "training.init_from": Key(
         "",
-        "A checkpoint, an export or a recipe's newest finished run. Its weights alone start this "
+        "A checkpoint, an export or a recipe's finished run. Its weights alone start this "
         "run, where their names and shapes match, or are an adapter's base.",
         is_checkpoint=True,
     ),
@@ -180,12 +193,16 @@ COMMON_KEYS: dict[str, Key] = {
     ),
     "training.checkpoints_to_keep": _Setting(5, "How many of the newest are kept.", at_least=1),
     "training.keep_every": _Setting(
-        0, "Also save and keep every multiple of this step. 0 is off.", at_least=0
+        0,
+        "Also save and keep every multiple of this step. 0 is off, or with `optimizer.power_emas` "
+        "keeps up to 20 evenly spaced steps.",
+        at_least=0,
     ),
     "training.lease_seconds": _Setting(
-        30.0,
-        "How long this job may give no sign of life before one on another machine takes its run.",
-        at_least=1,
+        0.0,
+        "How long this job may give no sign of life before one on another machine takes its run. "
+        "0 is 30 in a bucket, and 150 on a file system, which may cache what it reads.",
+        at_least=0,
     ),
     "training.micro_batches": _Setting(
         0,

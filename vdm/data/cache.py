@@ -14,7 +14,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from vdm import files, storage
-from vdm.data import columns, preparing
+from vdm.data import columns, indexing, preparing, signatures
 from vdm.data.entries import Found
 from vdm.data.formats.folders import CACHE_MARK
 from vdm.data.source import Columns
@@ -22,7 +22,7 @@ from vdm.errors import MachineError, UserError
 from vdm.logs import log
 
 # Raise it when the same files and recipe would give another cache.
-_VERSION = 1
+_VERSION = 2
 _SUMMARY = "summary.json"
 
 
@@ -54,7 +54,12 @@ class Cache:
     ignore: bool
 
     def load(
-        self, name: str, signature: str, recipe: Recipe, read: Callable[[Path], Sequence[Found]]
+        self,
+        name: str,
+        signature: str,
+        recipe: Recipe,
+        read: Callable[[Path], Sequence[Found]],
+        is_stale: Callable[[dict[str, Any], Path], bool],
     ) -> tuple[dict[str, Columns], dict[str, Any]]:
         """The splits and their summary.
 
@@ -62,6 +67,7 @@ class Cache:
           name: Says where the data is. A cache of the same name and recipe is replaced.
           signature: Changes whenever the data does.
           read: Is given a folder to unpack into.
+          is_stale: Is given a cache's summary and such a folder. It sees what `signature` can't.
         """
         key = hashlib.sha256(ascii((_VERSION, name, recipe, self.most_gb)).encode()).hexdigest()
         folder = self.root / key[:24]
@@ -73,7 +79,8 @@ class Cache:
             lock.acquire()
         try:
             summary = None if self.ignore else _summary_if_current(folder, signature)
-            summary = summary or self._build(folder, signature, recipe, read)
+            if summary is None or is_stale(summary, folder):
+                summary = self._build(folder, signature, recipe, read)
             return _splits(folder, summary, recipe), summary
         finally:
             lock.release()
@@ -91,9 +98,9 @@ class Cache:
             summary = recipe.prepare(read(partial), partial, most_bytes)
             for file in partial.iterdir():
                 files.flush_to_disk(file)
-            sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
-            summary |= {"signature": signature, "files": sizes}
-            storage.write_json(partial / _SUMMARY, summary)
+            measures = {file.name: files.measure(file) for file in partial.iterdir()}
+            summary |= {"format_version": _VERSION, "signature": signature, "files": measures}
+            storage.write_json(partial / _SUMMARY, summary := files.with_checksum(summary))
             storage.remove_dir(folder)
             partial.rename(folder)
         except (OSError, sqlite3.OperationalError) as error:
@@ -108,23 +115,30 @@ def _summary_if_current(folder: Path, signature: str) -> dict[str, Any] | None:
     if not (folder / _SUMMARY).exists():
         return None
     try:
-        summary = storage.read_json(folder / _SUMMARY)
-        if any((folder / name).stat().st_size != size for name, size in summary["files"].items()):
-            raise ValueError("a file has another size")
+        summary = storage.checked(folder, storage.read_json(folder / _SUMMARY), _VERSION)
+        if summary["signature"] != signature:
+            return None
+        for name, measure in summary["files"].items():
+            if files.measure(folder / name) != measure:
+                raise ValueError(f"{name} has changed")
     except (ValueError, FileNotFoundError) as error:
         log.warning(f"The cache {folder} is damaged ({error}), and is made again.")
         return None
-    return summary if summary["signature"] == signature else None
+    return summary
 
 
 def _splits(folder: Path, summary: dict[str, Any], recipe: Recipe) -> dict[str, Columns]:
     table = columns.Table(folder / preparing.DATABASE)
+    by_slot = np.asarray(np.load(folder / indexing.SIGNATURES, mmap_mode="r"))
     splits: dict[str, Columns] = {}
     for split in summary["fingerprints"]:
         slots, _, keys, labels = np.asarray(np.load(folder / f"{split}.npy", mmap_mode="r")).T
         fields: dict[str, Any] = recipe.columns(folder, summary, table, split, slots) | {
             "names": columns.Lazy(functools.partial(table.texts, "name"), slots),
             "groups": keys,
+            "signatures": columns.Lazy(
+                by_slot.__getitem__, slots, (signatures.WORDS,), by_slot.dtype
+            ),
         }
         if summary["classes"]:
             fields["labels"] = labels

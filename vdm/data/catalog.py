@@ -10,8 +10,20 @@ import sqlite3
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vdm.data import splitting
-from vdm.data.entries import BY_FOLDER, Entry, Reading, Row, Sidecar, Skipped, facts_in
+import numpy as np
+
+from vdm.data import signatures, splitting
+from vdm.data.entries import (
+    BY_FOLDER,
+    SPLIT_WORDS,
+    Entry,
+    Facts,
+    Reading,
+    Row,
+    Sidecar,
+    Skipped,
+    facts_in,
+)
 from vdm.data.formats import tables
 from vdm.errors import UserError
 
@@ -38,18 +50,28 @@ class Described(NamedTuple):
 
 
 class Catalog:
-    def __init__(self, database: sqlite3.Connection, reading: Reading, use_splits: bool) -> None:
-        self.database, self._reading, self._use_splits = database, reading, use_splits
+    def __init__(
+        self, database: sqlite3.Connection, reading: Reading, options: splitting.Splitting
+    ) -> None:
+        self.database, self._reading, self._use_splits = database, reading, options.use_splits
+        self._first_row_counts = options.on_prepared or not options.use_splits
+        self._signatures = bytearray()
         self._scopes: dict[tuple[int, str], str] = {}  # the table that speaks for a folder
         self._has_sidecars = False
         database.executescript(_SCHEMA)
 
-    def add_image(self, slot: int, part: int, entry: Entry, digest: int) -> None:
+    def add_image(self, slot: int, part: int, entry: Entry, signature: np.ndarray) -> None:
+        """Slots count up from 0."""
+        self._signatures += signature.tobytes()
+        digest = int(signature[signatures.PREPARED])
         address = entry.address and json.dumps([entry.window, *entry.address])
         values = (slot, part, entry.name, "/".join(entry.folders), json.dumps(dict(entry.facts)))
         self.database.execute(
             "INSERT INTO images VALUES (?,?,?,?,?,?,?)", (*values, digest, address)
         )
+
+    def signatures(self) -> np.ndarray:
+        return np.frombuffer(self._signatures, np.int64).reshape(-1, signatures.WORDS)
 
     def add_unusable(self, part: int, name: str) -> None:
         """So that its row isn't reported too."""
@@ -62,6 +84,16 @@ class Catalog:
             "INSERT OR IGNORE INTO rows VALUES (?,?,?,?,?,0)", values
         ).rowcount:
             return None
+        where = "WHERE part = ? AND folded = ? AND name = ?"
+        (first,) = self.database.execute(f"SELECT facts FROM rows {where}", values[:3]).fetchone()
+        before, now = (_how_held_out(facts) for facts in (json.loads(first), row.facts))
+        if before != now and not self._first_row_counts:
+            if now > before:
+                self.database.execute(
+                    f"UPDATE rows SET facts = ? {where}", (values[3], *values[:3])
+                )
+            reason = f"{row.table} lists it under two splits; the held-out one counts"
+            return Skipped(row.name, reason, False)
         return Skipped(row.name, f"{row.table} has another row for it; the first counts", False)
 
     def add_sidecar(self, part: int, sidecar: Sidecar) -> None:
@@ -145,3 +177,7 @@ class Catalog:
             elif isinstance(record, dict):
                 facts = facts_in(record, self._reading.columns(record)) | facts
         return facts
+
+
+def _how_held_out(facts: Facts) -> int:
+    return splitting.SPLITS.index(SPLIT_WORDS.get(facts.get("split", "").lower(), "train"))

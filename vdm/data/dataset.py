@@ -1,6 +1,7 @@
 """A source's splits, checked against what the task reads, with a validation split cut out."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from vdm.data import splitting
+from vdm.data import signatures, splitting
 from vdm.data.columns import Lazy
 from vdm.data.source import Columns, Source
 from vdm.errors import UserError
@@ -23,9 +24,9 @@ class Field(NamedTuple):
 
 Spec = Mapping[str, jax.ShapeDtypeStruct | Field]
 
-_ROWS_IN_FINGERPRINT = 100_000
+_ROWS_AT_ONCE = 100_000  # Fingerprints depend on it.
 # Fields that count only for a task that reads them: mending a caption must not restart any other.
-_DESCRIPTIVE = ("names", "captions", "labels", "groups")
+_DESCRIPTIVE = ("names", "captions", "labels", "groups", "signatures")
 _MENDS = {
     "captions": " Add them, set data.caption, or take text out of model.conditions.",
     "labels": " Add them, or take class out of model.conditions.",
@@ -82,8 +83,27 @@ class Split:
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
+    """The splits, each with a column of `signatures`.
+
+    Attributes:
+      sampled_fingerprint: What format 1 took for the fingerprint, from a sample of large data.
+      excluded: How many examples each held-out split has lost, since they were trained on.
+      contaminated: How many such examples an official test split has kept.
+    """
+
     splits: Mapping[str, Split]
     fingerprint: str
+    sampled_fingerprint: str
+    has_official_test: bool
+    excluded: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    contaminated: int = 0
+
+    def is_named_by(self, stored_fingerprint: str | None) -> bool:
+        return stored_fingerprint in (self.fingerprint, self.sampled_fingerprint)
+
+    @functools.cached_property
+    def training_signatures(self) -> np.ndarray:
+        return self.splits["train"].column("signatures")[:]
 
 
 def load_dataset(source: Source, spec: Spec, validation_size: int) -> Dataset:
@@ -96,13 +116,19 @@ def load_dataset(source: Source, spec: Spec, validation_size: int) -> Dataset:
         if name in loaded
     }
     read = {name for name in loaded["train"] if name in spec or name not in _DESCRIPTIVE}
-    identity = fingerprint([loaded[name] for name in splits], read)
-    splits = {n: dataclasses.replace(s, fingerprint=f"{identity} {n}") for n, s in splits.items()}
+    columns = [loaded[name] for name in splits]
+    identity = sampled = fingerprint(columns, read)
+    if max(map(len, splits.values())) > _ROWS_AT_ONCE:
+        sampled = fingerprint(columns, read, is_sampled=True)
+    splits = {
+        name: dataclasses.replace(_with_signatures(split, source), fingerprint=f"{identity} {name}")
+        for name, split in splits.items()
+    }
     if validation_size and "validation" in splits:
         raise UserError("The data has a validation split already. Leave data.validation_size at 0.")
     if validation_size:
         splits |= _with_validation(splits["train"], validation_size)
-    return Dataset(splits, identity)
+    return Dataset(splits, identity, sampled, source.has_official_test)
 
 
 def checked_split(what: str, columns: Columns, source: Source, spec: Spec) -> Split:
@@ -126,6 +152,27 @@ def checked_split(what: str, columns: Columns, source: Source, spec: Spec) -> Sp
     if "images" in spec and not isinstance(columns["images"], Lazy):
         _check_levels(what, columns["images"], source.levels)
     return Split(columns, np.arange(count), spec)
+
+
+def _with_signatures(split: Split, source: Source) -> Split:
+    """A cache has them already. For other sources they are computed when they are read."""
+    if isinstance(split.columns.get("signatures"), Lazy):
+        return split
+    images = split.columns.get("images")
+    has_pictures = images is not None and images.ndim == 4 and images.dtype.kind in "iu"
+    names = sorted(split.columns.keys() - {*_DESCRIPTIVE, "conditioning"}) or sorted(split.spec)
+
+    def fetch(rows: np.ndarray) -> np.ndarray:
+        if has_pictures:
+            return signatures.of_levels(split.columns["images"][rows], source.levels)
+        fields = zip(*(split.columns[name][rows].tolist() for name in names), strict=True)
+        return signatures.of_bytes(*(ascii(example).encode() for example in fields))
+
+    def in_pieces(rows: np.ndarray) -> np.ndarray:
+        return np.concatenate(list(map(fetch, np.array_split(rows, 1 + len(rows) // 4096))))
+
+    column = Lazy(in_pieces, split.rows, (signatures.WORDS,), np.dtype(np.int64))
+    return split.with_fields({"signatures": column}, split.spec)
 
 
 def _check_levels(what: str, images: np.ndarray, levels: int) -> None:
@@ -161,8 +208,10 @@ def _with_validation(train: Split, size: int) -> dict[str, Split]:
     }
 
 
-def fingerprint(splits: Iterable[Columns], fields: Collection[str]) -> str:
-    """A hash of those fields. Of a very large array, evenly spaced rows stand for the whole."""
+def fingerprint(
+    splits: Iterable[Columns], fields: Collection[str], is_sampled: bool = False
+) -> str:
+    """Returns a hash of those fields, or with `is_sampled` of evenly spaced rows of them."""
     digest = hashlib.sha256()
     for columns in splits:
         for name in sorted(columns.keys() & set(fields)):
@@ -171,9 +220,11 @@ def fingerprint(splits: Iterable[Columns], fields: Collection[str]) -> str:
             if isinstance(column, Lazy) and column.fingerprint:
                 digest.update(column.fingerprint.encode())
                 continue
-            rows = column[:: -(-len(column) // _ROWS_IN_FINGERPRINT)]
-            is_text = rows.dtype == object
-            digest.update(
-                ascii(rows.tolist()).encode() if is_text else np.ascontiguousarray(rows).data
-            )
+            step = -(-len(column) // _ROWS_AT_ONCE) if is_sampled else 1
+            for start in range(0, len(column), step * _ROWS_AT_ONCE):
+                rows = column[start : start + step * _ROWS_AT_ONCE : step]
+                is_text = rows.dtype == object
+                digest.update(
+                    ascii(rows.tolist()).encode() if is_text else np.ascontiguousarray(rows).data
+                )
     return digest.hexdigest()[:16]

@@ -44,7 +44,7 @@ def cached(
     path, shape = cache_folder(data, "encoded") / name, (len(split), *spec.shape)
     with filelock.FileLock(path.with_suffix(".lock")):
         size = math.prod(shape) * spec.dtype.itemsize
-        if data.ignore_cache or not (path.exists() and path.stat().st_size == size):
+        if data.ignore_cache or not files.is_intact(path):
             log.info(f"Encoding {len(split):,} {what}, once, into {path} ({size / 1e9:.2g} GB)")
             _write(path, len(split), spec.dtype, compute)
         mapped = np.asarray(np.memmap(path, spec.dtype, "r", shape=shape))
@@ -65,6 +65,7 @@ def _write(path: Path, count: int, dtype: Any, compute: Callable[[np.ndarray], n
                 bar.advance(len(rows))
         files.flush_to_disk(partial)
         partial.replace(path)
+        files.record_checksum(path)
     except OSError as error:
         raise MachineError(f"Couldn't write {path}: {error}. data.cache_dir moves it.") from error
     finally:

@@ -22,6 +22,7 @@ from absl import logging as absl_logging
 from vdm.data.source import Columns
 from vdm.errors import UserError
 from vdm.logs import log
+from vdm.redaction import HIDDEN, redacted
 
 _SECONDS_TO_ANSWER = 7
 # Decoding a record costs far more than its bytes do, so each holds many examples.
@@ -46,6 +47,11 @@ def prepared(archive: Archive, ignore_cache: bool, way_out: str) -> dict[str, Co
     """The archive's splits, downloaded on first use into TFDS_DATA_DIR (~/tensorflow_datasets)."""
     builder, url = _builder(archive), archive.urls[0]
     if ignore_cache or not builder.is_prepared():
+        if HIDDEN in url:
+            raise UserError(
+                f"data.url is {url}, since a run never stores a password or a token. Give the "
+                "whole address again, as --config.data.url=URL."
+            )
         try:
             _require_answer(url)
             log.info("Downloading %s into %s", url, builder.data_dir_root)
@@ -80,9 +86,11 @@ def _download_and_prepare(builder: Any) -> None:
 
 
 def _builder(archive: Archive) -> Any:
+    address = redacted(archive.urls[0])  # So a stored config finds the same folder.
+
     class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
         # A mirror gets a folder of its own, since only the official address has a checksum.
-        name = f"vdm_{archive.name}_{hashlib.sha256(archive.urls[0].encode()).hexdigest()[:8]}"
+        name = f"vdm_{archive.name}_{hashlib.sha256(address.encode()).hexdigest()[:8]}"
         VERSION = tfds.core.Version("1.0.0")
 
         def _info(self) -> Any:

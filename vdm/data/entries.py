@@ -76,6 +76,7 @@ class Skipped(NamedTuple):
     file: str
     reason: str
     is_damaged: bool = True  # False if it is merely not part of the data
+    link: str = ""  # The id of a dead link, for `data.dead_links`.
 
 
 class Note(NamedTuple):

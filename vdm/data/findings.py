@@ -7,6 +7,7 @@ from typing import Any
 from vdm.data.entries import Classes, Note, Skipped, Window
 from vdm.data.pixels import Prepared
 from vdm.errors import UserError
+from vdm.redaction import redacted
 
 # Reading stops early if none of this many images can be used.
 _HOPELESS = 200
@@ -48,7 +49,7 @@ class Findings:
         self.add(Note(text, "info"))
 
     def skip(self, skipped: Skipped) -> None:
-        self._skipped.append(skipped)
+        self._skipped.append(skipped._replace(file=redacted(skipped.file)))
         self._damaged += skipped.is_damaged
         if self._damaged >= _HOPELESS and not self._images and self._max_damaged < 1:
             self.require_few_damaged(0)
@@ -77,7 +78,7 @@ class Findings:
         if good and self._damaged <= max(self._max_damaged * total, self._max_damaged > 0):
             return
         worst = [skipped for skipped in self._skipped if skipped.is_damaged] or self._skipped
-        listed = "".join(f"\n  {file}: {reason}" for file, reason, _ in worst[:5])
+        listed = "".join(f"\n  {file}: {reason}" for file, reason, *_ in worst[:5])
         if not good:
             raise UserError(f"The data has no {self.noun} that can be used.{listed}")
         raise UserError(
@@ -90,7 +91,8 @@ class Findings:
         for note, count in self._notes.items():
             notes[note.level][note.text] = count
         return {
-            "skipped": [{"file": file, "reason": reason} for file, reason, _ in self._skipped],
+            "skipped": [{"file": file, "reason": reason} for file, reason, *_ in self._skipped],
+            "dead_links": sorted({skipped.link for skipped in self._skipped} - {""}),
             "warnings": [*notes["warning"], *self._warnings()],
             "remarks": [*notes["info"]],
             "ignored": notes["ignored"],

@@ -4,7 +4,6 @@ A split is in the order of its images' hashes. So batches depend on the images a
 their names or on the format that they came in.
 """
 
-import dataclasses
 import hashlib
 import sqlite3
 from collections.abc import Iterable, Sequence
@@ -13,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from vdm.data import labelling, splitting
-from vdm.data.catalog import Described
+from vdm.data import labelling, signatures, splitting
+from vdm.data.catalog import Catalog, Described
 from vdm.data.entries import Skipped
 from vdm.data.findings import Findings
+from vdm.data.splitting import SPLITS, Splitting
 from vdm.errors import UserError
 
-SPLITS = ("train", "validation", "test")
+SIGNATURES = "signatures.npy"
 _IS_FOR_EVALUATION = "part OR (split != 'train' AND mark IS NOT NULL AND mark != 'train')"
 _SCHEMA = """
 CREATE TABLE kept.examples (
@@ -28,16 +28,8 @@ CREATE TABLE kept.examples (
 """
 
 
-@dataclasses.dataclass(frozen=True)
-class Splitting:
-    test_share: float = 0.1
-    split_by: str = ""
-    use_splits: bool = True
-    keep_order: bool = False  # that of the names, for a data set whose order is known
-
-
 def write_index(
-    database: sqlite3.Connection,
+    catalog: Catalog,
     described: Iterable[Described | Skipped],
     folder: Path,
     options: Splitting,
@@ -45,16 +37,18 @@ def write_index(
     named_roles: Sequence[str],
 ) -> dict[str, Any]:
     """Writes the table `kept.examples` and an array for each split. Returns their summary."""
+    database, by_slot = catalog.database, catalog.signatures()
     database.executescript(_SCHEMA)
     database.executemany(
         "INSERT INTO examples VALUES (?,?,?,?,?,?,?,?,?,?,NULL)",
-        _rows(described, options, findings),
+        _rows(described, by_slot, options, findings),
     )
     findings.require_few_damaged(_count(database, "1"))
     for role in named_roles:
         if not _count(database, f"{role} IS NOT NULL"):
             raise UserError(f"data.{role}_column is set, but no example has a column of that name.")
-    _assign_splits(database, options, findings)
+    np.save(folder / SIGNATURES, by_slot)
+    is_test_given = _assign_splits(database, options, findings)
     numbers, classes = _assign_labels(database, findings)
 
     fingerprints, order = {}, "name" if options.keep_order else "digest, label, caption, name"
@@ -69,12 +63,21 @@ def write_index(
             np.save(folder / f"{split}.npy", index)
             fingerprints[split] = hashlib.sha256(index[:, 1].tobytes()).hexdigest()
     captioned = _count(database, "caption IS NOT NULL AND split IS NOT NULL")
-    return {"fingerprints": fingerprints, "classes": classes, "captioned": captioned}
+    summary = {"fingerprints": fingerprints, "classes": classes, "captioned": captioned}
+    return summary | {"is_test_given": is_test_given}
 
 
 def _rows(
-    described: Iterable[Described | Skipped], options: Splitting, findings: Findings
+    described: Iterable[Described | Skipped],
+    by_slot: np.ndarray,
+    options: Splitting,
+    findings: Findings,
 ) -> Iterable[Sequence[Any]]:
+    """Also enters each example's group into its signature."""
+    if options.split_by or options.on_prepared or not len(by_slot):
+        keys = by_slot[:, signatures.GROUP if options.split_by else signatures.PREPARED]
+    else:
+        keys = splitting.keys_of_copies(by_slot)
     for image in described:
         if isinstance(image, Skipped):
             findings.skip(image)
@@ -85,13 +88,15 @@ def _rows(
                 f"data.split_by is {options.split_by}, but {image.name} has no value for it. Name "
                 "a column that every example has, or `folder`."
             )
-        key = splitting.digest(facts["group"].encode()) if options.split_by else image.digest
+        if options.split_by:
+            by_slot[image.slot, signatures.GROUP] = signatures.digest(facts["group"].encode())
         texts = (image.name, facts.get("caption"), image.address)
         marks = (image.part, facts.get("split"), "/".join(image.folders), facts.get("label"))
-        yield image.slot, *texts, image.digest, key, *marks
+        yield image.slot, *texts, image.digest, int(keys[image.slot]), *marks
 
 
-def _assign_splits(database: sqlite3.Connection, options: Splitting, findings: Findings) -> None:
+def _assign_splits(database: sqlite3.Connection, options: Splitting, findings: Findings) -> bool:
+    """Returns whether the data itself names its test split."""
     counts = dict(
         database.execute("SELECT mark, count(*) FROM examples WHERE part = 0 GROUP BY mark")
     )
@@ -115,30 +120,21 @@ def _assign_splits(database: sqlite3.Connection, options: Splitting, findings: F
     if meanings.get("validation") == "test":
         findings.tell("The validation split serves as the test split, since there is no other.")
 
-    twins = "split != 'train' AND {0} IN (SELECT {0} FROM examples WHERE split = 'train')"
-    if "hash" in meanings.values():
-        limit = splitting.held_out_below(options.test_share)
-        if not _count(database, f"split = 'hash' AND key >= {limit}"):
-            limit = 0  # so few that none would be left to train on
-        database.execute(
-            f"UPDATE examples SET split = CASE WHEN key < {limit} THEN 'test' ELSE 'train' END "
-            "WHERE split = 'hash'"
-        )
-        # Equal images in two groups.
-        for (name,) in database.execute(
-            f"SELECT name FROM examples WHERE {twins.format('digest')}"
-        ):
-            findings.skip(
-                Skipped(name, "it is held out, but a copy is trained on", is_damaged=False)
-            )
-        database.execute(f"UPDATE examples SET split = NULL WHERE {twins.format('digest')}")
-    elif copies := _count(database, twins.format("digest")):
-        findings.warn(f"{copies:,} evaluation {findings.noun}s have a copy in the training split.")
-    elif options.split_by and (shared := _count(database, twins.format("key"))):
-        findings.warn(
-            f"{shared:,} evaluation {findings.noun}s share their {options.split_by} with training "
-            "ones."
-        )
+    if "hash" not in meanings.values():
+        return True
+    limit = splitting.held_out_below(options.test_share)
+    if not _count(database, f"split = 'hash' AND key >= {limit}"):
+        limit = 0  # so few that none would be left to train on
+    database.execute(
+        f"UPDATE examples SET split = CASE WHEN key < {limit} THEN 'test' ELSE 'train' END "
+        "WHERE split = 'hash'"
+    )
+    # Equal images in two groups.
+    twins = "split != 'train' AND digest IN (SELECT digest FROM examples WHERE split = 'train')"
+    for (name,) in database.execute(f"SELECT name FROM examples WHERE {twins}"):
+        findings.skip(Skipped(name, "it is held out, but a copy is trained on", is_damaged=False))
+    database.execute(f"UPDATE examples SET split = NULL WHERE {twins}")
+    return False
 
 
 def _assign_labels(database: sqlite3.Connection, findings: Findings) -> tuple[Any, list[str]]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from vdm.data import signatures
 from vdm.data.decoding import decode
 from vdm.data.entries import Content, Unusable, Window
 from vdm.errors import UserError
@@ -18,6 +19,7 @@ class Prepared(NamedTuple):
     window: Window
     extremes: tuple[float, float]  # of the values, before the window
     events: list[str]  # resized, enlarged, cropped, grey, decoloured, flattened, frames
+    source: np.ndarray  # The values as they were decoded.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Target:
     shape: tuple[int, int, int]
     levels: int
     value_range: tuple[float, ...] = ()
+    source_levels: int = 0  # Those of a `Source` that is being converted.
 
     @property
     def dtype(self) -> np.dtype:
@@ -41,7 +44,7 @@ class Target:
         if values.size == 0 or (values.dtype.kind == "f" and not np.isfinite(values).all()):
             raise Unusable("it is empty, or holds NaN or infinity")
 
-        window = window or self._window(name, values.dtype)
+        window, source = window or self._window(name, values.dtype), values
         if has_alpha and not (isinstance(content, np.ndarray) and channels == 4):
             # A window is for the colours. A file's alpha spans its type.
             is_whole = isinstance(content, bytes) or values.dtype == np.uint8
@@ -52,7 +55,19 @@ class Target:
             alpha = None
         extremes = (float(values.min()), float(values.max()))
         image = self._with_channels(name, self._quantised(values, window), alpha, events)
-        return Prepared(self._fitted(image, events), window, extremes, events)
+        return Prepared(self._fitted(image, events), window, extremes, events, source)
+
+    def prepare_with_signature(
+        self, name: str, content: Content, window: Window | None
+    ) -> tuple[Prepared, np.ndarray]:
+        """Lets go of the decoded values, which may be large."""
+        prepared = self.prepare(name, content, window)
+        if self.source_levels:
+            signature = signatures.of_levels(prepared.source[None], self.source_levels)[0]
+        else:
+            signature = signatures.of_picture(prepared.source)
+        signature[signatures.PREPARED] = signatures.digest(prepared.image.tobytes())
+        return prepared._replace(source=prepared.image), signature
 
     def _window(self, name: str, dtype: np.dtype) -> Window:
         # A window for deep images leaves the 8-bit files beside them as they are.

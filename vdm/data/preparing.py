@@ -13,12 +13,13 @@ from typing import IO, Any
 
 import numpy as np
 
-from vdm.data import indexing, splitting, streaming
+from vdm.data import indexing, streaming
 from vdm.data.catalog import Catalog, Described
 from vdm.data.columns import Lazy, Table
 from vdm.data.entries import Entry, Found, Reading, Row, Sidecar, Skipped, Unusable
 from vdm.data.findings import Findings
-from vdm.data.pixels import Prepared, Target
+from vdm.data.pixels import Target
+from vdm.data.splitting import Splitting
 from vdm.errors import UserError
 from vdm.logs import log
 from vdm.progress import progress
@@ -37,7 +38,7 @@ class Recipe:
 
     target: Target
     reading: Reading
-    splitting: indexing.Splitting
+    splitting: Splitting
     max_damaged: float
 
     def prepare(self, parts: Sequence[Found], folder: Path, most_bytes: float) -> dict[str, Any]:
@@ -49,10 +50,10 @@ class Recipe:
             progress("Preparing", None, "images") as bar,
         ):
             pixels = _Pixels(file, most_bytes)
-            for part, entry, prepared in usable(parts, self.target, catalog, findings):
-                data = prepared.image.tobytes()
-                catalog.add_image(pixels.count, part, entry, splitting.digest(data))
-                pixels.add(entry, data)
+            found = usable(parts, self.target.prepare_with_signature, catalog, findings)
+            for part, entry, (prepared, signature) in found:
+                catalog.add_image(pixels.count, part, entry, signature)
+                pixels.add(entry, prepared.image.tobytes())
                 findings.see(prepared)
                 bar.advance(1)
             summary = index(catalog, catalog.described(), folder, self, findings)
@@ -84,17 +85,17 @@ def catalog_in(folder: Path, recipe: Any) -> Iterator[Catalog]:
     with contextlib.closing(sqlite3.connect(folder / "catalog.sqlite")) as database:
         database.execute("ATTACH ? AS kept", (str(folder / DATABASE),))
         database.executescript("PRAGMA journal_mode = OFF; PRAGMA main.synchronous = OFF;")
-        yield Catalog(database, recipe.reading, recipe.splitting.use_splits)
+        yield Catalog(database, recipe.reading, recipe.splitting)
         database.commit()
     (folder / "catalog.sqlite").unlink()
 
 
 def usable(
-    parts: Sequence[Found], target: Any, catalog: Catalog, findings: Findings
+    parts: Sequence[Found], prepare: Callable[..., Any], catalog: Catalog, findings: Findings
 ) -> Iterator[tuple[int, Entry, Any]]:
-    """Each entry with its part, and what `target.prepare` makes of it. All else is noted."""
+    """Each entry with its part, and what `prepare` makes of it. All else is noted."""
     for part, found in enumerate(parts):
-        for entry, outcome in _decoded(_entries_only(found, part, catalog, findings), target):
+        for entry, outcome in _decoded(_entries_only(found, part, catalog, findings), prepare):
             if isinstance(outcome, Unusable):
                 findings.skip(Skipped(entry.name, str(outcome)))
                 catalog.add_unusable(part, entry.name)
@@ -111,9 +112,7 @@ def index(
 ) -> dict[str, Any]:
     findings.excuse(catalog.unusable_but_unlisted())
     named = [role for role in ("label", "caption") if getattr(recipe.reading, f"{role}_column")]
-    return indexing.write_index(
-        catalog.database, described, folder, recipe.splitting, findings, named
-    )
+    return indexing.write_index(catalog, described, folder, recipe.splitting, findings, named)
 
 
 class _Pixels:
@@ -154,15 +153,13 @@ def _entries_only(found: Found, part: int, catalog: Catalog, findings: Findings)
             findings.add(item)
 
 
-def _decoded(
-    entries: Iterable[Entry], target: Target
-) -> Iterator[tuple[Entry, Prepared | Unusable]]:
+def _decoded(entries: Iterable[Entry], prepare: Callable[..., Any]) -> Iterator[tuple[Entry, Any]]:
     """In order, with only a few chunks in memory."""
 
-    def decode(entry: Entry) -> tuple[Entry, Prepared | Unusable]:
+    def decode(entry: Entry) -> tuple[Entry, Any]:
         try:
             content = entry.content() if callable(entry.content) else entry.content
-            return entry, target.prepare(entry.name, content, entry.window)
+            return entry, prepare(entry.name, content, entry.window)
         except Unusable as error:
             return entry, error.with_traceback(None)
 

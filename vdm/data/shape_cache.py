@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from vdm.data import indexing, preparing, splitting
+from vdm.data import preparing, signatures
 from vdm.data.catalog import Described
 from vdm.data.columns import Lazy, Table
 from vdm.data.entries import Found, Reading, Skipped, Unusable
@@ -17,6 +17,7 @@ from vdm.data.findings import Findings
 from vdm.data.formats import loose
 from vdm.data.formats.shapes import Grid
 from vdm.data.pixels import Target
+from vdm.data.splitting import Splitting
 from vdm.errors import UserError
 from vdm.geometry import voxels
 from vdm.progress import progress
@@ -32,7 +33,7 @@ class ShapeRecipe:
 
     grid: Grid
     reading: Reading
-    splitting: indexing.Splitting
+    splitting: Splitting
     max_damaged: float
 
     def prepare(self, parts: Sequence[Found], folder: Path, most_bytes: float) -> dict[str, Any]:
@@ -44,7 +45,7 @@ class ShapeRecipe:
             files = [
                 stack.enter_context((folder / n).open("wb")) for n in (_COORDS, _FEATS, _VIEWS)
             ]
-            for part, entry, shape in preparing.usable(parts, self.grid, catalog, findings):
+            for part, entry, shape in preparing.usable(parts, self.grid.prepare, catalog, findings):
                 coords, feats = shape.voxels
                 if len(coords) > self.grid.most_voxels:
                     reason = f"it has {len(coords):,} voxels, which is over data.max_voxels"
@@ -53,11 +54,13 @@ class ShapeRecipe:
                     continue
                 data = [x.tobytes() for x in (coords.astype(_COORDINATE), feats, shape.view)]
                 # By geometry alone, so that a repainted copy stays on the same side of the split.
-                catalog.add_image(len(digests), part, entry, splitting.digest(data[0]))
+                (signature,) = signatures.of_bytes(shape.outline.astype(_COORDINATE).tobytes())
+                signature[signatures.PREPARED] = signatures.digest(data[0])
+                catalog.add_image(len(digests), part, entry, signature)
                 for file, content in zip(files, data, strict=True):
                     file.write(content)
                 ends.append(ends[-1] + len(coords))
-                digests.append(splitting.digest(b"".join(data)))
+                digests.append(signatures.digest(b"".join(data)))
                 findings.count(["colourless"] * (not shape.has_colour))
                 incomplete += [f"{entry.name} ({name})" for name in shape.missing[:1]]
                 bar.advance(1)
@@ -125,6 +128,6 @@ class ShapeRecipe:
                 else:
                     views.seek(shape.slot * len(data))
                     views.write(data)
-                    digests[shape.slot] ^= splitting.digest(data)
+                    digests[shape.slot] ^= signatures.digest(data)
             yield shape
         findings.warn_of(unusable, "have a rendered view, since their pictures can't be used")

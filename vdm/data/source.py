@@ -20,11 +20,14 @@ class Source(abc.ABC):
       levels: Values are the whole numbers from 0 to `levels` − 1.
       description: Names the data in results.
       is_streamed: `load` found the data too large to cache.
+      has_official_test: The test split is a published one. It is evaluated whole, even where the
+        training split has copies of its examples.
     """
 
     image_shape: tuple[int, int, int]
     levels: int = 256
     is_streamed: bool = False
+    has_official_test: bool = False
 
     @property
     def description(self) -> str:

@@ -1,20 +1,34 @@
 """Decides each example's split: as the data says, or by a hash of its content or of its group."""
 
 import collections
-import hashlib
+import dataclasses
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from vdm.data import signatures
 from vdm.data.entries import SPLIT_WORDS, words
 from vdm.errors import UserError
 
+SPLITS = ("train", "validation", "test")
 _HASHES = 2**63
 
 
-def digest(data: bytes) -> int:
-    """63 bits, which SQLite can store. Changing this would move every run's examples."""
-    return int.from_bytes(hashlib.sha256(data).digest()[:8], "big") >> 1
+@dataclasses.dataclass(frozen=True)
+class Splitting:
+    test_share: float = 0.1
+    split_by: str = ""
+    use_splits: bool = True
+    keep_order: bool = False  # that of the names, for a data set whose order is known
+    on_prepared: bool = False  # as runs of format 1 were split
+
+
+def keys_of_copies(rows: np.ndarray) -> np.ndarray:
+    """Returns the hash that each signature is split by, which all its copies share."""
+    groups, hashes = signatures.copy_groups(rows), rows[:, signatures.SOURCE]
+    # The least hash would favour the held-out side, so bits that choose no split pick the member.
+    order = np.lexsort((hashes, hashes % 2**16))
+    return hashes[order[np.unique(groups[order], return_index=True)[1]]][groups]
 
 
 def held_out_below(share: float) -> int:

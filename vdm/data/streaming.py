@@ -6,7 +6,7 @@ import json
 
 import numpy as np
 
-from vdm.data import preparing, splitting
+from vdm.data import preparing, signatures
 from vdm.data.columns import Table
 from vdm.data.pixels import Target
 from vdm.errors import UserError
@@ -42,6 +42,6 @@ class Stream:
             image = self._target.prepare(name, fetch(*arguments), window and tuple(window)).image
         except Exception as error:  # whatever its format's reader raises
             raise UserError(f"{name} can no longer be read: {error}. {mend}") from error
-        if splitting.digest(image.tobytes()) != digest:
+        if signatures.digest(image.tobytes()) != digest:
             raise UserError(f"{name} has changed. {mend}")
         return image

@@ -50,7 +50,7 @@ def fit(batches: Callable[[], Iterable[np.ndarray]]) -> Spectrum:
 
 def dct(planes: jax.Array, inverse: bool = False) -> jax.Array:
     for _ in range(2):
-        matrix = fft.dct(np.eye(planes.shape[-1], dtype=np.float32), norm="ortho", axis=0)
+        matrix = fft.dct(np.eye(planes.shape[-1], dtype=planes.dtype), norm="ortho", axis=0)
         planes = jnp.matmul(planes, matrix if inverse else matrix.T, precision=_HIGHEST).mT
     return planes
 

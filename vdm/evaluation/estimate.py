@@ -16,6 +16,7 @@ from vdm.evaluation.scoring import Draws
 from vdm.tasks.task import Average
 
 _GROUP_SIZE = 64
+_VALUES_DRAWN = 2**17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,14 @@ def plan_draws(examples: int, repeats: int, each: int = 1, group_size: int = _GR
         for repeat in range(times[group])
     ]
     return Draws(*np.concatenate(blocks, axis=1))
+
+
+def draws_for_one(image_shape: tuple[int, ...]) -> int:
+    """Returns enough draws to tell one image's bound from another's.
+
+    A draw's noise averages out over the image's values, so a small image needs more.
+    """
+    return int(np.clip(2 ** round(math.log2(_VALUES_DRAWN / math.prod(image_shape))), 64, 1024))
 
 
 def plan_each(rows: np.ndarray, draws: int, sets: int = 1) -> Draws:

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from vdm import images
 from vdm.data.dataset import Dataset, Split
 from vdm.errors import UserError
-from vdm.evaluation import estimate
+from vdm.evaluation import estimate, settings
 from vdm.evaluation.journal import Journal
 from vdm.evaluation.judge import Judge
 from vdm.evaluation.metric import Metric
@@ -38,8 +38,21 @@ def choose_split(config: ConfigDict, dataset: Dataset, in_training: bool) -> str
             ["validation", "test", "train"] if in_training else ["test", "validation", "train"]
         )
         name = next(split for split in preferred if split in dataset.splits)
+        if "validation" in dataset.excluded and name != "validation":
+            log.warning("No validation example is left, so no step is chosen as the best.")
         if name == "train":
             log.warning("No example is held out, so evaluation is on the training data.")
+    require_split(dataset, name)
+    return name
+
+
+def require_split(dataset: Dataset, name: str) -> None:
+    if name in dataset.excluded and name not in dataset.splits:
+        raise UserError(
+            f"No {name} example is held out: the weights were trained on all "
+            f"{dataset.excluded[name]:,}, or on their copies. Evaluate on other data, or set "
+            "data.eval_split=train."
+        )
     if name == "validation" and name not in dataset.splits:
         raise UserError(
             "data.eval_split is validation, but data.validation_size is 0. Set it before "
@@ -47,7 +60,6 @@ def choose_split(config: ConfigDict, dataset: Dataset, in_training: bool) -> str
         )
     if name not in dataset.splits:
         raise UserError(f"data.eval_split is {name}, but no example is held out.")
-    return name
 
 
 class _Distances:
@@ -93,16 +105,20 @@ class Evaluator:
             "dataset": task.source.description,
             "split": split,
             "examples": examples,
+            "excluded": dataset.excluded.get(split, 0),
             "weights": config.weights,
             "seed": training.eval_seed,
             **task.describe_evaluation(),
         }
+        if split == "test" and dataset.contaminated:
+            self._subject["contaminated"] = dataset.contaminated
         self._distances = (
             _Distances(config, task, shapes, dataset) if config.distances.count else None
         )
         if self._distances:
             self._subject |= self._distances.subject
         self._metric = Metric(config, task, shapes, self._split) if config.metric.function else None
+        self._subject["settings"] = settings.of_evaluation(config, task, self.examples)
 
     @property
     def examples(self) -> Split:

@@ -21,7 +21,7 @@ Row = dict[str, Any]
 _COLUMNS = ("method", "timesteps", "bpd", "stderr", "is_bound", "network_calls")
 _TERMS = ("bpd_recon", "bpd_latent", "bpd_diff")
 # An image's score is the mean of this many sets of evenly spread times, whose spread is its error.
-_SETS, _DRAWS_IN_A_SET, _SETS_FOR_A_MAP = 4, 16, 16
+_SETS, _SETS_FOR_A_MAP = 4, 16
 
 
 @dataclasses.dataclass
@@ -116,7 +116,8 @@ class Likelihoods:
         return {name: self._config.eval[f"ode_{name}"] for name in ("draws", "trace", "tolerance")}
 
     def _by_image(self, score: Any, split: Split) -> dict[str, bytes]:
-        steps, draws = self._task.timesteps, self._config.eval.draws or _DRAWS_IN_A_SET
+        usual = estimate.draws_for_one(self._task.source.image_shape) // _SETS
+        steps, draws = self._task.timesteps, self._config.eval.draws or usual
         plan = estimate.plan_each(np.arange(len(split)), draws, _SETS)
         bits = score(self._bound_task(steps), split, plan, "Each image")["bpd"].total
         sets = bits.reshape(len(split), _SETS, draws).mean(axis=2)

@@ -1,5 +1,6 @@
 """Meshes in files, through trimesh."""
 
+import dataclasses
 import os
 import urllib.parse
 from pathlib import Path
@@ -68,6 +69,11 @@ def read(path: Path, up_axis: str, root: Path | None = None) -> Opened:
     if not mesh.area_vectors().any():
         raise ValueError("its faces have no area, or are compressed with Draco")
     return Opened(mesh, has_colour, resolver.missing)
+
+
+def as_saved(mesh: Mesh, up_axis: str) -> Mesh:
+    """Undoes the turn that `read` gave it."""
+    return dataclasses.replace(mesh, corners=mesh.corners @ _Z_TO_Y) if up_axis == "z" else mesh
 
 
 def glb_bytes(mesh: Mesh) -> bytes:

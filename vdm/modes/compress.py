@@ -10,10 +10,12 @@ from vdm import storage
 from vdm.compression import container
 from vdm.compression.codec import Codec
 from vdm.compression.folders import Folder
+from vdm.config import rules
 from vdm.errors import MachineError, UserError
 from vdm.logs import log
 from vdm.model import Model
 from vdm.modes.request import Request
+from vdm.runs import checkpoints
 from vdm.tasks import adapters
 from vdm.tasks.likelihood import with_density
 from vdm.training import devices, hosts
@@ -25,7 +27,8 @@ def run(request: Request) -> dict[str, Any]:
     assert request.input and request.output
     settings, target = request.config.compress, storage.place(request.output)
     _require_free(target, request.overwrite)
-    codec, timesteps = open_codec(request, settings.timesteps)
+    _keep_the_weights(request, target)
+    codec, timesteps = open_codec(request, settings.timesteps, is_portable=True)
     try:
         folder = Folder(Path(request.input).expanduser(), codec.tiling)
     except OSError as error:
@@ -56,7 +59,7 @@ def run(request: Request) -> dict[str, Any]:
     return result | seconds(codec)
 
 
-def open_codec(request: Request, timesteps: int) -> tuple[Codec, int]:
+def open_codec(request: Request, timesteps: int, is_portable: bool) -> tuple[Codec, int]:
     """With its T. A `timesteps` of 0 leaves that to the model."""
     assert request.checkpoint is not None
     if hosts.count() > 1:
@@ -66,11 +69,32 @@ def open_codec(request: Request, timesteps: int) -> tuple[Codec, int]:
     task = with_density(model._task, "Compression")
     timesteps = timesteps or task.timesteps or _TIMESTEPS
     name = f"{request.config.weights} of step {model.step}"
-    return Codec(task, model._variables, timesteps, name), timesteps
+    return Codec(task, model._variables, timesteps, name, is_portable), timesteps
 
 
 def seconds(codec: Codec) -> dict[str, float]:
-    return {"network_seconds": codec.network_seconds, "coder_seconds": codec.coder_seconds}
+    return {"network_seconds": codec.network.seconds, "coder_seconds": codec.coder_seconds}
+
+
+def _keep_the_weights(request: Request, target: storage.Place) -> None:
+    """The file needs them for as long as it exists, and a live run may prune them at any time."""
+    checkpoint = request.checkpoint
+    if checkpoint is None or checkpoint.step_dir is None:
+        return
+    if rules.is_posthoc(request.config.weights):
+        raise UserError(
+            f"weights={request.config.weights} is rebuilt each time, with other last bits on "
+            "another machine. Export those weights, and compress with the export."
+        )
+    if checkpoint.step_dir.name == str((checkpoint.config or {})["training"]["num_steps_train"]):
+        return  # No run prunes a step at which it finished.
+    try:
+        checkpoints.keep_for(checkpoint.step_dir, f"{target} was compressed with this step.")
+    except OSError as error:
+        raise UserError(
+            f"Can't mark {checkpoint.location} to be kept: {storage.reason(error)}. Its run may "
+            "delete it, so export it, and compress with the export."
+        ) from error
 
 
 def _require_free(target: storage.Place, overwrite: bool) -> None:

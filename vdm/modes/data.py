@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from vdm import images, storage
+from vdm.data import held_out
 from vdm.data.dataset import Dataset, Split
 from vdm.errors import UserError
 from vdm.experiment import Experiment
@@ -35,11 +36,14 @@ def run(request: Request) -> dict[str, Any]:
 
     facts, counts = dict(task.source.facts()), {n: len(s) for n, s in dataset.splits.items()}
     labels = _label_counts(dataset, facts.pop("classes", []))
+    seen = held_out.seen(dataset, held_out.record_of(dataset))
+    held_out.without(dataset, seen)  # For its lines in the log.
     result = {
         "dataset": task.source.description,
         "train_examples": counts["train"],
         "eval_examples": counts.get("test", 0),
         "validation_examples": counts.get("validation", 0),
+        "excluded": {name: int(mask.sum()) for name, mask in seen.items()},
         "shape": task.source.image_shape,
         "levels": task.source.levels,
         "labels": labels,

@@ -35,10 +35,10 @@ def run(request: Request) -> dict[str, Any]:
     assert checkpoint is not None
     if "training.num_steps_eval" not in request.overrides:
         config.training.num_steps_eval = 0
-    experiment, folder = Experiment(config), request.results_dir()
+    assessment, evals = Experiment(config)._assessment(), request.results_dir() / "evals"
     if config.eval.checkpoints == "one":
-        return experiment.evaluate(folder, checkpoint)
-    return following.evaluate_each(experiment._assessment(), checkpoint, folder / "evals")
+        return assessment(checkpoint, evals)
+    return following.evaluate_each(assessment, checkpoint, evals)
 
 
 def _scored(request: Request, folder: Path) -> dict[str, Any]:
@@ -59,6 +59,7 @@ def _scored(request: Request, folder: Path) -> dict[str, Any]:
     )
     found = Likelihoods(task, model._shapes, with_own_bound=True)(model._on_devices, split, journal)
     result = {"checkpoint": checkpoint.location, "step": model.step, "weights": config.weights}
+    result["changes"] = model._changes
     result |= {"input": str(folder.absolute()), "split": "input", "examples": len(split)}
     result |= {"seed": config.training.eval_seed, "skipped": skipped}
     result = results.keep(evals, result | found.scalars | found.facts, {}, found.files)

@@ -4,7 +4,6 @@ from typing import Any
 
 from vdm import storage
 from vdm.errors import UserError
-from vdm.logs import log
 from vdm.model import Model
 from vdm.modes.request import Request
 from vdm.restoring import adapter_files, exports
@@ -24,18 +23,22 @@ def run(request: Request) -> dict[str, Any]:
     try:
         first = model._first_stage
     except UserError as error:
-        first = None
-        log.warning(f"The export has no first stage, and can't sample by itself. {error}")
+        raise UserError(
+            f"An export needs its first stage, or it couldn't sample. {error}"
+        ) from error
     if hosts.is_leader():
         if not request.output:
             folder = storage.new_dir(folder / "exports" / f"step={model.step}-{config.weights}")
-        if first:
-            _write(folder / FIRST_STAGE, first)
-        _write(folder, model)
+        parts = {FIRST_STAGE: _write(folder / FIRST_STAGE, first, {})} if first else {}
         if adapters.is_in(checkpoint.config):
             adapter_files.write(folder, checkpoint)
-    return {"output": str(folder), "step": model.step, "weights": config.weights}
+        _write(folder, model, parts)
+    result = {"output": str(folder), "step": model.step, "weights": config.weights}
+    return result | {"changes": model._changes}
 
 
-def _write(folder: storage.Place, model: Model) -> None:
-    exports.write(folder, model._variables, model.step, model.config.to_dict(), model._checkpoint)
+def _write(folder: storage.Place, model: Model, parts: dict[str, str]) -> str:
+    source, config = model._checkpoint, model.config.to_dict()
+    return exports.write(
+        folder, model._variables, model.step, config, source, source.read_record(), parts
+    )

@@ -5,11 +5,10 @@ from typing import Any
 from vdm import storage, tables
 from vdm.errors import UserError
 from vdm.logs import log
-from vdm.modes.request import DEFAULT_WORKDIR
 from vdm.reports import comparing, page, reading
 from vdm.runs import finding
 from vdm.runs.record import Record
-from vdm.storage import Place
+from vdm.storage import DEFAULT_WORKDIR, Place
 from vdm.sweeps.ledger import Ledger
 
 

@@ -7,13 +7,12 @@ from ml_collections import ConfigDict
 
 from vdm.config.overrides import Overrides
 from vdm.errors import UserError
-from vdm.storage import Place
+from vdm.runs.fresh import Marker
+from vdm.storage import DEFAULT_WORKDIR, Place
 from vdm.training import hosts
 
 if TYPE_CHECKING:
     from vdm.restoring import Checkpoint
-
-DEFAULT_WORKDIR = "runs"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +27,7 @@ class Request:
     input: str | None = None
     trust_code: bool = False
     overwrite: bool = False
+    marker: Marker | None = None
     flags: tuple[str, ...] = ()  # what gives another process this config, with the overrides
 
     def writable_workdir(self) -> Place:

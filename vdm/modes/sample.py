@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from vdm import images, storage
+from vdm import files, images, storage
 from vdm.config.loading import flatten
 from vdm.data import pictures
 from vdm.evaluation.album import Album
@@ -36,7 +36,7 @@ def run(request: Request) -> dict[str, Any]:
     Identity(config.to_dict(), model._schema, model._hashes, given).require_same_on_all_hosts()
     sampler = model._sampler_for(count, None, brief, with_steps=True)
     ranking = Ranking(config, task.source) if config.sample.rank_by else None
-    album = Album(json.loads(json.dumps(settings)), count, lambda i: drawn | brief.note(i))
+    album = Album(json.loads(files.json_line(settings)), count, lambda i: drawn | brief.note(i))
     output, done = hosts.from_leader(lambda: album.open(folder, is_own=bool(request.output)))
 
     try:

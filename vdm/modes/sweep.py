@@ -16,12 +16,13 @@ from vdm.logs import log
 from vdm.modes import train
 from vdm.modes.request import Request
 from vdm.runs import lease, record
-from vdm.sweeps import choosing, launching, space
+from vdm.sweeps import choosing, launching, measure, space
 from vdm.sweeps.ledger import Entry, Ledger, in_words
 from vdm.sweeps.space import Trial
 from vdm.training import hosts, signals
 
 _ENDED = ("finished", "stopped early", "diverged")
+_OPEN_DATA_KEYS = ("data.split_on_prepared", "data.dead_links")
 _STOPPED = 75
 _SECONDS_BETWEEN_TRIES = 5
 
@@ -78,7 +79,10 @@ def run_one(request: Request, trial: Trial) -> dict[str, Any]:
 
 def _plan(request: Request) -> list[Trial]:
     source = request.flags[0].removeprefix("--config=")
-    return space.plan(request.config, lambda own: resolve(source, request.overrides | own))
+    return space.plan(
+        request.config,
+        lambda own: resolve(source, request.overrides | own, trust_code=request.trust_code),
+    )
 
 
 class _Sweep:
@@ -88,8 +92,16 @@ class _Sweep:
         self.ledger, self.was_cut_short = Ledger(self.workdir, request.config_name), False
         self._experiments: dict[str, Experiment] = {}
 
+    @functools.cached_property
+    def _uncommon(self) -> str:
+        return measure.why_uncommon(self._config, self.trials)
+
     def waiting(self) -> list[int]:
         """Reads the data first, so that a mistake there shows once and trials find it prepared."""
+        if self._uncommon and self._config.sweep.stop_share:
+            raise UserError(f"{self._uncommon} Or set sweep.stop_share to 0.")
+        if self._uncommon:
+            log.warning(self._uncommon)
         first = self._with_its_data(self.trials[0], unless_invalid=True)
         if first and not self._has_validation(first):
             log.warning("Without data.validation_size no trial is chosen as the best.")
@@ -104,13 +116,12 @@ class _Sweep:
             return False
         is_there = "result" not in entry or record.read(storage.place(entry["result"]["workdir"]))
         experiment = self._with_its_data(trial)
-        return bool(is_there and experiment and entry["data"] == experiment._dataset.fingerprint)
+        return bool(is_there and experiment and experiment._dataset.is_named_by(entry["data"]))
 
     def train(self, trial: Trial) -> None:
         """And notes how it ends."""
         given = self._request.overrides
         overrides = {k: x for k, x in given.items() if not k.startswith("sweep.")} | trial.overrides
-        request = dataclasses.replace(self._request, config=trial.config, overrides=overrides)
         facts: dict[str, Any] = {"steps": trial.config.training.num_steps_train}
 
         def note(state: str, **more: Any) -> None:
@@ -121,6 +132,8 @@ class _Sweep:
             experiment = signals.watched(functools.partial(self._with_its_data, trial))
             assert experiment is not None
             self._has_validation(experiment)
+            config = resolve(trial.config, {k: str(experiment.config[k]) for k in _OPEN_DATA_KEYS})
+            request = dataclasses.replace(self._request, config=config, overrides=overrides)
             facts["data"] = experiment._dataset.fingerprint
             referee = choosing.Referee(self._config, self.ledger, self.trials, trial, facts["data"])
             note("started")
@@ -152,8 +165,11 @@ class _Sweep:
     def summary(self) -> dict[str, Any]:
         entries = [self.ledger.read(trial) for trial in self.trials]
         states = collections.Counter(entry["state"] for entry in entries)
-        metric = choosing.metric_of(self._config)
-        ranked = choosing.ranking(self._config, self.trials, entries)
+        metric = measure.metric_of(self._config)
+        unranked = self._uncommon or choosing.why_incomparable(self.trials, entries)
+        ranked = [] if unranked else choosing.ranking(self._config, self.trials, entries)
+        if unranked:
+            log.warning(unranked)
         return {
             "workdir": str(self.workdir),
             "count": len(entries),
@@ -161,6 +177,7 @@ class _Sweep:
             "metric": metric,
             "best": ranked[0] if ranked else None,
             "ranking": ranked,
+            "unranked": unranked or None,
             "trials": [_line(*pair, metric) for pair in zip(self.trials, entries, strict=True)],
         }
 
@@ -170,12 +187,34 @@ class _Sweep:
         key = repr((config.task, config.data.to_dict(), config.get("model", {}).get("conditions")))
         if key not in self._experiments:
             try:
-                self._experiments[key] = Experiment(config)
+                self._experiments[key] = self._as_its_trials_were(Experiment(config))
             except UserError:
                 if unless_invalid:  # that trial will say so, and the others go on
                     return None
                 raise
         return self._experiments[key]
+
+    def _as_its_trials_were(self, experiment: Experiment) -> Experiment:
+        """Further trials get the split and the links of those that have finished."""
+
+        def open_keys() -> list[Any]:
+            entries = (self.ledger.read(trial) for trial in self.trials)
+            results = {x["data"]: x["result"] for x in entries if "result" in x}
+            runs = (record.read(storage.place(result["workdir"])) for result in results.values())
+            return [
+                [
+                    run.data_fingerprint,
+                    {k: x for k in _OPEN_DATA_KEYS if (x := run.config["data"].get(k[5:]))},
+                ]
+                for run in filter(None, runs)
+            ]
+
+        for fingerprint, values in hosts.from_leader(open_keys):
+            if values and (other := experiment._with_keys(values))._dataset.is_named_by(
+                fingerprint
+            ):
+                return other
+        return experiment
 
     def _has_validation(self, experiment: Experiment) -> bool:
         split = choose_split(experiment.config, experiment._dataset, in_training=True)

@@ -8,9 +8,11 @@ from vdm.logs import log
 from vdm.loop import Referee
 from vdm.modes.request import Request
 from vdm.restoring import adapting, parts
+from vdm.runs import fresh
 from vdm.runs.finding import InWorkdir, is_inside
 from vdm.runs.naming import run_name
 from vdm.tasks import find_task
+from vdm.training import hosts
 
 
 def run(request: Request, referee: Referee = None) -> dict[str, Any]:
@@ -23,9 +25,11 @@ def run(request: Request, referee: Referee = None) -> dict[str, Any]:
     if named and request.workdir and not is_inside(named, storage.place(request.workdir)):
         named = None  # a workdir that the user gave is never written outside of
     name = run_name(request.config_name, request.overrides, request.config.exp_name)
-    destination = InWorkdir(request.writable_workdir(), name, request.fresh, named)
+    marker, launch_id = request.marker, fresh.launch_id()
+    is_fresh = request.fresh or bool(launch_id or (marker and hosts.from_leader(marker.is_there)))
+    destination = InWorkdir(request.writable_workdir(), name, is_fresh, named, launch_id, marker)
     if checkpoint:
         adapting.inherit(request.config, checkpoint, request.overrides)
     task = find_task(request.config.task)
-    parts.describe(request.config, task, destination.workdir, may_resume=not request.fresh)
+    parts.describe(request.config, task, destination)
     return Experiment(request.config)._train(destination, checkpoint, referee)

@@ -52,8 +52,8 @@ def favor(
     exp(q·k) is the mean over normal ω of exp(ω·q − ‖q‖²/2)·exp(ω·k − ‖k‖²/2).
     """
     width = q.shape[-1]
-    q, k = (x.astype(jnp.float32) / width**0.25 for x in (q, k))
-    directions = _orthogonal_normals(features, width).T
+    q, k = (kernels.widened(x) / width**0.25 for x in (q, k))
+    directions = _orthogonal_normals(features, width).T.astype(q.dtype)
     of_keys = k @ directions - jnp.sum(k * k, axis=-1, keepdims=True) / 2
     if is_real is not None:
         of_keys = jnp.where(is_real[:, :, None, None], of_keys, -jnp.inf)
@@ -71,4 +71,4 @@ def _orthogonal_normals(count: int, width: int) -> np.ndarray:
     bases, triangles = np.linalg.qr(random.normal(size=(math.ceil(count / width), width, width)))
     bases *= np.sign(np.diagonal(triangles, axis1=1, axis2=2))[:, None]
     lengths = np.sqrt(random.chisquare(width, (count, 1)))
-    return (bases.mT.reshape(-1, width)[:count] * lengths).astype(np.float32)
+    return bases.mT.reshape(-1, width)[:count] * lengths

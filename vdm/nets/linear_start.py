@@ -39,7 +39,7 @@ class LinearStart(nn.Module):
         centred, power = y - spectrum["mean"][:, None, None], spectrum["power"]
         coefficients = spectra.dct(spectra.mix_channels(centred, spectrum["colours"]))
 
-        bands = np.kron(_bands(height), _bands(width))
+        bands = np.kron(_bands(height, y.dtype), _bands(width, y.dtype))
         observed = (coefficients**2 / (power + noise)).reshape(count, channels, -1)
         by_band = jnp.matmul(observed, bands / bands.sum(axis=0), precision=_HIGHEST)
         summary = jnp.log(by_band + 1e-3).reshape(count, -1) / 2
@@ -64,8 +64,8 @@ class LinearStart(nn.Module):
         return Start(eps, jnp.sqrt(known * unknown), features, summary)
 
 
-def _bands(size: int) -> np.ndarray:
+def _bands(size: int, dtype: np.dtype) -> np.ndarray:
     """[frequency, band]: overlapping triangles that add up to 1, narrower at low frequencies."""
     knots = min(_KNOTS, size)
-    place = np.linspace(0, 1, size, dtype=np.float32) ** 0.7 * (knots - 1)
-    return np.maximum(1 - np.abs(place[:, None] - np.arange(knots, dtype=np.float32)), 0)
+    place = np.linspace(0, 1, size, dtype=dtype) ** 0.7 * (knots - 1)
+    return np.maximum(1 - np.abs(place[:, None] - np.arange(knots, dtype=dtype)), 0)

@@ -32,6 +32,8 @@ class UNet(nn.Module):
       dtype: The type of the layers' products and activations. z's features, the norms'
         statistics, the softmax and the final sum with z are computed in float32.
       outputs: Channels to return, which start at zero. With 0, it returns z plus a correction.
+      most_groups: The most groups in a norm. 0 is 32, unless that would leave one channel in each,
+        whose norm erases what γ adds to it.
     """
 
     width: int
@@ -44,6 +46,11 @@ class UNet(nn.Module):
     remat: bool = False
     dtype: Any = jnp.float32
     outputs: int = 0
+    most_groups: int = 0
+
+    @property
+    def groups(self) -> int:
+        return self.most_groups or (16 if self.width == 32 else 32)
 
     @nn.compact
     def __call__(
@@ -67,7 +74,7 @@ class UNet(nn.Module):
         h = self._stage("mid", 2, False, h, None, *shared)
         h, _ = self._stages("up", [*reversed(skips), first], h, *shared)
 
-        h = Conv(self.outputs or z.shape[-1], _ZEROS, name="conv_out")(_norm(0, h))
+        h = Conv(self.outputs or z.shape[-1], _ZEROS, name="conv_out")(_norm(0, h, self.groups))
         return h.astype(z.dtype) if self.outputs else z + h
 
     @nn.nowrap
@@ -111,16 +118,18 @@ class UNet(nn.Module):
 
     @nn.nowrap
     def _block(self, **place: Any) -> Any:
-        return (nn.remat(_Block) if self.remat else _Block)(self.width, self.dropout, **place)
+        block = nn.remat(_Block) if self.remat else _Block
+        return block(self.width, self.dropout, self.groups, **place)
 
     @nn.nowrap
     def _attention(self, **place: Any) -> Any:
-        return (nn.remat(_Attention) if self.remat else _Attention)(**place)
+        return (nn.remat(_Attention) if self.remat else _Attention)(self.groups, **place)
 
 
 class _Block(nn.Module):
     width: int
     dropout: float
+    groups: int
 
     @nn.compact
     def __call__(
@@ -128,9 +137,9 @@ class _Block(nn.Module):
     ) -> jax.Array:
         if skip is not None:
             x = jnp.concatenate([x, skip], axis=-1)
-        h = Conv(self.width, name="conv1")(_norm(0, x))
+        h = Conv(self.width, name="conv1")(_norm(0, x, self.groups))
         project = nn.Dense(self.width, False, x.dtype, kernel_init=_ZEROS, name="cond_proj")
-        h = _norm(1, h + project(cond)[:, None, None])
+        h = _norm(1, h + project(cond)[:, None, None], self.groups)
         if keys is not None:
             h = kernels.drop(h, keys, self.dropout)
         h = Conv(self.width, _ZEROS, name="conv2")(h)
@@ -142,17 +151,19 @@ class _Block(nn.Module):
 class _Attention(nn.Module):
     """One head over all pixels."""
 
+    groups: int
+
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         count, _, _, width = x.shape
-        pixels = _norm(0, x, swish=False).reshape(count, -1, width)
+        pixels = _norm(0, x, self.groups, swish=False).reshape(count, -1, width)
         h = kernels.attend(*(nn.Dense(width, dtype=x.dtype, name=name)(pixels) for name in "qkv"))
         h = nn.Dense(width, dtype=x.dtype, kernel_init=_ZEROS, name="proj_out")(h)
         return x + h.reshape(x.shape)
 
 
-def _norm(number: int, x: jax.Array, swish: bool = True) -> jax.Array:
-    return GroupNorm(norm_groups(x.shape[-1]), swish, name=f"GroupNorm_{number}")(x)
+def _norm(number: int, x: jax.Array, groups: int, swish: bool = True) -> jax.Array:
+    return GroupNorm(norm_groups(x.shape[-1], groups), swish, name=f"GroupNorm_{number}")(x)
 
 
 class _KeyAt(nn.Module):
@@ -171,8 +182,8 @@ def _keys_of(block: str, keys: jax.Array | None) -> Any:
     return None if keys is None else jax.vmap(lambda k: layer.apply({}, rngs={"dropout": k}))(keys)
 
 
-def norm_groups(channels: int) -> int:
-    """32 groups wherever the original could run; else the most that hold two channels or more."""
-    if channels % 32 == 0:
-        return 32
-    return max(n for n in range(1, min(32, channels // 2) + 1) if channels % n == 0)
+def norm_groups(channels: int, most: int) -> int:
+    """Returns `most` if that divides the channels, and else the most that hold two or more."""
+    if channels % most == 0:
+        return most
+    return max(n for n in range(1, min(most, channels // 2) + 1) if channels % n == 0)

@@ -33,7 +33,7 @@ def colour(number: int) -> str:
 def of_training(table: Table) -> Iterator[Chart]:
     """Each loss in evaluation and in training, against steps, FLOPs and time."""
     runs = [(row.number, run) for row in table.rows for run in row.runs]
-    losses = sorted({run.facts.get("loss_name") or _guessed_loss(run) for _, run in runs})
+    losses = sorted({run.record.facts.get("loss_name", "loss") for _, run in runs})
     for name in (f"{stage}_{loss}" for loss in losses for stage in ("eval", "train")):
         series = [(number, run, *run.series(name)) for number, run in runs]
         splits = sorted({run.split_in_training for _, run, x, _ in series if len(x)})
@@ -66,10 +66,6 @@ _AXES: dict[str, Callable[[Run, Any], Any]] = {
     "training FLOPs": Run.flops,
     "seconds in training steps": Run.seconds,
 }
-
-
-def _guessed_loss(run: Run) -> str:
-    return run.figure.name.removeprefix("eval_") if run.figure else "loss"
 
 
 def _thinned(number: int, x: np.ndarray, y: np.ndarray) -> Line:

@@ -7,6 +7,7 @@ from typing import Any
 
 from vdm.config.loading import flatten, resolve
 from vdm.config.recipes import is_recipe
+from vdm.redaction import redacted
 from vdm.reports.comparing import schema_of
 from vdm.runs.identity import STARTING_POINTS
 from vdm.runs.record import Record
@@ -17,7 +18,9 @@ def reproducing(run: Record) -> str:
     recipe, flags = run.run_dir.parent.name, [f"--config={run.run_dir / 'config.json'}"]
     schema = schema_of(run.config)
     own = {name: key.default for name, key in schema.items()}
-    own |= flatten(run.config, schema, skip_unknown=True)
+    own |= flatten(redacted(run.config), schema, skip_unknown=True)
+    # The very checkpoints, since a recipe's name may come to mean another run.
+    pinned = {f"model.{part}": x for part, x in run.facts.get("parts", {}).items()}
     if is_recipe(recipe) and (base := _values_of(recipe))["task"] == run.config["task"]:
         flags = [f"--config={recipe}"] + [
             f"--config.{name}={value}"
@@ -25,10 +28,14 @@ def reproducing(run: Record) -> str:
             if _as_stored(value) != base[name]
             and not (name.startswith("sweep.") or schema[name].is_filled or name in STARTING_POINTS)
         ]
+    elif ".py:" in json.dumps(run.config):
+        flags.append("--trust_code")
+    flags += [f"--config.{name}={x}" for name, x in pinned.items() if is_recipe(own[name])]
     if run.origin:  # the very step, since a run moves on
         flag = f"--config.{run.origin.how}" if run.origin.how in STARTING_POINTS else run.origin.how
         flags.append(f"{flag}={run.started_from or run.origin.name}")
-    if any(key.is_checkpoint and is_recipe(own[name]) for name, key in schema.items()):
+    named = (name for name, key in schema.items() if key.is_checkpoint and name not in pinned)
+    if any(is_recipe(own[name]) for name in named):
         flags += [f"--workdir={run.run_dir.parent.parent}", "--fresh"]  # where that recipe's run is
     if run.config["task"].startswith("<"):
         flags.append(f"--config.task=YOUR_FILE.py:{run.config['task'].strip('<>')}")

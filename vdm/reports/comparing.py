@@ -14,7 +14,8 @@ from flax import traverse_util
 from vdm.config.keys import Key
 from vdm.config.loading import keys_of
 from vdm.config.schema import COMMON_KEYS
-from vdm.reports.reading import Run
+from vdm.redaction import redacted
+from vdm.reports.reading import Figure, Run
 from vdm.tasks import TASKS
 
 _SEED = "training.seed"
@@ -77,7 +78,7 @@ def compare(runs: Sequence[Run]) -> Table:
     rows = []
     for number, setting in enumerate(sorted(by_setting, key=_natural), 1):
         named = dict(zip(differing, setting, strict=False))
-        rows += [_row(number, named, some) for some in _poolable(by_setting[setting])]
+        rows += [_row(number, named, some, runs) for some in _poolable(by_setting[setting])]
     return Table(differing, rows)
 
 
@@ -98,7 +99,7 @@ def schema_of(config: Mapping[str, Any]) -> Mapping[str, Key]:
 
 def _values(run: Run) -> dict[str, str]:
     """All that may change the weights, apart from the seed."""
-    config, schema = run.record.config, schema_of(run.record.config)
+    config, schema = redacted(run.record.config), schema_of(run.record.config)
     defaults = {
         name: key.default for name, key in schema.items() if not isinstance(key.default, dict)
     }
@@ -107,15 +108,14 @@ def _values(run: Run) -> dict[str, str]:
         parts = name.split(".")
         owners = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
         key = next((schema[owner] for owner in owners if owner in schema), None)
-        if name != _SEED and (
-            key is None or key.changes_weights or name in ("data.path", "exp_name")
-        ):
+        if name != _SEED and (key is None or key.changes_weights or name == "data.path"):
             values[name] = value if isinstance(value, str) else json.dumps(value)
     for name, digest in run.record.code.items():
         if name in values:
             values[name] = f"{Path(values[name]).name} ({digest[:6]})"
     del values["ckpt_restore_dir"], values["training.init_from"]  # which name what may move on
     start = run.record.started_from or ""
+    values |= {f"{part} from": x for part, x in run.record.facts.get("parts", {}).items()}
     return values | {"data": run.record.data_fingerprint, "started from": start}
 
 
@@ -124,13 +124,17 @@ def _poolable(runs: list[Run]) -> list[list[Run]]:
     groups: dict[Any, list[Run]] = collections.defaultdict(list)
     seen = collections.Counter[Any]()
     for run in sorted(runs, key=lambda run: run.record.started, reverse=True):
-        kind = run.figure and (run.figure.name, run.figure.label)
+        kind = run.figure and (
+            run.figure.name,
+            run.figure.label,
+            *sorted(run.figure.settings.items()),
+        )
         seen[key := (kind, run.record.config["training"]["seed"])] += 1
         groups[kind, seen[key]].insert(0, run)
     return sorted(groups.values(), key=lambda some: some[0].record.started)
 
 
-def _row(number: int, setting: dict[str, str], runs: list[Run]) -> Row:
+def _row(number: int, setting: dict[str, str], runs: list[Run], every_run: Sequence[Run]) -> Row:
     figures = [run.figure for run in runs if run.figure]
     values = [figure.value for figure in figures]
     states = collections.Counter(run.state.name for run in runs)
@@ -144,11 +148,20 @@ def _row(number: int, setting: dict[str, str], runs: list[Run]) -> Row:
         stderr=_mean([figure.stderr for figure in figures]),
         seeds=len(runs),
         others=_others(runs),
-        figure=figures[0].label if figures else "none yet",
+        figure=_label(figures[0], every_run) if figures else "none yet",
         state=", ".join(f"{n} {name}" if len(states) > 1 else name for name, n in states.items()),
         flops=_mean([run.flops(run.evaluation.get("step", run.step)) for run in runs]),
         seconds=_mean([run.seconds(run.evaluation.get("step", run.step)) for run in runs]),
     )
+
+
+def _label(figure: Figure, runs: Sequence[Run]) -> str:
+    """Also names the settings in which it differs from other figures of the same label."""
+    others = [
+        run.figure.settings for run in runs if run.figure and run.figure.label == figure.label
+    ]
+    odd = [f"{n}={x}" for n, x in figure.settings.items() if any(o.get(n, x) != x for o in others)]
+    return ", ".join([figure.label, *odd])
 
 
 def _others(runs: list[Run]) -> dict[str, tuple[float | None, float | None]]:

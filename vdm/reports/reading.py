@@ -6,26 +6,28 @@ import re
 from typing import Any, NamedTuple
 
 import numpy as np
+from flax.traverse_util import flatten_dict
 
 from vdm import storage
-from vdm.runs import checkpoints
 from vdm.runs.record import Record
 from vdm.runs.state import State, state_of
 from vdm.storage import Place
 
 _SPLITS = ("train", "validation", "test")  # the last is preferred
+_NO_SETTINGS = ("checkpoint", "output", "file", "changes", "curves", "likelihoods", "on_validation")
 
 # Without errors, the parts of the bound, and bins.
 _OTHER_METRIC = re.compile(r"eval_(?!var0?$|bpd_(recon|latent|diff)$|.*_stderr$)[^/]*")
 
 
 class Figure(NamedTuple):
-    """`label` says what it is of. Only figures with the same name and label can be pooled."""
+    """`label` says what it is of. Only those with the same name, label and settings are pooled."""
 
     name: str
     value: float
     stderr: float | None
     label: str
+    settings: dict[str, str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +36,6 @@ class Run:
 
     record: Record
     name: str
-    facts: dict[str, Any]  # of run.json
     state: State
     rows: list[dict[str, Any]]
     evaluation: dict[str, Any]
@@ -66,7 +67,7 @@ class Run:
         return steps, values
 
     def flops(self, steps: Any) -> Any:
-        return steps * self.facts.get("flops_per_step", np.nan)
+        return steps * self.record.facts.get("flops_per_step", np.nan)
 
     def seconds(self, steps: Any) -> Any:
         """In training steps alone, without the pauses between attempts."""
@@ -89,8 +90,13 @@ def read(record: Record, name: str) -> Run:
             problems.append(f"{path.name} is damaged.")
             return {}
 
-    facts, rows = parsed(folder / "run.json"), _rows(folder / "metrics.jsonl", problems)
-    in_training = parsed(folder / "evaluation.json") or _from_checkpoints(folder)
+    problems += [
+        f"{file} is missing, damaged or edited, and isn't used." for file in record.damaged
+    ]
+    rows, in_training = (
+        _rows(folder / "metrics.jsonl", problems),
+        parsed(folder / "evaluation.json"),
+    )
     names = [name for name in storage.names_in(folder / "evals") if name.endswith(".json")]
     later = [parsed(folder / "evals" / name) | {"file": name} for name in names]
     # A figure of a changed model, or of other pictures, isn't the run's own.
@@ -99,14 +105,14 @@ def read(record: Record, name: str) -> Run:
     if own and _is_full(best := max(own, key=_preference)):
         curves = parsed(folder / "evals" / best["file"].removesuffix(".json") / "curves.json")
         evaluation = best | {"curves": curves or in_training.get("curves", {})}
-        source = "full" if "split_size" in best else "after training"
+        source = "full"
     snapshots = [
         n for n in storage.names_in(folder / "samples") if n.removesuffix(".png").isdecimal()
     ]
-    figure = _figure(evaluation, facts.get("loss_name"), source)
+    figure = _figure(evaluation, record, source)
     pictures = [folder / "samples" / name for name in snapshots]
     split, state = in_training.get("split", "held-out"), state_of(record)
-    return Run(record, name, facts, state, rows, evaluation, split, figure, pictures, problems)
+    return Run(record, name, state, rows, evaluation, split, figure, pictures, problems)
 
 
 def _rows(path: Place, problems: list[str]) -> list[dict[str, Any]]:
@@ -120,41 +126,42 @@ def _rows(path: Place, problems: list[str]) -> list[dict[str, Any]]:
     return rows
 
 
-def _from_checkpoints(run_dir: Place) -> dict[str, Any]:
-    """For a run from before there was an `evaluation.json`."""
-    folder = run_dir / "checkpoints"
-    reports = checkpoints.read_reports(folder, checkpoints.begun_steps(folder))
-    found = [
-        {"step": step, **x["subject"], **x["scalars"]}
-        for step, x in reports.items()
-        if "scalars" in x
-    ]
-    return found[-1] if found else {}
-
-
 def _is_full(result: dict[str, Any]) -> bool:
-    """An early release didn't record the split's size, and made a whole pass by default."""
-    return result["examples"] == result.get("split_size", result["examples"])
+    return result["examples"] == result["split_size"]
 
 
 def _preference(result: dict[str, Any]) -> tuple[Any, ...]:
     """Never by the figure itself, which would be choosing on the test split."""
     return (
         _is_full(result),
-        "split_size" in result,
         result["step"],
         _SPLITS.index(result["split"]),
         result["file"],
     )
 
 
-def _figure(result: dict[str, Any], loss_name: str | None, source: str) -> Figure | None:
-    measured = [name for name in result if f"{name}_stderr" in result]
-    name = f"eval_{loss_name}" if loss_name else next(iter(measured), "")
+def _figure(result: dict[str, Any], run: Record, source: str) -> Figure | None:
+    name = f"eval_{run.facts.get('loss_name')}"
     if result.get(name) is None:
         return None
     words = [source, f"{result['examples']:,} {result['split']} examples"]
     words += [f"step {result['step']:,}", result["weights"]]
     if name == "eval_bpd" and "timesteps" in result:
         words.append(f"T = {result['timesteps']}" if result["timesteps"] else "continuous time")
-    return Figure(name, result[name], result.get(f"{name}_stderr"), ", ".join(words))
+    if result.get("excluded"):
+        words.append(f"{result['excluded']:,} excluded")
+    stderr = result.get(f"{name}_stderr")
+    return Figure(name, result[name], stderr, ", ".join(words), _settings(result, run))
+
+
+def _settings(result: dict[str, Any], run: Record) -> dict[str, str]:
+    """Returns all that the result says of how it was evaluated."""
+    values = {
+        n: x for n, x in result.items() if not n.startswith("eval_") and n not in _NO_SETTINGS
+    }
+    if "settings" not in values and run.config["metric"]["function"]:
+        # Format 1 didn't say how a metric's samples were drawn, except through the run's config.
+        groups = {group: run.config[group] for group in ("sample", "metric")}
+        values["settings"] = {"run": run.id} if "file" in result else flatten_dict(groups, sep=".")
+    values |= values.pop("settings", {})
+    return {name: x if isinstance(x, str) else json.dumps(x) for name, x in values.items()}

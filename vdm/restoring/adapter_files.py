@@ -8,7 +8,8 @@ import safetensors
 import safetensors.numpy
 from flax.traverse_util import unflatten_dict
 
-from vdm import storage
+from vdm import files, storage
+from vdm.data import held_out
 from vdm.errors import MachineError, UserError
 from vdm.restoring import exports
 from vdm.restoring.checkpoint import Checkpoint
@@ -18,14 +19,14 @@ from vdm.storage import Place
 from vdm.tasks import adapters
 from vdm.tasks.task import Tree, digest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE = "adapter.safetensors"
 
 
 def write(folder: Place, checkpoint: Checkpoint) -> str:
     """Returns the file's path."""
     tensors, facts = _of_checkpoint(checkpoint)
-    data = safetensors.numpy.save(tensors, {"vdm_adapter": json.dumps(facts)})
+    data = safetensors.numpy.save(tensors, {"vdm_adapter": json.dumps(files.with_checksum(facts))})
     try:
         if not ((folder / FILE).is_file() and (folder / FILE).read_bytes() == data):
             storage.write(folder / FILE, data)
@@ -34,8 +35,11 @@ def write(folder: Place, checkpoint: Checkpoint) -> str:
     return str(folder / FILE)
 
 
-def read(name: str, base: Tree, key: str) -> Tree:
-    """From a file, or from a run or an export with an adapter. `base` must be what it was for."""
+def read(name: str, base: Tree, key: str) -> tuple[Tree, np.ndarray | None]:
+    """Returns the adapter and its own training record, from a file, a run or an export.
+
+    `base` must be what it was trained on.
+    """
     path = storage.place(name)
     if path.is_file() and path.name not in exports.FILES:
         tensors, facts = _of_file(path)
@@ -50,7 +54,7 @@ def read(name: str, base: Tree, key: str) -> Tree:
             f"{facts['base']}. Use it with that checkpoint, and its EMA unless "
             "training.init_weights named others."
         )
-    return tensors
+    return tensors, exports.unpacked(facts.get("trained_on"))
 
 
 def _of_checkpoint(checkpoint: Checkpoint) -> tuple[Tree, dict[str, Any]]:
@@ -63,24 +67,30 @@ def _of_checkpoint(checkpoint: Checkpoint) -> tuple[Tree, dict[str, Any]]:
         raise UserError(f"{checkpoint.location} has no adapter.")
     run = checkpoint.run_dir and record.read(checkpoint.run_dir)
     named = {name: np.array(x, order="C") for name, x in tensors.items()}
+    trained_on = checkpoint.read_record()
     return named, {
         "format_version": FORMAT_VERSION,
         "step": step,
         "base": (run and run.started_from) or checkpoint.location,
         "base_sha256": digest(base),
         "sha256": digest(named),
+        "trained_on": None if trained_on is None else exports.packed(held_out.own_rows(trained_on)),
     }
 
 
 def _of_file(path: Place) -> tuple[Tree, dict[str, Any]]:
     try:
         data = path.read_bytes()
-        tensors, facts = safetensors.numpy.load(data), exports.metadata(data, "vdm_adapter")
+        tensors = safetensors.numpy.load(data)
+        facts = storage.checked(path, exports.metadata(data, "vdm_adapter"), FORMAT_VERSION)
+    except UserError:
+        raise
     except OSError as error:
         raise UserError(f"Can't read the adapter {path}: {storage.reason(error)}.") from error
     except (safetensors.SafetensorError, ValueError, KeyError) as error:
-        raise UserError(f"{path} is cut off, or isn't an adapter of vdm ({error!r}).") from error
-    storage.require_readable(path, facts["format_version"], FORMAT_VERSION)
+        raise UserError(
+            f"{path} is damaged or cut off, or isn't an adapter of vdm ({error!r})."
+        ) from error
     if digest(tensors) != facts["sha256"]:
         raise UserError(f"The adapter {path} is damaged: its weights have changed.")
     return tensors, facts

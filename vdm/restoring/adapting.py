@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from vdm import plugins
@@ -60,8 +61,8 @@ def _of_source(source: Source) -> dict[str, int]:
 
 def on_base(
     config: ConfigDict, fresh: Variables, source: Checkpoint, weights: str, identity: Identity
-) -> Variables:
-    """`source` may have an adapter already, which then trains on."""
+) -> tuple[Variables, np.ndarray | None]:
+    """Also returns a saved adapter's training record. An adapter in `source` trains on."""
     for change in identity.differences(source.config or {}, source.code, identity.data_fingerprint):
         if change.key.startswith(MODEL_KEYS) and change.key.removeprefix("model.") not in _FREE:
             raise UserError(
@@ -82,10 +83,13 @@ def on_base(
         stored = {(*moved, *p[1:]) if p[0] == "params" else p: x for p, x in stored.items()}
         stored |= arrays_of(Variables(fresh.params))
     variables = filled(fresh, source.matching(stored, arrays_of(fresh), strict=True))
+    record = None
     if name := config.training.init_adapter:
-        saved = adapter_files.read(name, adapters.base_of(variables), "training.init_adapter")
+        saved, record = adapter_files.read(
+            name, adapters.base_of(variables), "training.init_adapter"
+        )
         if (rank := saved["down"].shape[-1]) != config.model.adapter_rank:
             raise UserError(f"{name} has rank {rank}. Set model.adapter_rank to that.")
         variables = variables.replace(params={adapters.OWN: saved})
     log.info(f"Only an adapter trains, on {source.location}")
-    return variables
+    return variables, record

@@ -5,11 +5,14 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from flax import serialization
+from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
 from vdm.config import rules
 from vdm.config.loading import ConfigLike, resolve
+from vdm.config.migration import with_original_groups
 from vdm.config.overrides import Overrides
 from vdm.errors import UserError
 from vdm.logs import log
@@ -17,7 +20,7 @@ from vdm.restoring import posthoc
 from vdm.runs.checkpoints import Arrays, arrays_of, filled
 from vdm.runs.identity import Identity
 from vdm.storage import Place, reason
-from vdm.tasks.task import Variables
+from vdm.tasks.task import Task, Variables
 from vdm.training import hosts
 
 MODEL_KEYS = ("task", "model.")
@@ -34,6 +37,9 @@ class Checkpoint:
       is_whole_run: The name is a run's, without a step.
       only_weights: Of an export, the name of the one set of weights that it holds.
       step_dir: Of a run's checkpoint, its directory.
+      read_record: Gives the training record, or None where none is stored.
+      trained_config: The config that a checksum or its run vouches for, if `config` is another.
+      parts: Of an export, the id of each other export that it holds, by its folder's name.
     """
 
     location: str
@@ -47,17 +53,30 @@ class Checkpoint:
     is_whole_run: bool = False
     only_weights: str | None = None
     step_dir: Place | None = None
+    read_record: Callable[[], np.ndarray | None] = lambda: None
+    trained_config: Mapping[str, Any] | None = None
+    parts: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def config_with(
-        self, config: ConfigLike | None, overrides: Overrides, trust_code: bool
+        self,
+        config: ConfigLike | None,
+        overrides: Overrides,
+        trust_code: bool,
+        *,
+        task: type[Task] | None = None,
+        for_training: bool = False,
     ) -> ConfigDict:
-        """The checkpoint's config, with `config` and `overrides` laid over it."""
+        """The checkpoint's config, with `config` and `overrides` laid over it as `resolve` does."""
         if config is None and self.config is None:
             raise UserError(
                 f"{self.location} is from google-research/vdm, and holds no config. Name the one "
                 "that it was trained with, such as --config=cifar10 (config='cifar10' in Python)."
             )
-        return resolve(config, overrides, stored=self.config, trust_code=trust_code)
+        options: Any = {"trust_code": trust_code, "task": task, "for_training": for_training}
+        resolved = resolve(config, overrides, stored=self.config, **options)
+        if self.config is None and resolved.get("model", {}).get("sm_norm_groups") == 0:
+            resolved.model.update(with_original_groups(resolved.model.to_dict()))
+        return resolved
 
     def variables(self, shapes: Variables, weights: str) -> tuple[Variables, int]:
         """The model with its raw or averaged weights, and the step, on every host."""
@@ -116,22 +135,6 @@ class Checkpoint:
 
         return dataclasses.replace(self, read=read)
 
-    def require_unseen(self, validation_size: int, data_fingerprint: str) -> None:
-        """Refuses a validation split that holds examples these weights were trained on.
-
-        A smaller split is a part of a larger one, so only a larger one can.
-        """
-        if self.config is None or self.data_fingerprint is None:
-            if validation_size:
-                log.warning("The checkpoint may have been trained on the validation examples.")
-            return
-        held_out = self.config["data"]["validation_size"]
-        if validation_size > held_out and data_fingerprint == self.data_fingerprint:
-            raise UserError(
-                f"data.validation_size is {validation_size}, but {self.location} held out "
-                f"{held_out} examples and was trained on the others. Set it to {held_out}."
-            )
-
     def changes(self, identity: Identity, prefixes: tuple[str, ...] = ("",)) -> list[str]:
         """Logs and lists what is different now, among the keys that begin with `prefixes`.
 
@@ -141,14 +144,29 @@ class Checkpoint:
         if self.config is None:
             return []
         fingerprint = self.data_fingerprint or identity.data_fingerprint  # unknown for an import
-        found = [
-            str(change)
-            for change in identity.differences(self.config, self.code, fingerprint)
-            if change.key.startswith(prefixes) or not change.key
-        ]
+        differences = identity.differences(
+            self.trained_config or self.config, self.code, fingerprint
+        )
+        listed = {
+            c.key or c.what: str(c) for c in differences if c.key.startswith(prefixes) or not c.key
+        }
+        found = list((self._edits() | listed).values())
         if found:
             log.warning(f"Since the checkpoint was saved: {'; '.join(found)}.")
         return found
+
+    def _edits(self) -> dict[str, str]:
+        """Returns, by key, how the stored config was edited or damaged."""
+        if self.trained_config is None:
+            return {}
+        then, now = (
+            flatten_dict(dict(x or {}), sep=".") for x in (self.trained_config, self.config)
+        )
+        return {
+            key: f"{key} was {then.get(key)!r} and is {now.get(key)!r}"
+            for key in then | now
+            if then.get(key) != now.get(key)
+        }
 
     def matching(self, stored: Arrays, wanted: Arrays, strict: bool) -> Arrays:
         shared = [path for path in wanted if path in stored]
@@ -171,7 +189,7 @@ class Checkpoint:
 
     def _mend(self) -> str:
         if self.config is not None:
-            return "With --checkpoint, and no --config or model overrides, it uses its own config."
+            return "With --checkpoint and no overrides of the model's keys, it uses its own."
         return (
             "Set model.sm_n_embd, model.sm_n_layer, model.with_attention and model.gamma_type to "
             "the values that it was trained with."

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from vdm import storage
 from vdm.errors import UserError
@@ -15,6 +15,7 @@ from vdm.restoring import exports, imports
 from vdm.restoring.checkpoint import Checkpoint
 from vdm.runs import checkpoints, finding, record
 from vdm.storage import Place, PlaceLike
+from vdm.tasks import TASKS
 from vdm.training import hosts
 
 
@@ -41,10 +42,11 @@ def find_on_leader(name: Checkpoint | PlaceLike, for_training: bool = False) -> 
     if isinstance(name, Checkpoint) or hosts.count() == 1:
         return find_checkpoint(name, for_training)
     found: list[Checkpoint] = []
+    leaders_own = ("read", "read_record", "step_dir")
 
     def describe() -> str:
         found.append(find_checkpoint(name, for_training))
-        return json.dumps(vars(found[0]) | {"read": None, "step_dir": None}, default=str)
+        return json.dumps(vars(found[0]) | dict.fromkeys(leaders_own), default=str)
 
     fields = json.loads(hosts.from_leader(describe))
     fields["run_dir"] = fields["run_dir"] and storage.place(fields["run_dir"])
@@ -82,10 +84,12 @@ def _of_run(run: Place, which: str, for_training: bool) -> Checkpoint:
     if is_gone and not (for_training and which.isdecimal()):
         raise missing
     if which == "best":
-        best = checkpoints.best_steps(checkpoints.read_reports(folder, steps))
-        if not best:
-            log.warning(f"{run} has no evaluation on validation data, so its last step counts.")
-        steps = best or steps
+        steps = checkpoints.best_steps(checkpoints.read_reports(folder, steps))
+        if not steps:
+            raise UserError(
+                f"{run} has no evaluation on validation data, so no step is its best. Leave out "
+                "@best to get its last step, or train with data.validation_size."
+            )
     elif which and not is_gone:
         steps = [int(which)]
     elif for_training:
@@ -104,6 +108,8 @@ def _of_run(run: Place, which: str, for_training: bool) -> Checkpoint:
 
 def _ours(step_dir: Place, which: str) -> Checkpoint:
     description, run_dir = checkpoints.read_description(step_dir), step_dir.parent.parent
+    is_in_a_run = step_dir.parent.name == "checkpoints"
+    run = record.read(run_dir) if is_in_a_run else None
     return Checkpoint(
         location=str(step_dir),
         name=str(step_dir),
@@ -112,10 +118,24 @@ def _ours(step_dir: Place, which: str) -> Checkpoint:
         config=description["config"],
         data_fingerprint=description["data_fingerprint"],
         code=description["code"],
-        run_dir=run_dir if (run_dir / "run.json").is_file() else None,
+        run_dir=run_dir if run and (run_dir / "run.json").is_file() else None,
         is_whole_run=not which,
         step_dir=step_dir,
+        read_record=functools.partial(checkpoints.read_record, step_dir),
+        trained_config=_by_its_run(description, run),
     )
+
+
+def _by_its_run(description: dict[str, Any], run: record.Record | None) -> dict[str, Any] | None:
+    """Format 1 has no checksum of its config, but its run has a second copy of the model's keys."""
+    config = description["config"]
+    if description["format_version"] > 1 or not (run and config["task"] in TASKS):
+        return None
+    keys, theirs = TASKS[config["task"]].keys, run.config.get("model", {})
+    fixed = (n for n in config["model"] if (key := keys.get(f"model.{n}")) and key.changes_weights)
+    # A file of the user's may have moved between attempts.
+    model = {n: theirs[n] for n in fixed if n in theirs and ".py:" not in str(theirs[n])}
+    return {**config, "model": config["model"] | model}
 
 
 def _has_description(step_dir: Place) -> bool:

@@ -1,10 +1,12 @@
 """A task's frozen parts, such as an autoencoder: each is another task's trained model.
 
-`model.NAME` is a checkpoint, or a recipe whose newest finished run in the workdir is meant.
+`model.NAME` is a checkpoint, or a recipe whose finished run in the workdir is meant.
 `model.NAME_args` holds that model's own `model` keys, so that a stored run needs it no more.
 """
 
+import contextlib
 import functools
+import hashlib
 import json
 import shlex
 from typing import Any
@@ -19,7 +21,7 @@ from vdm.errors import UserError
 from vdm.logs import log
 from vdm.restoring.checkpoint import Checkpoint
 from vdm.restoring.locating import find_checkpoint, find_on_leader
-from vdm.runs import finding
+from vdm.runs import checkpoints, finding, record
 from vdm.runs.checkpoints import arrays_of, filled
 from vdm.runs.identity import Identity
 from vdm.storage import Place
@@ -29,18 +31,18 @@ from vdm.training import hosts
 
 
 def describe(
-    config: ConfigDict, task: type[Task], workdir: Place | None = None, may_resume: bool = False
+    config: ConfigDict, task: type[Task], destination: finding.Destination | None = None
 ) -> None:
     """Fills in each part's architecture. A recipe that has no run yet gives its own, and a run that
     will be resumed gives that of its copy."""
-    model = config.get("model")
+    model, workdir = config.get("model"), destination.beside if destination else None
 
     def architecture(part: str) -> str:
-        stored = _earlier_run(config, task, workdir) if may_resume and workdir else None
-        stored = stored or _base_config(config, workdir)
+        stored = _earlier_run(config, task, destination) if destination else None
+        stored = stored or _copys_config(config, part, workdir)
         if stored and stored["model"].get(f"{part}_args"):
             return json.dumps(stored["model"][f"{part}_args"])
-        return _architecture(part, model[part], workdir)
+        return _architecture(config, part, workdir)
 
     for part in task.frozen_parts:
         if model[part] and not model[f"{part}_args"]:
@@ -48,12 +50,22 @@ def describe(
             model[f"{part}_args"] = checked(f"model.{part}_args", Key({}, ""), json.loads(text))
 
 
-def load(config: ConfigDict, task: Task, blank: Tree, workdir: Place) -> Tree:
-    """`blank`, which is a new model's `frozen`, with each part's weights."""
-    frozen = blank
+def load(
+    config: ConfigDict, task: Task, blank: Tree, workdir: Place, start: Checkpoint | None
+) -> tuple[Tree, dict[str, Checkpoint]]:
+    """Returns `blank`, a new model's `frozen`, with each part's weights, and where those are from.
+
+    Weights from `start` keep their own copy of a part, unless the config names another.
+    """
+    frozen, sources = blank, {}
     for part in (part for part in task.frozen_parts if config.model[part]):
         name, expected = config.model[part], config.model[f"{part}_args"].to_dict()
-        found = _find(part, name, workdir)
+        if start and has_copy(start, config, part):
+            stored, shapes = start.read(), Variables({}, {part: blank[part]})
+            copy = {path: x for path, x in stored.items() if path[:2] == ("frozen", part)}
+            frozen = frozen | filled(shapes, start.matching(copy, arrays_of(shapes), True)).frozen
+            continue
+        found = _find(config, part, workdir)
         if found is None:
             raise _untrained(config, part, workdir)
         actual = _of_task(part, name, found.config)
@@ -71,22 +83,23 @@ def load(config: ConfigDict, task: Task, blank: Tree, workdir: Place) -> Tree:
         params = {path: x for path, x in stored.items() if path[0] == "params"}
         params |= {("params", *path): x for path, x in stored.items() if path[0] == "stats"}
         weights = filled(shapes, found.matching(params, arrays_of(shapes), strict=True)).params
-        frozen = {**frozen, part: weights}
+        frozen, sources[part] = {**frozen, part: weights}, found
         log.info(f"The {part} is copied from {found.location}")
-    return frozen
+    return frozen, sources
+
+
+def has_copy(source: Checkpoint, config: ConfigDict, part: str) -> bool:
+    return (source.config or {}).get("model", {}).get(part) == config.model[part]
 
 
 def beside(config: ConfigDict, part: str, owner: Checkpoint, workdir: str | None) -> Checkpoint:
-    """A part that `owner` doesn't hold among its arrays, but that its export has as a folder."""
+    """Returns a part that `owner` doesn't hold among its arrays, but as a folder of its own."""
     name, run_dir = config.model[part], owner.run_dir
     where = storage.place(workdir or (run_dir.parent.parent if run_dir else "runs"))
 
     def locate() -> str | None:
-        is_unchanged = name == (owner.config or {}).get("model", {}).get(part)
-        copy = storage.place(owner.location) / part
-        found = (
-            find_checkpoint(copy) if is_unchanged and copy.is_dir() else _find(part, name, where)
-        )
+        own_dir = run_dir if has_copy(owner, config, part) else None
+        found = _in_export(config, part, owner) or pinned(config, part, own_dir, where)
         if found:
             _of_task(part, name, found.config)
         return found.location if found else None
@@ -94,6 +107,48 @@ def beside(config: ConfigDict, part: str, owner: Checkpoint, workdir: str | None
     if location := hosts.from_leader(locate):
         return find_on_leader(location)
     raise _untrained(config, part, where)
+
+
+def pinned(config: ConfigDict, part: str, run_dir: Place | None, where: Place) -> Checkpoint | None:
+    """Returns the run's copy of a part, which is made when its name first means a finished run."""
+    if run_dir is None:
+        return _find(config, part, where)
+    folder = run_dir / part / hashlib.sha256(ascii(config.model[part]).encode()).hexdigest()[:8]
+    if checkpoints.saved_steps(folder):
+        return find_checkpoint(folder)
+    found = _find(config, part, where)
+    run = found and found.run_dir and record.read(found.run_dir)
+    if found and found.step_dir and run and run.is_finished():
+        _of_task(part, config.model[part], found.config)
+        try:
+            checkpoints.copy(found.step_dir, folder / found.step_dir.name)
+        except OSError as error:  # The run may be someone else's.
+            log.warning(f"Couldn't copy the {part} into {run_dir}: {storage.reason(error)}.")
+        else:
+            log.info(f"{run_dir} keeps a copy of {found.location} as its {part}")
+    return found
+
+
+def pin_if_trained(config: ConfigDict, part: str, run_dir: Place, workdir: Place) -> None:
+    """The part may yet be trained, so its absence is no mistake."""
+    try:
+        if config.model[part]:
+            pinned(config, part, run_dir, workdir)
+    except UserError as error:
+        log.info(f"The run has no copy of its {part} yet. {error}")
+
+
+def _in_export(config: ConfigDict, part: str, owner: Checkpoint) -> Checkpoint | None:
+    folder = storage.place(owner.location) / part
+    if not (has_copy(owner, config, part) and (part in owner.parts or folder.is_dir())):
+        return None
+    found = find_checkpoint(folder) if folder.is_dir() else None
+    if found is None or owner.parts.get(part, found.id) != found.id:
+        raise UserError(
+            f"The export {owner.location} isn't whole: its folder {part} is missing, or holds "
+            f"another model. Copy it again, or name one in model.{part}."
+        )
+    return found
 
 
 def _untrained(config: ConfigDict, part: str, workdir: Place) -> UserError:
@@ -108,41 +163,59 @@ def _untrained(config: ConfigDict, part: str, workdir: Place) -> UserError:
     )
 
 
-def _earlier_run(config: ConfigDict, task: type[Task], workdir: Place) -> Any:
+def _earlier_run(config: ConfigDict, task: type[Task], destination: finding.Destination) -> Any:
     """The config of the newest one that differs only in what the program fills in."""
     schema = keys_of(task)
     ours, known = Identity(config.to_dict(), schema, {}, None), schema.keys()
-    for run in sorted(finding.runs_in(workdir), key=lambda run: run.started, reverse=True):
+    for run in destination.candidates():
         changed = [change.key for change in ours.differences(run.config, {}, None)]
         if all(key in known and schema[key].is_filled for key in changed):
             return run.config
     return None
 
 
-def _base_config(config: ConfigDict, workdir: Place | None) -> Any:
-    """An adapter uses its base's copy of each part."""
-    if not (adapters.is_in(config.to_dict()) and (name := config.training.init_from)):
-        return None
-    base = newest_run(name, workdir) if is_recipe(name) else find_checkpoint(name)
-    return base.config if base else None
+def starting_point(config: ConfigDict, workdir: Place | None) -> Checkpoint | None:
+    """Returns the checkpoint whose weights the config starts from, if there is one."""
+    name = config.training.init_from
+    if is_recipe(name):
+        return run_of_recipe(name, config, workdir)
+    if name or config.ckpt_restore_dir not in ("None", ""):
+        # Resuming doesn't need it, and a new run says what is wrong when it loads the weights.
+        with contextlib.suppress(UserError):
+            return find_checkpoint(name or config.ckpt_restore_dir)
+    return None
 
 
-def _architecture(part: str, name: str, workdir: Place | None) -> str:
-    found = _find(part, name, workdir)
+def _copys_config(config: ConfigDict, part: str, workdir: Place | None) -> Any:
+    """An adapter uses its base's copy of each part, whatever its own config names."""
+    source = starting_point(config, workdir)
+    is_used = source and (adapters.is_in(config.to_dict()) or has_copy(source, config, part))
+    return source.config if source and is_used else None
+
+
+def _architecture(config: ConfigDict, part: str, workdir: Place | None) -> str:
+    name, found = config.model[part], _find(config, part, workdir)
     return json.dumps(_of_task(part, name, found.config if found else resolve(name).to_dict()))
 
 
-def _find(part: str, name: str, workdir: Place | None) -> Checkpoint | None:
-    if not is_recipe(name):
+def _find(config: ConfigDict, part: str, workdir: Place | None) -> Checkpoint | None:
+    if not is_recipe(name := config.model[part]):
         try:
             return find_checkpoint(name)
         except UserError as error:
             raise UserError(f"model.{part} names no recipe and no checkpoint. {error}") from error
-    return newest_run(name, workdir)
+    return run_of_recipe(name, config, workdir)
 
 
-def newest_run(name: str, workdir: Place | None) -> Checkpoint | None:
-    """Of the recipe `name`'s finished runs."""
+def run_of_recipe(name: str, user: ConfigDict, workdir: Place | None) -> Checkpoint | None:
+    """Returns a finished run: on the user's data if there is one, the longest, then the newest.
+
+    So a short trial never takes the place of a trained model.
+    """
+
+    def merit(run: record.Record) -> tuple[Any, ...]:
+        is_on_its_data = run.config["data"]["path"] == user.data.path
+        return is_on_its_data, run.config["training"]["num_steps_train"], run.started
 
     def is_derived(config: Any) -> bool:
         """What starts from such a run is filed beside it."""
@@ -154,9 +227,9 @@ def newest_run(name: str, workdir: Place | None) -> Checkpoint | None:
         for run in (finding.runs_in(workdir) if workdir else ())
         if name in (run.run_dir.name, run.run_dir.parent.name)
         and not is_derived(run.config)
-        and run.newest_step() == run.config["training"]["num_steps_train"] > 0
+        and run.is_finished()
     ]
-    return find_checkpoint(max(finished, key=lambda run: run.started).run_dir) if finished else None
+    return find_checkpoint(max(finished, key=merit).run_dir) if finished else None
 
 
 def _of_task(part: str, name: str, config: Any) -> dict[str, Any]:

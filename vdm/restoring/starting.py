@@ -10,14 +10,17 @@ from ml_collections import ConfigDict
 
 from vdm import files, storage
 from vdm.config.recipes import is_recipe
+from vdm.data import held_out
 from vdm.data.dataset import Dataset
 from vdm.errors import UserError
+from vdm.evaluation.evaluator import choose_split
 from vdm.logs import log
-from vdm.restoring import adapting, parts
+from vdm.restoring import adapting, ancestry, parts
 from vdm.restoring.checkpoint import MODEL_KEYS, Checkpoint
 from vdm.restoring.locating import find_checkpoint
 from vdm.runs.checkpoints import Arrays, arrays_of, filled, fitting, require_not_past
 from vdm.runs.identity import Identity, Origin
+from vdm.runs.opening import FirstState
 from vdm.tasks import adapters
 from vdm.tasks.task import Variables
 from vdm.training import signals
@@ -33,8 +36,13 @@ class Starter:
     config: ConfigDict
     rule: StepRule
     dataset: Dataset
+    identity: Identity
     checkpoint: Checkpoint | None
     workdir: storage.Place  # where a recipe's runs are looked for
+
+    def __post_init__(self) -> None:
+        self._records: list[np.ndarray] = []
+        self._parts: dict[str, Checkpoint] = {}
 
     def origin(self) -> Origin | None:
         if self._named is None:
@@ -50,31 +58,56 @@ class Starter:
             # Resuming doesn't need it. Starting does, and `first_state` then says what is wrong.
             return Origin(how, name if "://" in name else str(storage.place(name)), None)
 
-    def first_state(self, identity: Identity) -> tuple[TrainState, str | None]:
-        """The state on the host, and the checkpoint that it came from."""
-        is_adapter = adapters.is_in(identity.config)
+    def first_state(self) -> FirstState:
+        """The state is on the host."""
+        state = self._state()
+        record = held_out.merged(held_out.record_of(self.dataset), *self._records)
+        unseen = held_out.without(self.dataset, held_out.seen(self.dataset, record), quietly=True)
+        if self.config.data.validation_size and "validation" not in unseen.splits:
+            raise UserError(
+                f"data.validation_size is {self.config.data.validation_size}, but the weights "
+                "that this run starts from were trained on all of those examples. Set it to 0, "
+                "or add examples that they haven't seen."
+            )
+        if self.config.data.eval_split != "auto":
+            choose_split(self.config, unseen, in_training=True)
+        locations = {part: found.location for part, found in self._parts.items()}
+        started_from = self._source.location if self._named else None
+        return FirstState(state, record, {"started_from": started_from, "parts": locations})
+
+    def record_at(self, step_dir: storage.Place) -> np.ndarray:
+        return ancestry.training_record(find_checkpoint(step_dir), self.config.data, self.dataset)
+
+    def _inherit(self, source: Checkpoint, role: int) -> None:
+        record = ancestry.training_record(source, self.config.data, self.dataset)
+        self._records.append(held_out.in_role(record, role))
+
+    def _state(self) -> TrainState:
+        identity, is_adapter = self.identity, adapters.is_in(self.identity.config)
         if self._named is None:
             if is_adapter:
                 raise UserError("An adapter needs a base. Name it in training.init_from.")
-            return self._initial_state(self._fresh_variables()), None
+            return self._initial_state(self._fresh_variables())
         how, source = self._named[0], self._source
-        source.require_unseen(self.config.data.validation_size, self.dataset.fingerprint)
-        if is_adapter and (how == _FINE_TUNE or not adapters.is_in(source.config)):
+        is_base = is_adapter and not adapters.is_in(source.config)
+        self._inherit(source, held_out.BASE if is_base else held_out.OWN)
+        if is_base or (is_adapter and how == _FINE_TUNE):
             fresh = signals.watched(lambda: jax.device_get(jax.jit(self.rule.initial_variables)()))
-            variables = adapting.on_base(
+            variables, record = adapting.on_base(
                 self.config, fresh, source, self._weights(source), identity
             )
-            return self._initial_state(variables), source.location
+            self._records += [] if record is None else [record]
+            return self._initial_state(variables)
         if how == _FINE_TUNE:
             source.changes(dataclasses.replace(identity, data_fingerprint=None), MODEL_KEYS)
-            return self._initial_state(self._fine_tuned(source)), source.location
+            return self._initial_state(self._fine_tuned(source))
         stored = (source.config or {}).get("training", {}).get("init_adapter", "")
         if self.config.training.get("init_adapter", stored) != stored:
             raise UserError("That run has an adapter. With training.init_adapter, name its base.")
         state = self._continued(source, strict=how == _BRANCH)
         source.changes(identity)
         require_not_past(source.location, int(state.step), self.config.training.num_steps_train)
-        return state, source.location
+        return state
 
     @property
     def _named(self) -> tuple[str, str] | None:
@@ -92,7 +125,7 @@ class Starter:
         how, name = self._named
         if how != _FINE_TUNE or not is_recipe(name):
             return self.checkpoint or find_checkpoint(name)
-        if found := parts.newest_run(name, self.workdir):
+        if found := parts.run_of_recipe(name, self.config, self.workdir):
             return found
         raise UserError(
             f"{how} is the recipe {name}, which has no finished run in {self.workdir}. Train it "
@@ -164,7 +197,13 @@ class Starter:
     def _fresh_variables(self) -> Variables:
         def make() -> Variables:
             variables = jax.jit(self.rule.initial_variables)()
-            frozen = parts.load(self.config, self.rule.task, variables.frozen, self.workdir)
+            start = self._source if self._named else None
+            frozen, self._parts = parts.load(
+                self.config, self.rule.task, variables.frozen, self.workdir, start
+            )
+            for source in self._parts.values():
+                if source.data_fingerprint:  # Others' models say nothing of their data.
+                    self._inherit(source, held_out.FROZEN_PART)
             variables = variables.replace(frozen=frozen)
             return jax.device_get(self.rule.task.prepare(variables, self.dataset.splits["train"]))
 

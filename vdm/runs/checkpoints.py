@@ -4,9 +4,10 @@ The description is written last and removed first. So a checkpoint is whole or a
 rename; and its checksums tell damage from a failure to read.
 """
 
+import contextlib
+import io
 import zlib
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,12 +16,14 @@ import orbax.checkpoint as ocp
 from flax import serialization, traverse_util
 
 from vdm import files, storage
+from vdm.config.migration import upgraded
 from vdm.errors import UserError
 from vdm.logs import log
 from vdm.storage import Place
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _DESCRIPTION, _REPORT = "checkpoint.json", "report.json"
+_RECORD, _KEEP = "trained_on.npy", "keep.txt"
 
 Arrays = dict[tuple[str, ...], Any]  # by path, such as ("emas", "ema", "gamma", "w")
 Report = Mapping[str, Any]  # is_final, and of an evaluation at that step: subject, scalars, score
@@ -61,16 +64,22 @@ def filled(target: Any, arrays: Arrays) -> Any:
 
 
 def write(
-    step_dir: Place, arrays: Arrays, facts: Mapping[str, Any], before_commit: Callable[[], None]
+    step_dir: Place,
+    arrays: Arrays,
+    record: np.ndarray,
+    facts: Mapping[str, Any],
+    before_commit: Callable[[], None],
 ) -> None:
+    """`record` is the training record of `data.held_out`."""
     with storage.for_writing(step_dir) as local, _orbax() as writer:
         writer.save(local / "state", traverse_util.unflatten_dict(arrays))
-        listing = {name: _measure(local / name) for name in storage.files_below(local)}
+        np.save(local / _RECORD, record, allow_pickle=False)
+        listing = {name: files.measure(local / name) for name in storage.files_below(local)}
         for name in listing:
             files.flush_to_disk(local / name)
     before_commit()
     description = {"format_version": FORMAT_VERSION, **facts, "files": listing}
-    storage.write_json(step_dir / _DESCRIPTION, description)
+    storage.write_json(step_dir / _DESCRIPTION, files.with_checksum(description))
 
 
 def remove(step_dir: Place) -> None:
@@ -90,14 +99,50 @@ def saved_steps(folder: Place) -> list[int]:
     return [step for step in begun_steps(folder) if is_whole(folder / str(step))]
 
 
+def copy(step_dir: Place, target: Place) -> None:
+    """The copy too is whole or absent."""
+    for name in (*read_description(step_dir)["files"], _DESCRIPTION):
+        storage.copy(step_dir / name, target / name)
+
+
+def keep_for(step_dir: Place, reason: str) -> None:
+    """Stops the run from ever pruning this checkpoint."""
+    earlier = (step_dir / _KEEP).read_bytes() if is_kept(step_dir) else b""
+    storage.write(step_dir / _KEEP, earlier + f"{reason}\n".encode(errors="replace"))
+
+
+def is_kept(step_dir: Place) -> bool:
+    return (step_dir / _KEEP).is_file()
+
+
 def read_description(step_dir: Place) -> dict[str, Any]:
     try:
-        description = storage.read_json(step_dir / _DESCRIPTION)
-        version = description["format_version"]
+        stored = storage.read_json(step_dir / _DESCRIPTION)
+        description = storage.checked(step_dir, stored, FORMAT_VERSION)
+        config = upgraded(description["config"], description["format_version"])
+    except UserError:
+        raise
     except (ValueError, KeyError, TypeError) as error:
-        raise DamagedError(step_dir, f"{_DESCRIPTION} can't be parsed") from error
-    storage.require_readable(step_dir, version, FORMAT_VERSION)
-    return description
+        raise DamagedError(step_dir, f"{_DESCRIPTION} can't be parsed, or has changed") from error
+    return description | {"config": config}
+
+
+def newest_description(folder: Place) -> dict[str, Any] | None:
+    """Returns that of the newest checkpoint that has a sound one."""
+    for step in reversed(saved_steps(folder)):
+        with contextlib.suppress(DamagedError):  # Whoever resumes from it reports that.
+            return read_description(folder / str(step))
+    return None
+
+
+def read_record(step_dir: Place) -> np.ndarray | None:
+    """Returns the training record, or None for format 1."""
+    if not (expected := read_description(step_dir)["files"].get(_RECORD)):
+        return None
+    data = (step_dir / _RECORD).read_bytes() if (step_dir / _RECORD).is_file() else b""
+    if zlib.crc32(data) != expected["crc32"]:
+        raise DamagedError(step_dir, f"{_RECORD} is missing, or has changed")
+    return np.load(io.BytesIO(data), allow_pickle=False)
 
 
 def read_arrays(step_dir: Place) -> Arrays:
@@ -106,7 +151,7 @@ def read_arrays(step_dir: Place) -> Arrays:
         for name, expected in listing.items():
             if not (local / name).is_file():
                 raise DamagedError(step_dir, f"{name} is missing")
-            found = _measure(local / name)
+            found = files.measure(local / name)
             if found["bytes"] != expected["bytes"]:
                 sizes = f"{found['bytes']:,} of its {expected['bytes']:,} bytes"
                 raise DamagedError(step_dir, f"{name} has {sizes}")
@@ -117,17 +162,17 @@ def read_arrays(step_dir: Place) -> Arrays:
 
 
 def write_report(step_dir: Place, report: Report) -> None:
-    storage.write_json(step_dir / _REPORT, report)
+    storage.write_json(step_dir / _REPORT, files.with_checksum(report))
 
 
 def read_reports(folder: Place, steps: list[int]) -> dict[int, Report]:
     """Of those checkpoints after which all that was due at their step has been done and written."""
-    reports = {}
+    reports: dict[int, Report] = {}
     for step in steps:
         if (path := folder / str(step) / _REPORT).is_file():
             try:
-                reports[step] = storage.read_json(path)
-            except ValueError:
+                reports[step] = files.verified(storage.read_json(path))
+            except (ValueError, TypeError):
                 log.warning(f"{path} is damaged, so that step's evaluation is unknown.")
     return reports
 
@@ -138,18 +183,12 @@ def best_steps(reports: Mapping[int, Report]) -> list[int]:
     best: dict[str, int] = {}
     for step, report in sorted(reports.items()):
         if report.get("score") is not None:
-            way = repr(sorted(report["subject"].items()))
+            # The other settings change only the loss's noise, or the figures beside it.
+            subject = {"excluded": 0, **report["subject"], "settings": None}
+            way = repr(sorted(subject.items()))
             rival = best.pop(way, step)
             best[way] = step if report["score"] < reports[rival]["score"] else rival
     return list(best.values())
-
-
-def _measure(path: Path) -> dict[str, int]:
-    size = checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**24):
-            size, checksum = size + len(block), zlib.crc32(block, checksum)
-    return {"bytes": size, "crc32": checksum}
 
 
 def _orbax() -> ocp.Checkpointer:

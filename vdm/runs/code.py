@@ -6,6 +6,7 @@ import importlib.machinery
 import inspect
 import site
 import sysconfig
+import types
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 from vdm import plugins
 from vdm.config.keys import Key
 from vdm.config.loading import flatten
-from vdm.logs import log
+from vdm.runs.identity import BYTECODE
 
 _NOT_THE_USERS = (
     Path(__file__).parents[1],
@@ -36,8 +37,19 @@ def hashes(config: Mapping[str, Any], schema: Mapping[str, Key], task: type) -> 
         try:
             found["task"] = _digest([inspect.getsource(task).encode()])
         except (OSError, TypeError):
-            log.warning(f"{task.__name__}'s source isn't at hand, so edits to it go unnoticed.")
+            # A class from a notebook or the prompt has no source, but its methods have bytecode.
+            methods = filter(inspect.isfunction, vars(task).values())
+            found[BYTECODE] = _digest([_bytecode(method.__code__) for method in methods])
     return found
+
+
+def _bytecode(code: types.CodeType) -> bytes:
+    """Leaves out the names of files and the numbers of lines, which change with each cell."""
+    constants = [
+        _bytecode(x) if inspect.iscode(x) else sorted(x, key=repr) if type(x) is frozenset else x
+        for x in code.co_consts
+    ]
+    return code.co_code + ascii([code.co_names, constants]).encode()
 
 
 def _digest(sources: list[bytes]) -> str:

@@ -12,6 +12,7 @@ from vdm import storage
 from vdm.errors import UserError
 from vdm.logs import log
 from vdm.runs import record
+from vdm.runs.fresh import Marker
 from vdm.runs.identity import Difference, Identity
 from vdm.runs.record import Record
 from vdm.storage import Place
@@ -32,11 +33,15 @@ class InDirectory:
     path: Place
     workdir: None = None
     fresh: bool = False
+    launch_id: str = ""
 
     @property
     def beside(self) -> Place:
         """Where other runs are."""
         return self.path.parent
+
+    def candidates(self) -> list[Record]:
+        return list(filter(None, [record.read(self.path)]))
 
     def choose(self, identity: Identity) -> Choice:
         found = record.read(self.path)
@@ -59,6 +64,9 @@ class InDirectory:
     def make(self) -> Place:
         return self.path
 
+    def note_made(self) -> None:
+        pass
+
 
 @dataclasses.dataclass(frozen=True)
 class InWorkdir:
@@ -66,24 +74,33 @@ class InWorkdir:
 
     Attributes:
       named: A run to carry on in place, if nothing about it has changed and it has no such branch.
+      launch_id: A launcher's id for a `--fresh` command. Only the runs that it made count.
+      marker: Stands for `fresh` until the run exists.
     """
 
     workdir: Place
     name: Path
     fresh: bool = False
     named: Place | None = None
+    launch_id: str = ""
+    marker: Marker | None = None
 
     @property
     def beside(self) -> Place:
         return self.workdir
 
+    def candidates(self) -> list[Record]:
+        """Returns the runs that may be resumed, the newest first."""
+        if self.fresh and not self.launch_id:
+            return []
+        runs = sorted(runs_in(self.workdir), key=lambda run: run.started, reverse=True)
+        return [run for run in runs if self.launch_id in ("", run.facts.get("launch_id"))]
+
     def choose(self, identity: Identity) -> Choice:
-        if self.fresh:
-            return Choice(None, "--fresh was given")
         last_step = identity.config["training"]["num_steps_train"]
         matches: list[tuple[Record, int]] = []
         nearest: list[tuple[Record, list[Difference]]] = []
-        for run in sorted(runs_in(self.workdir), key=lambda run: run.started, reverse=True):
+        for run in self.candidates():
             if changes := run.differences(identity):
                 nearest.append((run, changes))
             elif (step := run.newest_step()) > last_step:
@@ -93,6 +110,8 @@ class InWorkdir:
                 matches.append((run, step))
         if matches:
             return Choice(_meant(matches, last_step))
+        if self.fresh:
+            return Choice(None, "--fresh was given")
         named = self.named and record.read(self.named)
         if named and not named.differences(identity, with_origin=False):
             return Choice(named)
@@ -110,6 +129,10 @@ class InWorkdir:
                 "the folder that runs go into."
             )
         return storage.new_dir(self.workdir / self.name)
+
+    def note_made(self) -> None:
+        if self.marker:
+            self.marker.remove()
 
 
 Destination = InDirectory | InWorkdir
@@ -147,11 +170,11 @@ def _entries(folder: Place) -> list[Place]:
 
 
 def _read_if_possible(path: Place, on_damage: Callable[[str], Any]) -> Record | None:
-    if isinstance(path, Path) and not os.access(path / "run.json", os.R_OK):
+    if isinstance(path, Path) and not os.access(path, os.R_OK | os.X_OK):
         return None
     try:
         return record.read(path)
-    except UserError as error:
+    except (UserError, PermissionError) as error:
         on_damage(f"{error} It is passed over.")
         return None
 

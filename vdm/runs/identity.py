@@ -10,10 +10,12 @@ from vdm.config import rules
 from vdm.config.keys import Key
 from vdm.config.loading import flatten
 from vdm.errors import UserError
+from vdm.redaction import redacted
 from vdm.training import hosts
 
 # Paths. What they lead to is compared, as a run's origin.
 STARTING_POINTS = ("ckpt_restore_dir", "training.init_from")
+BYTECODE = "task's bytecode"  # Its hash's name among those of the code. Format 1 has none.
 
 
 class Difference(NamedTuple):
@@ -39,6 +41,7 @@ class Identity:
     schema: Mapping[str, Key]
     code: Mapping[str, str]  # hashes, by key
     data_fingerprint: str | None
+    sampled_fingerprint: str | None = None  # The same data's, as format 1 took it.
     origin: Origin | None = None
 
     def differences(
@@ -62,7 +65,10 @@ class Identity:
             for key, digest in self.code.items()
             if key in now and before[key] == now[key] and code.get(key) != digest
         ]
-        if self.data_fingerprint not in (None, data_fingerprint):
+        if code.get(BYTECODE, ours := self.code.get(BYTECODE)) != ours and ours:
+            found.append(Difference("task", "the task's class", "was edited"))
+        is_as_sampled = data_fingerprint and data_fingerprint == self.sampled_fingerprint
+        if self.data_fingerprint not in (None, data_fingerprint) and not is_as_sampled:
             found.append(Difference("", "the data", "is different"))
         return found
 
@@ -115,4 +121,4 @@ def deciding(config: Mapping[str, Any], schema: Mapping[str, Key]) -> dict[str, 
     values["optimizer.lr_schedule"] = course
     if course == "constant":
         del values["training.num_steps_train"]
-    return json.loads(json.dumps(values))  # as it reads back from a file
+    return json.loads(json.dumps(redacted(values)))  # as it reads back from a file

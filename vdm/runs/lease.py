@@ -3,6 +3,9 @@
 A job writes a file of its own into `lease/`, and holds the run if it then sees no other there. It
 rewrites that file as a sign of life. Another machine's file counts as dead once it has been watched
 and hasn't changed, so no two clocks are compared.
+
+A mount such as NFS or gcsfuse may show a folder as it was a minute ago. So there a job watches for
+longer than that, and first creates a claim, which the server itself refuses if there is one.
 """
 
 import contextlib
@@ -25,7 +28,8 @@ from vdm.logs import log
 from vdm.storage import Place
 from vdm.training import signals
 
-_SIGNS_PER_LEASE = 6
+_SECONDS_IN_A_BUCKET, _SECONDS_ON_A_MOUNT = 30.0, 150.0
+_SIGNS_PER_LEASE, _MOST_SECONDS_BETWEEN_SIGNS = 6, 5
 _SECONDS_BETWEEN_LOOKS = 0.5
 
 
@@ -35,7 +39,12 @@ class TakenError(UserError):
 
 class Lease:
     def __init__(self, run_dir: Place, seconds: float) -> None:
+        """With 0 `seconds`, the kind of storage decides."""
+        seconds = seconds or (
+            _SECONDS_ON_A_MOUNT if isinstance(run_dir, Path) else _SECONDS_IN_A_BUCKET
+        )
         self._run_dir, self._folder = run_dir, run_dir / "lease"
+        self._claim = run_dir / ".lease-claim"
         self._file = self._folder / f"{uuid.uuid4().hex}.json"
         self._holder: dict[str, Any] = {**_this_process(), "run": str(run_dir), "seconds": seconds}
         self._seconds, self._renewed = seconds, time.time()
@@ -60,19 +69,41 @@ class Lease:
         return storage.names_in(self._folder) == [self._file.name]
 
     def _take(self) -> None:
+        unseen_since = time.monotonic()
         while True:
-            for name in storage.names_in(self._folder):
-                self._outlive(self._folder / name)
-            self._renew()
-            if self._is_alone():
-                return
-            self._file.unlink(missing_ok=True)
+            holders = storage.names_in(self._folder)
+            are_dead = [self._outlive(self._folder / name) for name in holders]
+            # A claim whose job never shows was left by a kill.
+            if any(are_dead) or time.monotonic() - unseen_since > self._seconds:
+                self._claim.unlink(missing_ok=True)
+                unseen_since = time.monotonic()
+            if self._make_claim():
+                self._renew()
+                if self._is_alone():
+                    return
+                self._release()
+            if signals.is_requested():
+                raise Interrupted
             time.sleep(random.SystemRandom().uniform(0, _SECONDS_BETWEEN_LOOKS))
 
-    def _outlive(self, file: Place) -> None:
-        """Removes another job's file, unless that job is alive."""
+    def _make_claim(self) -> bool:
+        if isinstance(self._claim, Path):  # A bucket's listings are always up to date.
+            self._claim.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                self._claim.touch(exist_ok=False)
+            except FileExistsError:
+                return False
+        return True
+
+    def _release(self) -> None:
+        if isinstance(self._claim, Path) and not self._is_lost:
+            self._claim.unlink(missing_ok=True)
+        self._file.unlink(missing_ok=True)
+
+    def _outlive(self, file: Place) -> bool:
+        """Removes another job's file, unless that job is alive. Returns whether it was there."""
         if (content := _read(file)) is None:
-            return
+            return False
         try:
             holder = json.loads(content)
         except ValueError:  # a power cut left it empty
@@ -88,6 +119,7 @@ class Lease:
                 "--fresh to start a second run."
             )
         file.unlink(missing_ok=True)
+        return True
 
     def _is_known_alive(self, holder: dict[str, Any]) -> bool | None:
         """None where only watching can tell."""
@@ -104,7 +136,7 @@ class Lease:
         self._renewed = now
 
     def _keep_alive(self, released: threading.Event) -> None:
-        while not released.wait(self._seconds / _SIGNS_PER_LEASE):
+        while not released.wait(min(self._seconds / _SIGNS_PER_LEASE, _MOST_SECONDS_BETWEEN_SIGNS)):
             try:
                 self.verify()
                 self._renew()
@@ -126,7 +158,7 @@ def held(run_dir: Place, seconds: float) -> Iterator[Lease]:
         released.set()
         thread.join()
         try:
-            lease._file.unlink(missing_ok=True)
+            lease._release()
         except OSError as error:  # the next job will find it dead
             log.warning(f"Couldn't give up the run's lease: {storage.reason(error)}.")
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from vdm.config.overrides import Overrides
 from vdm.config.schema import COMMON_KEYS
+from vdm.redaction import redacted
 
 # File systems allow 255 bytes, but nobody reads that far in TensorBoard's list of runs.
 _LONGEST_NAME = 120
@@ -17,6 +18,7 @@ _HASH_LENGTH = 8
 
 def run_name(config_name: str, overrides: Overrides, exp_name: str) -> Path:
     """A relative path of two safe parts. A hash stands for whatever had to be cut or replaced."""
+    overrides, exp_name = redacted((overrides, exp_name))
     leaves = [key.rpartition(".")[2] for key in overrides]
     parts = [] if exp_name == COMMON_KEYS["exp_name"].default else [("", exp_name)]
     for key in sorted(overrides.keys() - {"exp_name"}, key=_rank):

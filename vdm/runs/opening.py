@@ -1,9 +1,10 @@
 """Opens a run for training, on the leader: takes its lease, and resumes it or creates it."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from vdm.runs.finding import Destination
 from vdm.runs.identity import Identity
 from vdm.runs.keeper import Keeper, LeadersKeeper
 from vdm.runs.saver import Saver
+from vdm.storage import Place
 from vdm.training import writers
 from vdm.training.programs import Carry
 from vdm.training.state import TrainState
@@ -35,20 +37,39 @@ class Start(NamedTuple):
     final_evaluation: dict[str, Any] | None = None
 
 
+class FirstState(NamedTuple):
+    """How a run without checkpoints begins.
+
+    Attributes:
+      record: The training record, with the run's own examples.
+      sources: For `run.json`: the checkpoint that it `started_from`, and those of its `parts`.
+    """
+
+    state: TrainState
+    record: np.ndarray
+    sources: dict[str, Any]
+
+
+class Beginning(Protocol):
+    def first_state(self) -> FirstState: ...
+
+    def record_at(self, step_dir: Place) -> np.ndarray:
+        """Returns the training record of a run that resumes from this checkpoint."""
+
+
 def open_run(
     stack: contextlib.ExitStack,
     destination: Destination,
     identity: Identity,
     blank: Carry,
-    first_state: Callable[[], tuple[TrainState, str | None]],
+    beginning: Beginning,
     log_into: Callable[[Path], None],
     for_reports: dict[str, Any],
-) -> tuple[Start, Carry, Keeper]:
-    """The run stays open as long as `stack`.
+) -> tuple[Start, Carry, Keeper, np.ndarray | None]:
+    """The run stays open as long as `stack`. A finished one gives no training record.
 
     Args:
       blank: The state's shapes, and metrics that are zero.
-      first_state: Gives the state of a run without checkpoints, and where that came from.
       for_reports: What a new run's `run.json` gets beside its identity.
     """
     training = identity.config["training"]
@@ -57,54 +78,65 @@ def open_run(
     if choice.resumed is None:
         # The last thing that can be the user's mistake, and it may take long enough for a twin of
         # this job to have made the run.
-        first = first_state()
+        first = beginning.first_state()
         choice = destination.choose(identity)
 
-    run_dir = choice.resumed.run_dir if choice.resumed else destination.make()
+    run = choice.resumed
+    run_dir = run.run_dir if run else destination.make()
     held = stack.enter_context(lease.held(run_dir, training["lease_seconds"]))
-    if choice.resumed and choice.resumed.started_from:
-        log.info(f"The run began at {choice.resumed.started_from}. --fresh would look anew.")
-    if choice.resumed and (saved := resuming.newest_checkpoint(run_dir)):
+    if run and run.started_from:
+        log.info(f"The run began at {run.started_from}. --fresh would look anew.")
+    if run and (saved := resuming.newest_checkpoint(run_dir)):
         start, carry = _resumed(str(run_dir), saved, blank, last_step)
         if start.final_evaluation is not None:
+            if run.damaged:
+                record.rewrite(run, run.config)
+            destination.note_made()
             log.info(f"{run_dir} has finished, at step {last_step}. --fresh trains it anew.")
-            return start, carry, Keeper()
+            return start, carry, Keeper(), None
+        trained_on = beginning.record_at(run_dir / "checkpoints" / str(saved.step))
+        sources: dict[str, Any] = {}
     else:
-        state, started_from = first or first_state()
+        state, trained_on, sources = first or beginning.first_state()
         carry = blank._replace(state=state)
         start = Start(str(run_dir), int(state.step), is_attended=int(state.step) < last_step)
 
     step = int(carry.state.step)
-    if choice.resumed:
-        run_id = choice.resumed.id
-        record.write_config(run_dir, identity.config)
+    if run:
+        run = record.rewrite(
+            dataclasses.replace(run, facts={**run.facts, **sources}), identity.config
+        )
         log.info(f"resuming {run_dir} from step {step}")
     else:
-        run_id = record.create(run_dir, identity, started_from, destination.fresh, for_reports)
+        launch = {"is_fresh": destination.fresh, "launch_id": destination.launch_id}
+        run = record.create(run_dir, identity, sources | launch | for_reports)
         log.info(f"new run: {choice.why_new}. It goes into {run_dir}")
+    destination.note_made()
 
     files = stack.enter_context(mirror.mirrored(run_dir, held))
     log_into(files.local / "train.log")
     stack.enter_context(logs.noting_the_end())
     curves = writers.Curves(step, start.logged_step, start.is_attended)
+    resuming.keep_later_results(run_dir, curves)
     writer = stack.enter_context(
-        writers.run_writer(files.local, run_dir, run_id, identity.config, curves)
+        writers.run_writer(files.local, run_dir, run.id, identity.config, curves)
     )
     retention = (training["checkpoints_to_keep"], training["keep_every"])
-    saver = Saver(run_dir / "checkpoints", *retention, held, files.sync)
+    saver = Saver(run_dir / "checkpoints", *retention, trained_on, held, files.sync)
     stack.callback(saver.close)
     facts = {
-        "run_id": run_id,
+        "run_id": run.id,
         "config": identity.config,
         "code": identity.code,
         "data_fingerprint": identity.data_fingerprint,
+        "run": run.facts,
     }
     keeper = LeadersKeeper(held, files, writer, saver, facts)
     if identity.origin and not saver.steps and start.is_attended:
         # The run that this one starts from may move on, or be deleted.
         keeper.save(step, lambda: carry, step)
         keeper.report(step, {"is_final": False})
-    return start, carry, keeper
+    return start, carry, keeper, trained_on
 
 
 def _resumed(

@@ -8,6 +8,7 @@ from vdm.logs import log
 from vdm.runs import checkpoints
 from vdm.runs.checkpoints import Arrays, DamagedError, Report
 from vdm.storage import Place
+from vdm.training.writers import Curves
 
 
 class Saved(NamedTuple):
@@ -50,6 +51,26 @@ def newest_checkpoint(run_dir: Place) -> Saved | None:
         storage.move_dir(folder / str(step), aside)
         log.warning(f"{finding}. It was moved to {aside}, and an earlier one is used.")
     return saved
+
+
+def keep_later_results(run_dir: Place, curves: Curves) -> None:
+    """Copies what lies beyond the checkpoint into `superseded/`, since it will be written over.
+
+    After a kill that is a few rows. After checkpoints were deleted, it may be a whole run's.
+    """
+    metrics = run_dir / "metrics.jsonl"
+    if not (rows := metrics.is_file() and curves.cut(metrics.read_bytes()).dropped):
+        return
+    aside = storage.new_dir(run_dir / "superseded" / f"after-step-{curves.step}")
+    storage.write(aside / metrics.name, rows)
+    grids = (name.removesuffix(".png") for name in storage.names_in(run_dir / "samples"))
+    later = [f"samples/{n}.png" for n in grids if n.isdecimal() and int(n) > curves.step]
+    for name in ("evaluation.json", "adapter.safetensors", *later):
+        if (run_dir / name).is_file():
+            storage.copy(run_dir / name, aside / name)
+    log.info(
+        f"The results after step {curves.step} will be made again. Those so far are in {aside}"
+    )
 
 
 def _read(folder: Place, step: int) -> Saved:

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from vdm import storage
 from vdm.errors import MachineError
 from vdm.logs import log
@@ -31,10 +33,12 @@ class Saver:
         folder: Place,
         keep: int,
         keep_every: int,
+        record: np.ndarray,
         lease: Lease,
         before_commit: Callable[[], None],
     ) -> None:
         """`before_commit` makes sure that no checkpoint or report is ahead of the curves."""
+        self._record = record
         self._folder, self._keep, self._keep_every = folder, keep, keep_every
         self._lease, self._before_commit = lease, before_commit
         self._milestones: set[int] = set()
@@ -82,7 +86,7 @@ class Saver:
     def _write(self, step: int, arrays: Arrays, facts: Mapping[str, Any]) -> None:
         step_dir = self._folder / str(step)
         try:
-            checkpoints.write(step_dir, arrays, facts, self._before_commit)
+            checkpoints.write(step_dir, arrays, self._record, facts, self._before_commit)
         except MachineError:
             raise  # the lease is lost, and the folder may be another job's by now
         except Exception as error:  # tensorstore reports a full disk as a ValueError
@@ -118,14 +122,17 @@ class Saver:
                 checkpoints.remove(self._folder / str(step))
 
     def _is_milestone(self, step: int) -> bool:
-        """By the config that saved it too: leaving the key out once must not cost them all."""
+        """Says whether a run finished there, a file needs it, or `keep_every` keeps it."""
         if step not in self._milestones:
+            step_dir = self._folder / str(step)
             try:
-                config = checkpoints.read_description(self._folder / str(step))["config"]
-                then = config["training"]["keep_every"]
+                then = checkpoints.read_description(step_dir)["config"]["training"]
             except (checkpoints.DamagedError, FileNotFoundError):
-                then = 0  # it is of no use
-            if any(every and step % every == 0 for every in (self._keep_every, then)):
+                then = {}  # It is of no use.
+            # The config that saved it counts too, or leaving the key out once would cost them all.
+            intervals = (self._keep_every, then.get("keep_every"))
+            is_due = any(every and step % every == 0 for every in intervals)
+            if is_due or step == then.get("num_steps_train") or checkpoints.is_kept(step_dir):
                 self._milestones.add(step)
         return step in self._milestones
 

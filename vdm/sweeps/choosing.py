@@ -9,16 +9,13 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from vdm.errors import UserError, suggestion
+from vdm.evaluation.settings import EXAMPLES
 from vdm.logs import log
 from vdm.sweeps.ledger import Entry, Ledger
+from vdm.sweeps.measure import metric_of
 from vdm.sweeps.space import Trial
-from vdm.tasks import find_task
 
 _FEWEST_RIVALS = 3
-
-
-def metric_of(config: ConfigDict) -> str:
-    return config.sweep.metric or f"eval_{find_task(config.task).loss_name}"
 
 
 class Referee:
@@ -33,7 +30,10 @@ class Referee:
         training = own.config.training
         examples = training.num_steps_eval and training.num_steps_eval * training.batch_size_eval
         self._subject = f"{data} {own.config.weights} {examples} {training.eval_seed}"
-        self._others = [trial for trial in trials if trial.id != own.id]
+        size = own.config.data.validation_size
+        self._others = [
+            x for x in trials if x.id != own.id and x.config.data.validation_size == size
+        ]
 
     def __call__(self, step: int, scalars: Mapping[str, float]) -> bool:
         if self._metric not in scalars:
@@ -69,6 +69,15 @@ class Referee:
         return trial.should_prune()
 
 
+def why_incomparable(trials: Sequence[Trial], entries: Sequence[Entry]) -> str:
+    """Returns a reason if swept keys of the data gave trials other validation examples, or ''."""
+    results = [x["result"] for x in entries if x["state"] == "finished"]
+    examples = {x["settings"][EXAMPLES] for x in results if "settings" in x}
+    if len(examples) < 2 or not any(name.startswith("data.") for name in trials[0].setting):
+        return ""
+    return "The trials were evaluated on different examples, so none is ranked."
+
+
 def ranking(
     config: ConfigDict, trials: Sequence[Trial], entries: Sequence[Entry]
 ) -> list[dict[str, Any]]:
@@ -91,11 +100,16 @@ def ranking(
 
 def _comparable(metric: str, entries: Sequence[Entry]) -> list[Entry]:
     """A finished trial is left out unless it has the metric, evaluated as most have."""
+    # Trials of format 1 didn't record them.
+    all_have_settings = all("settings" in x["result"] for x in entries if x["state"] == "finished")
 
     def way(entry: Entry) -> tuple[Any, ...] | None:
         result = entry["result"] if entry["state"] == "finished" else {}
         is_scored = result.get("split") == "validation" and result.get(metric) is not None
-        return (result["examples"], result["weights"], result["seed"]) if is_scored else None
+        if not is_scored:
+            return None
+        settings = result["settings"] if all_have_settings else {}
+        return result["examples"], result["weights"], result["seed"], repr(settings)
 
     usual = collections.Counter(filter(None, map(way, entries))).most_common(1)
     kept = [x if usual and way(x) == usual[0][0] else {"state": "left out"} for x in entries]

@@ -7,10 +7,11 @@ from typing import Any
 from vdm import files, storage
 from vdm.config.overrides import Overrides
 from vdm.errors import UserError
+from vdm.runs import record
 from vdm.storage import Place
 from vdm.sweeps.space import Trial
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Entry = dict[str, Any]  # state, scores by evaluation, and once it has ended a result or an error
 
 
@@ -20,7 +21,12 @@ class Ledger:
 
     def read(self, trial: Trial) -> Entry:
         path = self.folder / f"{trial.id}.json"
-        return _entry(path) if path.is_file() else {"state": "waiting", "scores": {}}
+        if path.is_file():
+            entry = _entry(path)
+            return entry if _is_of(entry, trial) else _waiting()
+        path = self.folder / f"{trial.id_in_format_1}.json"
+        is_ours = path.is_file() and (entry := _entry(path))["format_version"] == 1
+        return entry if is_ours and _is_of(entry, trial) else _waiting()
 
     def failures(self) -> list[str]:
         """In words. Such a trial may have made no run."""
@@ -41,7 +47,8 @@ class Ledger:
     def write(self, trial: Trial, state: str, **facts: Any) -> None:
         entry = {"format_version": FORMAT_VERSION, "overrides": trial.overrides, "state": state}
         entry |= {"config": self._config_name, "time": time.time()}
-        line = files.json_line(entry | {"scores": self.read(trial)["scores"]} | facts)
+        entry |= {"scores": self.read(trial)["scores"]} | facts
+        line = files.json_line(files.with_checksum(entry))
         storage.write(self.folder / f"{trial.id}.json", f"{line}\n".encode())
 
 
@@ -51,9 +58,19 @@ def in_words(overrides: Overrides) -> str:
 
 def _entry(path: Place) -> Entry:
     try:
-        entry = storage.read_json(path)
-        version = entry["format_version"]
-    except (ValueError, KeyError, TypeError) as error:
+        return storage.checked(path, storage.read_json(path), FORMAT_VERSION)
+    except UserError:
+        raise
+    except ValueError as error:
         raise UserError(f"{path} is damaged. Delete it; its trial's run will be found.") from error
-    storage.require_readable(path, version, FORMAT_VERSION)
-    return entry
+
+
+def _waiting() -> Entry:
+    return {"state": "waiting", "scores": {}}
+
+
+def _is_of(entry: Entry, trial: Trial) -> bool:
+    """In format 1, a trial's id left out `exp_name`, and only its run has that."""
+    is_unsure = entry["format_version"] == 1 and "result" in entry
+    run = record.read(storage.place(entry["result"]["workdir"])) if is_unsure else None
+    return run is None or run.config["exp_name"] == trial.config.exp_name

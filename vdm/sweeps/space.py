@@ -29,6 +29,7 @@ _SOURCES = (
     *("data.path", "data.eval_path", "data.caption", "data.caption_column", "data.label_column"),
     *("training.init_from", "ckpt_restore_dir"),
 )
+_LATER = ("exp_name", "data.split_on_prepared", "model.sm_norm_groups")
 _DIGITS = 3  # of a drawn number, so that a run's name gives all of it
 
 
@@ -40,6 +41,7 @@ class Trial:
     overrides: Overrides
     config: ConfigDict
     id: str
+    id_in_format_1: str
 
 
 def plan(config: ConfigDict, with_overrides: Callable[[Overrides], ConfigDict]) -> list[Trial]:
@@ -71,9 +73,19 @@ def _trial(setting: Setting, overrides: Overrides, config: ConfigDict) -> Trial:
     hashes = {
         k: x for k, x in code.hashes(values, schema, task).items() if schema[k].changes_weights
     }
-    facts = [deciding(values, schema), hashes, [config[name] for name in _SOURCES]]
-    name = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
-    return Trial(setting, overrides, config, name)
+    # Keys that came later count only where they are set, so that stored trials keep their ids.
+    decided = {
+        name: x
+        for name, x in deciding(values, schema).items()
+        if not (name in _LATER and x == schema[name].default)
+    }
+
+    def hashed(keys: Mapping[str, Any]) -> str:
+        facts = [keys, hashes, [config[name] for name in _SOURCES]]
+        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
+
+    unnamed = {name: x for name, x in decided.items() if name != "exp_name"}
+    return Trial(setting, overrides, config, hashed(decided), hashed(unnamed))
 
 
 def _settings(sweep: ConfigDict, schema: Mapping[str, Key]) -> list[Setting]:

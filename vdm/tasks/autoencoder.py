@@ -71,13 +71,20 @@ class AutoencoderTask(Task):
     """Its samples are reconstructions."""
 
     keys = {f"model.{name}": key for name, key in ARCHITECTURE.items()} | {
-        "model.error": Key("l1", "Of the reconstruction.", choices=("squared", "l1")),
-        "model.kl_weight": Key(
-            1e-3, "The weight of the mean KL per latent value, beside the mean error.", at_least=0
+        "model.error": Key(
+            "l1", "Of the reconstruction.", choices=("squared", "l1"), changes_loss=True
         ),
-        "model.codebook_size": Key(0, "Codes that latents are rounded to. 0 is KL.", at_least=0),
+        "model.kl_weight": Key(
+            1e-3,
+            "The weight of the mean KL per latent value, beside the mean error.",
+            at_least=0,
+            changes_loss=True,
+        ),
+        "model.codebook_size": Key(
+            0, "Codes that latents are rounded to. 0 is KL.", at_least=0, changes_loss=True
+        ),
         "model.commitment": Key(
-            0.05, "The weight of a latent's distance² from its code.", at_least=0
+            0.05, "The weight of a latent's distance² from its code.", at_least=0, changes_loss=True
         ),
         "sample.image": Key(
             "", "A picture or a folder to reconstruct.", changes_weights=False, is_path=True

@@ -97,7 +97,7 @@ class Conditions:
 
     def for_network(self, condition: Batch) -> dict[str, jax.Array]:
         found = {
-            name: x.astype(jnp.int32 if name == "labels" else jnp.float32)
+            name: x.astype(jnp.int32 if name == "labels" else float)
             for name, x in condition.items()
         }
         return found | ({"text_mask": (found["text"] != 0).any(-1)} if "text" in found else {})

@@ -37,7 +37,8 @@ class WandbWriter:
                 dir=folder,
                 resume="allow",
                 reinit="create_new",
-                settings=wandb.Settings(console="off"),
+                # Its metadata would hold the command line, with any password in that.
+                settings=wandb.Settings(console="off", x_disable_meta=True),
             )
         except wandb.Error as error:
             raise UserError(

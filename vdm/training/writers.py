@@ -23,6 +23,14 @@ NOT_ON_CONSOLE = (
 )
 
 
+class Cut(NamedTuple):
+    """The lines of `metrics.jsonl` that stay and that go, and the rows left at the last step."""
+
+    kept: bytes
+    dropped: bytes
+    last_rows: list[dict[str, Any]]
+
+
 class Curves(NamedTuple):
     """How far a run's curves go at a checkpoint. Whatever is beyond that will be written again."""
 
@@ -35,6 +43,19 @@ class Curves(NamedTuple):
             return row["step"] <= self.step
         is_of_training = "epoch" in row  # an evaluation's row has none
         return is_of_training and self.logged_step == self.step
+
+    def cut(self, metrics: bytes) -> Cut:
+        """Drops the rows that will be written again, and lines that a kill or damage has spoilt."""
+        kept, dropped, last_rows = list[bytes](), list[bytes](), []
+        for line in metrics.splitlines(keepends=True):
+            try:
+                row = json.loads(line)
+                stays = line.endswith(b"\n") and self.has(row)
+            except (ValueError, KeyError, TypeError):
+                stays = False
+            (kept if stays else dropped).append(line)
+            last_rows += [row] if stays and row["step"] == self.step else []
+        return Cut(b"".join(kept), b"".join(dropped), last_rows)
 
 
 class _ScalarsOnly(LoggingWriter):
@@ -92,7 +113,8 @@ def run_writer(
 ) -> Iterator[MetricWriter]:
     """All of a run's writers, into `folder`, which is `run_dir` or its local mirror."""
     metrics_file = folder / "metrics.jsonl"
-    last_rows = _cut_back(metrics_file, curves) if metrics_file.exists() else []
+    kept, _, last_rows = curves.cut(metrics_file.read_bytes() if metrics_file.exists() else b"")
+    storage.write(metrics_file, kept)
     events = TensorBoardWriter(folder, run_dir.name)
     events.start_attempt(curves.step + curves.is_attended)
     for row in [] if curves.is_attended else last_rows:
@@ -123,24 +145,6 @@ def _closed_quietly_after_a_failure(outlet: Any) -> Iterator[MetricWriter]:
             log.warning(f"Couldn't write the last metrics: {storage.reason(error)}.")
         raise
     writer.close()
-
-
-def _cut_back(path: Path, curves: Curves) -> list[dict[str, Any]]:
-    """Drops the rows that will be written again, and returns those left at the last step."""
-    kept, last_rows = [], []
-    for line in path.read_bytes().splitlines(keepends=True):
-        if not line.endswith(b"\n"):  # cut off by a kill
-            continue
-        try:
-            row = json.loads(line)
-        except ValueError:
-            log.warning(f"Dropped a damaged line of metrics.jsonl: {line[:80]!r}")
-            continue
-        if curves.has(row):
-            kept.append(line)
-            last_rows += [row] if row["step"] == curves.step else []
-    storage.write(path, b"".join(kept))
-    return last_rows
 
 
 def _short(value: Any) -> str:

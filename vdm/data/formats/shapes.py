@@ -24,6 +24,7 @@ from vdm.geometry.voxels import Voxels
 
 _MESHES, _ARRAYS = (".glb", ".gltf", ".obj", ".ply", ".stl"), (".npz",)
 _UNREADABLE = (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile, zlib.error)
+_OUTLINE_RESOLUTION = 16
 _FILE_COLUMNS = ("mesh", "shape", "sha256")
 _VIEW_COLUMNS = ("view", "render", "picture", "image", "image_path", "image_file", "img")
 
@@ -92,6 +93,7 @@ def _completed(row: Row, by_stem: dict[str, str], paths: dict[str, Path]) -> Row
 class Shape(NamedTuple):
     voxels: Voxels
     view: np.ndarray
+    outline: np.ndarray  # Occupied voxels that no config key changes, by which it is recognised.
     has_colour: bool = True
     missing: Sequence[str] = ()
 
@@ -130,7 +132,10 @@ class Grid:
         except Exception as error:  # trimesh's readers raise all sorts for a broken file
             raise Unusable(f"it is broken ({str(error) or type(error).__name__})") from error
         view = render(mesh, self.view_size)
-        return Shape(voxels.voxelised(mesh, self.resolution), view, has_colour, missing)
+        shape = outline = voxels.voxelised(mesh, self.resolution)
+        if (self.resolution, self.up_axis) != (_OUTLINE_RESOLUTION, "y"):
+            outline = voxels.voxelised(mesh_files.as_saved(mesh, self.up_axis), _OUTLINE_RESOLUTION)
+        return Shape(shape, view, outline.coords, has_colour, missing)
 
     def _from_arrays(self, path: Path) -> Shape:
         try:
@@ -153,4 +158,4 @@ class Grid:
         shape = Voxels(coords.astype(int), feats).in_order()
         if not np.diff(shape.coords, axis=0).any(axis=1).all():
             raise Unusable("it has a voxel twice")
-        return Shape(shape, self.picture(shape, self.view_size))
+        return Shape(shape, self.picture(shape, self.view_size), shape.coords)

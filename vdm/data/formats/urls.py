@@ -5,6 +5,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import hashlib
+import itertools
 import threading
 import time
 from pathlib import Path
@@ -14,12 +15,15 @@ import urllib3
 
 import vdm
 from vdm import files
+from vdm.config.migration import UNFETCHED
 from vdm.data import kinds
 from vdm.data.entries import Entry, Found, Skipped, Unusable
 from vdm.data.formats import loose, tables
+from vdm.redaction import redacted
 
 _THREADS, _AHEAD, _TRIES = 32, 1024, 3
 _FIRST_PAUSE = 0.5
+_FORMAT_1 = ""  # Its downloads have no ending.
 # Worth another try: too many requests, and the server's own failures.
 _PASSING = (408, 429, 500, 502, 503, 504)
 _sessions = threading.local()
@@ -31,34 +35,64 @@ class _TryAgain(Unusable):
 
 @dataclasses.dataclass(frozen=True)
 class Downloader:
+    """`dead_links` are the ids of links that aren't tried, since a run began without them."""
+
     folder: Path
     timeout: float
     ignore_cache: bool
+    dead_links: frozenset[str]
 
     def read(self, records: tables.Records) -> Found:
         """In the list's order, however the answers arrive."""
+        first = list(itertools.islice(records, _AHEAD))
+        # Format 1 kept no list of dead links, but its downloads show which were alive.
+        is_as_fetched = UNFETCHED in self.dead_links and any(
+            self._path(record.image, _FORMAT_1).exists() for record in first
+        )
         threads = concurrent.futures.ThreadPoolExecutor(_THREADS)
-        under_way: collections.deque[tuple[tables.Record, concurrent.futures.Future[Path]]]
+        under_way: collections.deque[concurrent.futures.Future[Entry | Skipped]]
         under_way = collections.deque()
         try:
-            for record in records:
-                under_way.append((record, threads.submit(self._kept, record.image)))
+            for record in itertools.chain(first, records):
+                under_way.append(threads.submit(self._outcome, record, is_as_fetched))
                 if len(under_way) > _AHEAD:
-                    yield _outcome(*under_way.popleft())
+                    yield under_way.popleft().result()
             while under_way:
-                yield _outcome(*under_way.popleft())
+                yield under_way.popleft().result()
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _kept(self, url: str) -> Path:
+    def _outcome(self, record: tables.Record, is_as_fetched: bool) -> Entry | Skipped:
+        url, shown = record.image, redacted(record.image)
+        name = shown if shown == url else f"{shown} (line {record.line})"
+        link = hashlib.sha256(ascii((shown, record.line)).encode()).hexdigest()[:10]
+        try:
+            if link in self.dead_links or (
+                is_as_fetched and not self._path(url, _FORMAT_1).exists()
+            ):
+                raise Unusable("dead link: it was dead when the run began")
+            path = self._kept(url)
+        except Unusable as error:
+            return Skipped(name or f"line {record.line}", str(error), link=link)
+        read = functools.partial(loose.read_file, path)
+        return Entry(name, read, (), record.facts, ("file", str(path)))
+
+    def _path(self, url: str, ending: str = ".image") -> Path:
         digest = hashlib.sha256(url.encode()).hexdigest()
-        path = self.folder / digest[:2] / digest[2:32]
-        if self.ignore_cache or not path.exists():
-            data = self._with_retries(url)
-            if kinds.of_content("", data[: kinds.HEAD_BYTES], len(data)) != "image":
-                raise Unusable("dead link: the answer isn't an image")
-            with files.atomic(path) as temporary:
-                temporary.write_bytes(data)
+        return self.folder / digest[:2] / f"{digest[2:32]}{ending}"
+
+    def _kept(self, url: str) -> Path:
+        path, earlier = self._path(url), self._path(url, _FORMAT_1)
+        if not self.ignore_cache and files.is_intact(path):
+            return path
+        if not self.ignore_cache and earlier.exists():
+            return earlier
+        data = self._with_retries(url)
+        if kinds.of_content("", data[: kinds.HEAD_BYTES], len(data)) != "image":
+            raise Unusable("dead link: the answer isn't an image")
+        with files.atomic(path) as temporary:
+            temporary.write_bytes(data)
+        files.record_checksum(path)
         return path
 
     def _with_retries(self, url: str) -> bytes:
@@ -99,12 +133,3 @@ class Downloader:
         except (requests.RequestException, urllib3.exceptions.HTTPError, ValueError) as error:
             raise Unusable(f"dead link: {type(error).__name__}") from error
         return bytes(data)
-
-
-def _outcome(record: tables.Record, download: concurrent.futures.Future[Path]) -> Entry | Skipped:
-    try:
-        path = download.result()
-    except Unusable as error:
-        return Skipped(record.image or f"line {record.line}", str(error))
-    read = functools.partial(loose.read_file, path)
-    return Entry(record.image, read, (), record.facts, ("file", str(path)))

@@ -1,5 +1,6 @@
 """Another source, brought to the config's shape or with the config's augmentations."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from ml_collections import ConfigDict
 from vdm.data import augment
 from vdm.data.dataset import fingerprint
 from vdm.data.entries import Entry, Found
+from vdm.data.pixels import Target
 from vdm.data.source import Columns, Source
 from vdm.data.sources.files import Files
 from vdm.errors import UserError
@@ -21,6 +23,10 @@ class Reshaped(Files):
     def __init__(self, data: ConfigDict, source: Source) -> None:
         super().__init__(data, source.image_shape, source.levels)
         self._source = source
+
+    @property
+    def _is_named(self) -> bool:
+        return self._source.has_official_test
 
     @property
     def augments(self) -> bool:
@@ -40,6 +46,9 @@ class Reshaped(Files):
             return super().load()
         finally:
             del self._splits
+
+    def _target(self) -> Target:
+        return dataclasses.replace(super()._target(), source_levels=self._source.levels)
 
     def _name(self) -> str:
         return self._source.description
@@ -76,7 +85,9 @@ class Augmented(Source):
         return self._source.facts()
 
     def load(self) -> Mapping[str, Columns]:
-        return self._source.load()
+        splits = self._source.load()
+        self.has_official_test = self._source.has_official_test
+        return splits
 
     def augment(self, batch: Columns, uniforms: np.ndarray) -> Columns:
         """With the last three numbers, which none of our sources uses for itself."""

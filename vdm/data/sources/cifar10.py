@@ -32,6 +32,7 @@ class Cifar10(Source):
 
     image_shape = (32, 32, 3)
     description = "CIFAR-10"
+    has_official_test = True
 
     def load(self) -> Mapping[str, Columns]:
         splits = read(Path(self.path)) if self.path else self._download()

@@ -9,6 +9,7 @@ class Digits(Source):
     image_shape = (8, 8, 1)
     levels = 17
     description = "scikit-learn digits"
+    has_official_test = True
 
     def load(self) -> dict[str, Columns]:
         from sklearn.datasets import load_digits  # a second to import, so only when it is used

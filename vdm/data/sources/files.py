@@ -1,5 +1,6 @@
 """`files`: whatever `data.path` holds. Also the base of other sources that need preparing."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -8,9 +9,12 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from vdm import files
+from vdm.config.migration import UNFETCHED
 from vdm.data.columns import TEXT, Lazy
-from vdm.data.entries import Found, Reading
+from vdm.data.entries import Found, Reading, Skipped
+from vdm.data.pixels import Target
 from vdm.data.source import Columns, Source
+from vdm.data.splitting import Splitting
 from vdm.errors import UserError
 from vdm.logs import log
 
@@ -60,25 +64,45 @@ class Files(Source):
 
         data = self._data
         cache = Cache(cache_folder(data, "prepared"), data.cache_gb, data.ignore_cache)
-        splits, self._summary = cache.load(*self._whereabouts(), self._recipe(), self._read)
+        (name, signature), frozen = self._whereabouts(), self._frozen_links()
+
+        def is_stale(summary: dict[str, Any], scratch: Path) -> bool:
+            """A new run tries dead links again, and a resumed one keeps to its own list."""
+            if set(summary["dead_links"]) == frozen - {UNFETCHED}:
+                return False
+            found = itertools.chain.from_iterable(self._read(scratch))
+            dead = {item.link for item in found if isinstance(item, Skipped) and item.link}
+            return dead != set(summary["dead_links"])
+
+        splits, self._summary = cache.load(name, signature, self._recipe(), self._read, is_stale)
+        data.dead_links = " ".join(self._summary["dead_links"])
         self.is_streamed = self._summary["is_streamed"]
+        self.has_official_test = self._is_named and self._summary["is_test_given"]
         self._report()
         if data.caption:
             return {name: _captioned(columns, data.caption) for name, columns in splits.items()}
         return splits
 
     def _recipe(self) -> Any:
-        from vdm.data.pixels import Target
         from vdm.data.preparing import Recipe
 
-        target = Target(self.image_shape, self.levels, self._data.value_range)
-        return Recipe(target, self._reading(), self._splitting(), self._data.max_damaged)
+        return Recipe(self._target(), self._reading(), self._splitting(), self._data.max_damaged)
 
-    def _splitting(self) -> Any:
-        from vdm.data.indexing import Splitting
+    @property
+    def _is_named(self) -> bool:
+        """Whether it is a published data set, whose own test split is official."""
+        return self.keeps_order
 
+    def _target(self) -> Target:
+        return Target(self.image_shape, self.levels, self._data.value_range)
+
+    def _splitting(self) -> Splitting:
         data = self._data
-        return Splitting(data.test_share, data.split_by, data.use_splits, self.keeps_order)
+        options = (data.test_share, data.split_by, data.use_splits)
+        return Splitting(*options, self.keeps_order, data.split_on_prepared)
+
+    def _frozen_links(self) -> frozenset[str]:
+        return frozenset(() if self._data.ignore_cache else self._data.dead_links.split())
 
     def _name(self) -> str:
         return Path(self._data.path).name
@@ -100,7 +124,7 @@ class Files(Source):
             next(folders.listing(path, key), None)  # which names the key if the path is wrong
             table = reading.lone_table(path)
             if table and reading.lists_urls(table, self._reading()):
-                # By content, so that a copy of the list has the same dead links.
+                # By content, so that a copy of the list has the same cache.
                 names.append(files.digest(table))
             else:
                 names.append(str(path.resolve()))
@@ -113,9 +137,8 @@ class Files(Source):
         from vdm.data.formats.urls import Downloader
 
         data = self._data
-        downloader = Downloader(
-            cache_folder(data, "downloads"), data.download_seconds, data.ignore_cache
-        )
+        folder, frozen = cache_folder(data, "downloads"), self._frozen_links()
+        downloader = Downloader(folder, data.download_seconds, data.ignore_cache, frozen)
         return [
             Reader(self._reading(), downloader, scratch).read(p) for p in self._paths().values()
         ]

@@ -25,6 +25,7 @@ class Mnist(Source):
 
     image_shape = (28, 28, 1)
     description = "MNIST"
+    has_official_test = True
     official: ClassVar[str] = "https://storage.googleapis.com/cvdf-datasets/mnist/"
 
     def load(self) -> Mapping[str, Columns]:

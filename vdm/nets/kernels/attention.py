@@ -20,7 +20,8 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     if backend() == "cpu" and q.dtype == jnp.float32:
         return _example_by_example(q, k, v)
     # JAX's own unfused form asks for a float16 product that only GPUs have.
-    weights = jax.nn.softmax(jnp.einsum("nqc,nkc->nqk", q, k, preferred_element_type="float32"))
+    wide = jnp.promote_types(q.dtype, jnp.float32)
+    weights = jax.nn.softmax(jnp.einsum("nqc,nkc->nqk", q, k, preferred_element_type=wide))
     return weights.astype(v.dtype) @ v
 
 
@@ -31,6 +32,9 @@ def attend_heads(
     if is_real is None and _suits_cudnn(q[:, :, 0]) and _suits_cudnn(k[:, :, 0]):
         return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
     mask = None if is_real is None else is_real[:, None, None]
+    if q.dtype == jnp.float64:  # JAX's own form takes the softmax in float32.
+        logits = jnp.einsum("nqhc,nkhc->nhqk", q, k) / math.sqrt(q.shape[-1])
+        return jnp.einsum("nhqk,nkhc->nqhc", jax.nn.softmax(logits, where=mask), v)
     dtype = jnp.float32 if q.dtype == jnp.float16 and backend() != "gpu" else q.dtype
     query, key, value = (x.astype(dtype) for x in (q, k, v))
     return jax.nn.dot_product_attention(query, key, value, mask=mask).astype(v.dtype)

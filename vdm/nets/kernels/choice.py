@@ -5,6 +5,7 @@ import contextvars
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 
 _forced: contextvars.ContextVar[str | None] = contextvars.ContextVar("backend", default=None)
 
@@ -12,6 +13,11 @@ _forced: contextvars.ContextVar[str | None] = contextvars.ContextVar("backend", 
 def backend() -> str:
     """`cpu`, `gpu`, `tpu`, or `plain`."""
     return _forced.get() or jax.default_backend()
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """Returns x in float32, or in float64 if it is that already, as when compressing."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 @contextlib.contextmanager

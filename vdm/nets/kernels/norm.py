@@ -1,4 +1,4 @@
-"""Group normalisation (Wu and He 2018) of [n, height, width, channels], in float32."""
+"""Group normalisation (Wu and He 2018) of [n, height, width, channels], in float32 or more."""
 
 import functools
 from typing import Any
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vdm.nets.kernels.choice import backend
+from vdm.nets.kernels.choice import backend, widened
 
 _EPSILON = 1e-6
 
@@ -15,7 +15,7 @@ _EPSILON = 1e-6
 def normalise(
     x: jax.Array, scale: jax.Array, bias: jax.Array, groups: int, epsilon: float = _EPSILON
 ) -> jax.Array:
-    mean, inverse = _moments(x.astype(jnp.float32), groups, epsilon)
+    mean, inverse = _moments(widened(x), groups, epsilon)
     return ((x - mean) * (inverse * scale) + bias).astype(x.dtype)
 
 

@@ -13,27 +13,44 @@ _Setting = partial(Key, changes_weights=False)
 
 KEYS = {
     "model.schedule": Key(
-        "linear", "[A schedule](diffusion.md#schedules), or your own.", is_part=True
+        "linear",
+        "[A schedule](diffusion.md#schedules), or your own.",
+        is_part=True,
+        changes_loss=True,
     ),
-    "model.schedule_args": Key({}, "Its arguments."),
+    "model.schedule_args": Key({}, "Its arguments.", changes_loss=True),
     "model.shift": Key(
-        1.0, "Multiplies σ/α: the images' size over the one that the schedule suits.", above=0
+        1.0,
+        "Multiplies σ/α: the images' size over the one that the schedule suits.",
+        above=0,
+        changes_loss=True,
     ),
-    "model.prediction": Key("eps", "What the network predicts.", choices=PREDICTIONS),
+    "model.prediction": Key(
+        "eps", "What the network predicts.", choices=PREDICTIONS, changes_loss=True
+    ),
     "model.sigma_data": Key(
-        0.0, "The data's deviation, for `edm`. 0 is 0.5 for pixels and 1 for latents.", at_least=0
+        0.0,
+        "The data's deviation, for `edm`. 0 is 0.5 for pixels and 1 for latents.",
+        at_least=0,
+        changes_loss=True,
     ),
     "model.objective": Key(
         "simple",
         "[The weight and density of times](diffusion.md#objectives), or your own weight.",
         is_part=True,
+        changes_loss=True,
     ),
-    "model.objective_args": Key({}, "Its arguments."),
+    "model.objective_args": Key({}, "Its arguments.", changes_loss=True),
     "model.error": Key(
-        "squared", "Of the network's output: `squared`, `l1`, `huber`, or your own.", is_part=True
+        "squared",
+        "Of the network's output: `squared`, `l1`, `huber`, or your own.",
+        is_part=True,
+        changes_loss=True,
     ),
-    "model.error_args": Key({}, "Arguments for your own."),
-    "model.huber_delta": Key(1.0, "Where `huber` turns from squared to linear.", above=0),
+    "model.error_args": Key({}, "Arguments for your own.", changes_loss=True),
+    "model.huber_delta": Key(
+        1.0, "Where `huber` turns from squared to linear.", above=0, changes_loss=True
+    ),
     "model.network": Key("unet", "`unet`, `dit`, `uvit`, or your own.", is_part=True),
     "model.network_args": Key({}, "Further arguments for the network."),
     "model.width": Key(128, "Channels of a transformer, or of `unet`'s first level.", at_least=4),
@@ -57,6 +74,7 @@ KEYS = {
         "",
         "[For latent diffusion](latents.md): a checkpoint, or the name of a recipe.",
         is_checkpoint=True,
+        changes_loss=True,
     ),
     "model.autoencoder_args": Key({}, "Its architecture. Empty reads it.", is_filled=True),
     "model.cache_latents": Key(

@@ -61,9 +61,9 @@ class Model:
         training: Context | None = None,
     ) -> Network:
         """`training` has the keys for dropout."""
-        module = self._build(
-            *(training.remat, training.dtype) if training else (False, jnp.float32)
-        )
+        # Outside training it is float32, or float64 when compressing.
+        usual = (False, jnp.float64 if jax.enable_x64.value else jnp.float32)
+        module = self._build(*(training.remat, training.dtype) if training else usual)
         own = {"params": adapters.base_of(variables).get("network", {})}
         rest = (self.conditions.for_network(condition), training and training.keys)
 

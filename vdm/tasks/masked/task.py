@@ -31,6 +31,7 @@ KEYS = {
         "",
         "The tokeniser: a checkpoint, or the name of a recipe. Without one, levels are tokens.",
         is_checkpoint=True,
+        changes_loss=True,
     ),
     "model.autoencoder_args": Key({}, "Its architecture. Empty reads it.", is_filled=True),
     "model.cache_latents": Key(True, "Tokenise the data once, unless it is augmented or streamed."),

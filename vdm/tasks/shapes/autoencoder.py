@@ -40,7 +40,9 @@ class VoxelAutoencoderTask(base.ShapeTask):
 
     keys = base.KEYS | {
         **{f"model.{name}": key for name, key in _ARCHITECTURE.items()},
-        "model.kl_weight": Key(1e-3, "The weight of the mean KL per latent value.", at_least=0),
+        "model.kl_weight": Key(
+            1e-3, "The weight of the mean KL per latent value.", at_least=0, changes_loss=True
+        ),
     }
 
     def __init__(self, config: ConfigDict, source: Source) -> None:

@@ -30,10 +30,14 @@ KEYS = {
     "model.width": Key(768, "The transformer's channels.", at_least=1),
     "model.depth": Key(12, "Its blocks.", at_least=0),
     "model.head_width": Key(64, "Channels of a head of attention. 0 is one head.", at_least=0),
-    "model.sigma_min": Key(1e-5, "The noise that is left as t nears 0.", at_least=0, below=1),
-    "model.times": Key("logit_normal", "The density of t.", choices=("logit_normal", "uniform")),
-    "model.time_mean": Key(1.0, "The mean of t's logit."),
-    "model.time_deviation": Key(1.0, "Its deviation.", above=0),
+    "model.sigma_min": Key(
+        1e-5, "The noise that is left as t nears 0.", at_least=0, below=1, changes_loss=True
+    ),
+    "model.times": Key(
+        "logit_normal", "The density of t.", choices=("logit_normal", "uniform"), changes_loss=True
+    ),
+    "model.time_mean": Key(1.0, "The mean of t's logit.", changes_loss=True),
+    "model.time_deviation": Key(1.0, "Its deviation.", above=0, changes_loss=True),
     **condition_keys.KEYS,
     **solver.keys("euler"),
     "sample.image": Key(

@@ -25,7 +25,10 @@ class StructureTask(flow.FlowTask):
             4, "The side of a token, in voxels. An autoencoder's own takes its place.", at_least=1
         ),
         "model.voxel_autoencoder": Key(
-            "", "To work in its latents: a checkpoint, or the name of a recipe.", is_checkpoint=True
+            "",
+            "To work in its latents: a checkpoint, or the name of a recipe.",
+            is_checkpoint=True,
+            changes_loss=True,
         ),
         "model.voxel_autoencoder_args": Key(
             {}, "Its architecture. Empty reads it.", is_filled=True

@@ -6,7 +6,6 @@ from vdm.config.keys import Key, checked
 from vdm.data.source import Source
 from vdm.errors import UserError
 from vdm.logs import log
-from vdm.nets.unet import norm_groups
 from vdm.tasks import solver
 
 KEYS = {
@@ -45,8 +44,13 @@ KEYS = {
     "model.network_args": Key(
         {}, "Arguments for your own network. `gated` takes `kernels` and `code_size`."
     ),
-    "model.sm_n_embd": Key(
-        128, "The network's width. `unet`'s is an even number, and not 32.", at_least=4
+    "model.sm_n_embd": Key(128, "The network's width. `unet`'s is an even number.", at_least=4),
+    "model.sm_norm_groups": Key(
+        0,
+        "The most groups in each of `unet`'s norms. 0 is 32, or 16 at width 32. Weights that were "
+        "trained with 32 there have it set.",
+        at_least=0,
+        is_filled=True,
     ),
     "model.sm_n_layer": Key(
         32, "Blocks: all of `gated`'s, or `unet`'s on its way down.", at_least=0
@@ -98,8 +102,8 @@ def check(model: ConfigDict, source: Source) -> None:
             raise UserError("model.network_args is for your own network. Set the model.sm_ keys.")
         if model.sm_n_embd % 2:
             raise UserError(f"model.sm_n_embd must be even, not {model.sm_n_embd}.")
-        if norm_groups(model.sm_n_embd) == model.sm_n_embd:
+        if model.sm_norm_groups == model.sm_n_embd:
             log.warning(
-                "At model.sm_n_embd=32 each group of the norm is one channel, which erases γ and "
-                "the conditioning: the network can't see the noise level. Use another width."
+                "These weights have one channel in each group of their norms, which hides the "
+                "noise level from the network. A run that starts afresh gets sound groups."
             )

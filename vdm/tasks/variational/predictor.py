@@ -48,6 +48,7 @@ class Predictor:
         self._outputs = image_shape[-1] * (2 if self._has_grid else 1)
         self._frequencies = model.fourier_frequencies if model.with_fourier_features else ()
         self._network = self._build(remat=False, dtype=jnp.float32)
+        self._in_float64 = self._build(remat=False, dtype=jnp.float64)  # For compressing.
         dtype = jnp.dtype(config.training.precision)
         self._in_training = {remat: self._build(remat, dtype) for remat in (False, True)}
 
@@ -150,7 +151,8 @@ class Predictor:
         variables = {"params": params}
         if context is None or not context.training:
             last = None if self._is_ours else False
-            return lambda *inputs: self._network.apply(variables, *inputs, last)
+            plain = self._in_float64 if jax.enable_x64.value else self._network
+            return lambda *inputs: plain.apply(variables, *inputs, last)
         network = self._in_training[context.remat]
         keys = noise.fold_in(context.keys, self._dropout_use)
         if self._is_ours:
@@ -179,6 +181,7 @@ class Predictor:
             depth=model.sm_n_layer,
             dropout=model.sm_pdrop,
             fourier_frequencies=self._frequencies if self._is_bare else (),
+            most_groups=model.sm_norm_groups,
             attention_everywhere=model.with_attention,
             remat=remat,
             dtype=dtype,

@@ -1,0 +1,243 @@
+"""Held out means never trained on.
+
+Each photo has a label of its own, and the task remembers the labels that it has trained on. So
+`eval_loss` is the share of the evaluated examples that aren't held out.
+"""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn.datasets import load_digits
+
+from tests.support import PARTS, as_flags, images, shapes, toy, train
+from tests.support.data import encoded, larger_jpeg, photo, write_folder
+
+KEYS = {
+    "task": f"{PARTS}:Remembers",
+    "data.dataset": "files",
+    "data.image_size": 8,
+    "data.test_share": 0.3,
+    "training.num_steps_train": 1,
+    "training.batch_size_train": 256,  # One step sees every example.
+    "training.eval_repeats": 1,
+    "sample.count": 0,
+}
+
+
+def add(folder, numbers, as_jpeg=False):
+    files = {f"{i}.cls": str(i) for i in numbers}
+    for i in numbers:
+        files[f"{i}.jpg" if as_jpeg else f"{i}.png"] = (larger_jpeg if as_jpeg else encoded)(
+            photo(i)
+        )
+    return write_folder(folder, files)
+
+
+@pytest.fixture
+def run(main, tmp_path):
+    def run(changes=None, *flags):
+        keys = KEYS | {"data.path": tmp_path / "data"} | (changes or {})
+        return main(*as_flags(keys), f"--workdir={tmp_path}/runs", *flags)
+
+    return run
+
+
+@pytest.fixture
+def evaluate(main, tmp_path):
+    def evaluate(checkpoint, changes=None):
+        flags = [f"--config.{key}={value}" for key, value in (changes or {}).items()]
+        flags += ["--trust_code", f"--output={tmp_path}/results"]
+        return main("--mode=eval", f"--checkpoint={checkpoint}", *flags)
+
+    return evaluate
+
+
+def test_fine_tuning_never_validates_on_what_its_ancestors_trained_on(run, tmp_path):
+    add(tmp_path / "data", range(60))
+    tuning = {"training.init_from": run().result["workdir"], "data.validation_size": 16}
+    add(tmp_path / "data", [60])
+    refused = run(tuning)
+    assert refused.code == 2 and "were trained on all of those" in refused.stderr
+    add(tmp_path / "data", range(61, 120))
+    result = run(tuning).result
+    assert (result["split"], result["eval_loss"]) == ("validation", 0)
+    assert result["excluded"] > 0 and result["excluded"] + result["examples"] == 16
+
+
+def test_a_larger_test_share_adds_no_training_example(run, evaluate, tmp_path):
+    add(tmp_path / "data", range(60))
+    first = run().result
+    result = evaluate(first["workdir"], {"data.test_share": 0.6}).result
+    assert (result["eval_loss"], result["examples"]) == (0, first["examples"])
+    assert result["excluded"] > 5 and first["excluded"] == 0
+    assert evaluate(first["workdir"], {"data.eval_split": "train"}).result["eval_loss"] == 1
+
+
+@pytest.mark.parametrize(
+    "change", [{"data.image_size": 12}, {"data.channels": 1}, {"data.levels": 16}]
+)
+def test_no_preparation_moves_an_example_across(change, run, evaluate, tmp_path):
+    add(tmp_path / "data", range(60))
+    first = run().result
+    result = evaluate(first["workdir"], change).result
+    assert (result["eval_loss"], result["examples"], result["excluded"]) == (
+        0,
+        first["examples"],
+        0,
+    )
+
+
+def test_no_resolution_moves_a_shape_across(main, tmp_path):
+    def held_out(changes):
+        keys = {"data.use_splits": False, "data.test_share": 0.4, "data.max_voxels": 2048}
+        flags = as_flags(shapes.config("structure", tmp_path / "boxes", keys | changes))
+        folder = main("--mode=data", *flags, f"--output={tmp_path}/look").result["output"]
+        with np.load(Path(folder, "examples.npz")) as examples:
+            return set(examples["names"][examples["splits"] == "test"])
+
+    shapes.boxes(tmp_path / "boxes", 20)
+    assert held_out({"data.resolution": 12}) == held_out(
+        {"data.resolution": 16, "data.up_axis": "z"}
+    )
+
+
+def test_a_photo_and_its_larger_jpeg_stay_on_one_side(run, tmp_path):
+    add(add(tmp_path / "data", range(60)), range(60), as_jpeg=True)
+    for keys in ({}, {"data.validation_size": 10}):
+        result = run(keys).result
+        assert (result["eval_loss"], result["excluded"], result["examples"] % 2) == (0, 0, 0)
+
+
+def test_copies_in_a_users_own_splits_are_left_out(run, evaluate, tmp_path):
+    add(tmp_path / "data/train", range(20))
+    add(add(tmp_path / "data/test", range(17, 30)), range(3, 5), as_jpeg=True)
+    first = run().result
+    for result in (first, evaluate(first["workdir"]).result):
+        assert (result["eval_loss"], result["examples"], result["excluded"]) == (0, 10, 5)
+    assert run({}, "--mode=data").result["excluded"] == {"test": 5}
+
+
+def test_groups_that_a_users_own_splits_share_are_left_out(run, evaluate, tmp_path):
+    rows = [f"{i}.png,{i // 4},{i // 4},{'train' if i < 22 else 'test'}" for i in range(32)]
+    files = {f"{i}.png": encoded(photo(i)) for i in range(32)}
+    table = "\n".join(["file_name,label,patient,split", *rows])
+    write_folder(tmp_path / "data", files | {"metadata.csv": table})
+    by_patient = {"data.split_by": "patient"}
+    for result in (run(by_patient).result, evaluate(run().result["workdir"], by_patient).result):
+        assert (result["eval_loss"], result["examples"], result["excluded"]) == (0, 8, 2)
+
+
+def test_a_validation_split_that_is_the_test_split_chooses_nothing(run, evaluate, tmp_path):
+    add(tmp_path / "data/train", range(20))
+    shutil.copytree(add(tmp_path / "data/test", range(20, 26)), tmp_path / "data/val")
+    finished = run()
+    assert finished.result["split"] == "test" and "in the test split too" in finished.stderr
+    assert "no step is its best" in evaluate(f"{finished.result['workdir']}@best").stderr
+
+
+@pytest.mark.parametrize("order", [("train", "test"), ("test", "train")])
+def test_a_file_that_a_table_lists_under_both_splits_is_held_out(order, run, tmp_path):
+    rows = [f"{i}.png,{'train' if i < 8 else 'test'}" for i in range(1, 10)]
+    table = "\n".join(["file_name,split", *(f"0.png,{split}" for split in order), *rows])
+    finished = run(
+        {"data.path": write_folder(add(tmp_path / "data", range(10)), {"metadata.csv": table})}
+    )
+    assert (finished.result["eval_loss"], finished.result["examples"]) == (0, 3)
+    assert "lists it under two splits" in finished.stderr
+
+
+def test_an_export_remembers_after_its_run_and_its_data_are_gone(run, evaluate, main, tmp_path):
+    add(tmp_path / "data", range(20))
+    first = run({"data.test_share": 0}).result["workdir"]
+    main("--mode=export", f"--checkpoint={first}", "--trust_code", f"--output={tmp_path}/export")
+    shutil.rmtree(first), shutil.rmtree(tmp_path / "data")
+    add(tmp_path / "data/train", range(100, 110))
+    add(tmp_path / "data/test", range(15, 25), as_jpeg=True)
+    tuned = run({"training.init_from": tmp_path / "export"}).result
+    shutil.rmtree(tmp_path / "export")
+    resumed = run({"training.init_from": tmp_path / "export", "training.num_steps_train": 2}).result
+    for result in (tuned, resumed, evaluate(tuned["workdir"]).result):
+        assert (result["eval_loss"], result["examples"], result["excluded"]) == (0, 5, 5)
+
+    shutil.rmtree(tmp_path / "data/test")
+    add(tmp_path / "data/test", range(5))
+    assert "No test example is held out" in evaluate(tuned["workdir"]).stderr
+
+
+def test_an_autoencoder_a_base_and_a_saved_adapter_are_ancestors_too(tmp_path):
+    def on(name, numbers, changes):
+        keys = {"data.dataset": "files", "data.image_size": 8, "training.num_steps_train": 0}
+        keys["data.path"] = str(add(tmp_path / f"{name}-data", numbers))
+        return keys | {"data.eval_path": str(test)} | changes
+
+    test = add(tmp_path / "test", range(10))
+    train(images.autoencoder(on("coder", [0, 20], {})), tmp_path / "coder")
+    latent = {"model.autoencoder": str(tmp_path / "coder"), "model.patch_size": 1}
+    base = train(images.denoising(on("base", [1, 2], latent)), tmp_path / "base")
+    style = latent | {"model.adapter_rank": 1, "training.init_from": str(tmp_path / "base")}
+    first = train(images.denoising(on("first", [3], style)), tmp_path / "first")
+    style["training.init_adapter"] = first["adapter"]
+    second = train(images.denoising(on("second", [4], style)), tmp_path / "second")
+    assert [result["excluded"] for result in (base, first, second)] == [3, 4, 5]
+
+
+def test_an_official_test_split_stays_whole_and_says_what_was_trained_on(evaluate, tmp_path):
+    levels = np.rint(load_digits().images[:60] * 255 / 16).astype(np.uint8)
+    write_folder(
+        tmp_path / "digits", {f"{i}.png": encoded(Image.fromarray(x)) for i, x in enumerate(levels)}
+    )
+    keys = {"data.dataset": "files", "data.path": str(tmp_path / "digits"), "data.test_share": 0.0}
+    keys |= {"data.image_size": 8, "data.channels": 1, "data.levels": 17, "model.vocab_size": 17}
+    train(toy(keys), tmp_path / "run")
+    official = {"data.dataset": "digits", "data.path": "", "data.test_share": 0.1}
+    result = evaluate(tmp_path / "run", official).result
+    assert (result["examples"], result["excluded"], result["contaminated"]) == (300, 0, 10)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_chain_of_training_and_changing_the_data_scores_a_trained_example(
+    seed, run, evaluate, tmp_path
+):
+    random, folder = np.random.default_rng(seed), add(tmp_path / "data", range(50))
+    keys, runs, scored = {}, [run().result["workdir"]], 0
+    for _ in range(8):
+        some = random.choice(120, 15, replace=False).tolist()
+        match random.integers(4):
+            case 0 | 1:
+                add(folder, some, as_jpeg=bool(random.integers(2)))
+            case 2:
+                for file in (file for i in some for file in folder.glob(f"{i}.*")):
+                    file.unlink()
+            case 3:
+                keys |= {
+                    "data.image_size": random.choice([8, 12]),
+                    "data.channels": random.choice([1, 3]),
+                }
+        keys |= {"data.test_share": random.choice([0.2, 0.4, 0.6])}
+        keys |= {"data.validation_size": random.choice([0, 12])}
+        ancestor = random.choice(runs)
+        match random.integers(3):
+            case 0:
+                finished = run(keys | {"training.init_from": ancestor})
+            case 1:
+                finished = run(
+                    keys | {"training.num_steps_train": len(runs) + 1},
+                    f"--checkpoint={ancestor}@{step_of(ancestor)}",
+                )
+            case 2:
+                split = "validation" if keys["data.validation_size"] else "test"
+                finished = evaluate(ancestor, keys | {"data.eval_split": split})
+        if finished.code == 2:
+            assert "trained on all" in finished.stderr
+            continue
+        runs += [finished.result["workdir"]] if "workdir" in finished.result else []
+        assert finished.result["eval_loss"] == (finished.result["split"] == "train")
+        scored += finished.result["split"] != "train"
+    assert scored >= 3
+
+
+def step_of(run):
+    return max(int(path.name) for path in Path(run, "checkpoints").iterdir())

@@ -1,0 +1,37 @@
+"""Brings a config that an earlier format stored up to date."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vdm import plugins
+
+# The value of `data.dead_links` that stands for every link that format 1 didn't fetch.
+UNFETCHED = "unfetched"
+_RESHAPING = ("image_size", "image_width", "channels", "levels")
+_NEVER_PREPARED = ("cifar10", "mnist", "fashion_mnist", "digits")
+
+
+def upgraded(config: Mapping[str, Any], version: int) -> dict[str, Any]:
+    """Sets the keys that say how format 1 behaved, wherever today's defaults differ from that."""
+    if version > 1:
+        return dict(config)
+    data, training = dict(config["data"]), dict(config["training"])
+    is_in_memory = data["dataset"].startswith(_NEVER_PREPARED) or plugins.is_user_code(
+        data["dataset"]
+    )
+    if not is_in_memory or any(data[key] for key in _RESHAPING):
+        data["split_on_prepared"] = True
+    if data["dataset"] == "files":
+        data["dead_links"] = UNFETCHED
+    if training["lease_seconds"] == 30:  # This was the default, and too short for a caching mount.
+        training["lease_seconds"] = 0.0
+    result = {**config, "data": data, "training": training}
+    if "model" in config:
+        result["model"] = with_original_groups(config["model"])
+    return result
+
+
+def with_original_groups(model: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 and google-research/vdm gave the U-Net 32 groups at width 32 too."""
+    is_affected = (model.get("network"), model.get("sm_n_embd")) == ("unet", 32)
+    return {**model, "sm_norm_groups": 32} if is_affected else dict(model)

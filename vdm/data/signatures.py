@@ -1,0 +1,205 @@
+"""Recognises an example again, however it was prepared, and finds its near copies.
+
+A signature is a row of 64-bit words. Runs store them, so their definition must never change. They
+are computed in whole numbers, and so are the same on every machine.
+"""
+
+import functools
+import hashlib
+
+import numpy as np
+from PIL import Image
+from scipy import fft, sparse
+from scipy.sparse import csgraph
+
+# Hashes of the example as it was read, as it was prepared, and of its group. Then a picture's
+# tone and size, and its perceptual hash. A word that is 0 is unknown.
+SOURCE, PREPARED, GROUP, LOOK = range(4)
+PERCEPTUAL, WORDS = slice(4, 12), 12
+_LOOK = np.dtype([("brightness", "u1"), ("contrast", "u1"), ("tint", "i1", 2), ("size", "<u4")])
+
+_SIDE, _BITS, _SMALLEST_SIDE, _FINEST_WAVE, _LEAST_DETAIL = 16, 512, 8, 9, 1.5
+# Pictures that merely look alike mostly have one size, while resizing changes a copy the most.
+# `scripts/copies-study` counts the copies that these limits find, and their false matches.
+_MOST_DIFFERING_BITS, _MOST_AT_ONE_SIZE, _MOST_TONE_DIFFERENCE = 32, 12, 3
+_ORDERS, _NEIGHBOURS = 24, 4
+_PICTURES_AT_ONCE = 4096
+
+
+def digest(data: bytes) -> int:
+    """Returns 63 bits, which SQLite can store."""
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], "big") >> 1
+
+
+def of_pictures(pictures: np.ndarray) -> np.ndarray:
+    """Returns [n, WORDS] for [n, height, width, channels], without PREPARED and GROUP."""
+    rows = np.zeros((len(pictures), WORDS), np.int64)
+    rows[:, SOURCE] = [digest(picture.tobytes()) for picture in pictures]
+    if min(pictures.shape[1:3]) >= _SMALLEST_SIDE:
+        for start in range(0, len(pictures), _PICTURES_AT_ONCE):
+            some = slice(start, start + _PICTURES_AT_ONCE)
+            rows[some, LOOK], rows[some, PERCEPTUAL] = _look_and_hash(pictures[some])
+    return rows
+
+
+def of_levels(pictures: np.ndarray, levels: int) -> np.ndarray:
+    """Returns the signatures of a source's images, which match those of the same images as PNGs."""
+    pictures = pictures.astype(np.min_scalar_type(levels - 1), copy=False)
+    is_stretched = levels < 256
+    stretched = (
+        np.rint(pictures * (255 / (levels - 1))).astype(np.uint8) if is_stretched else pictures
+    )
+    rows = of_pictures(stretched)
+    rows[:, PREPARED] = [digest(x.tobytes()) for x in pictures] if is_stretched else rows[:, SOURCE]
+    return rows
+
+
+def of_bytes(*examples: bytes) -> np.ndarray:
+    """Returns the signatures of examples that aren't pictures, of which only exact copies count."""
+    rows = np.zeros((len(examples), WORDS), np.int64)
+    rows[:, SOURCE] = list(map(digest, examples))
+    return rows
+
+
+def of_picture(values: np.ndarray) -> np.ndarray:
+    """Returns the signature of decoded values, which is the same in any type that holds them."""
+    values = _as_bytes_if_exact(values)
+    if values.dtype == np.uint8 and values.shape[-1] in (2, 4):
+        colours, alpha = values[..., :-1], values[..., -1:].astype(np.uint16)
+        values = colours if alpha.min() == 255 else ~(~colours * alpha // 255).astype(np.uint8)
+    return of_pictures(values[None])[0]
+
+
+def copy_groups(signatures: np.ndarray) -> np.ndarray:
+    """Returns a number for each row, which its exact and near copies share."""
+    count = len(signatures)
+    pairs = [_equal_pairs(signatures[:, SOURCE]), *_near_pairs(signatures)]
+    first, second = np.concatenate(pairs, axis=1)
+    graph = sparse.coo_array((np.ones(len(first), bool), (first, second)), (count, count))
+    return csgraph.connected_components(graph, directed=False)[1]
+
+
+def have_copies(signatures: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Says for each row whether `others` hold it, a near copy of it, or one of its group."""
+    if not len(others):
+        return np.zeros(len(signatures), bool)
+    hashes, groups = signatures[:, [SOURCE, PREPARED]], signatures[:, GROUP]
+    is_same = (np.isin(hashes, others[:, [SOURCE, PREPARED]]) & (hashes != 0)).any(axis=1)
+    numbers = copy_groups(np.concatenate([signatures, others]))
+    is_near = np.isin(numbers[: len(signatures)], numbers[len(signatures) :])
+    return is_same | is_near | (np.isin(groups, others[:, GROUP]) & (groups != 0))
+
+
+def _as_bytes_if_exact(values: np.ndarray) -> np.ndarray:
+    """Converts 8-bit levels that were saved in a wider type."""
+    if values.dtype == np.uint8:
+        return values
+    for low, high in ((0, 1), (-1, 1), (0, 255), (0, 65535)):
+        if low <= values.min() and values.max() <= high:
+            levels = (values.astype(np.float32) - low) * (255 / (high - low))
+            if np.abs(levels - np.rint(levels)).max() < 1e-3:
+                return np.rint(levels).astype(np.uint8)
+    return values
+
+
+def _look_and_hash(pictures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The hash is SimHash (Charikar 2002) of the detail in a grey thumbnail."""
+    count, has_levels = len(pictures), pictures.dtype == np.uint8
+    thumbnails = _thumbnails(pictures if has_levels else _stretched(pictures))
+    thumbnails = thumbnails.reshape(count, _SIDE**2, -1)
+    grey = thumbnails @ np.array([77.0, 150, 29] if thumbnails.shape[-1] == 3 else [256.0]) // 256
+    smooth, projections = _matrices()
+    bits = np.packbits(grey @ projections > 0, axis=1).view("<i8")
+
+    # Flat pictures and plain gradients all look alike, so only their exact copies count.
+    centred = grey - grey.sum(axis=1, keepdims=True) // _SIDE**2
+    variance = np.sum(centred**2, axis=1) / _SIDE**2
+    detail = variance - np.sum((centred @ smooth // 2**16) ** 2, axis=1) / _SIDE**2
+    bits[detail < _LEAST_DETAIL**2] = 0
+
+    look = np.zeros(count, _LOOK)
+    look["size"] = pictures.shape[1] * pictures.shape[2]
+    if has_levels:
+        means = thumbnails.mean(axis=1)
+        look["brightness"], look["contrast"] = grey.mean(axis=1), np.sqrt(variance)
+        look["tint"] = (means[:, [0, -1]] - means[:, [means.shape[1] // 2]]) / 2
+    return look.view("<i8"), bits
+
+
+def _stretched(pictures: np.ndarray) -> np.ndarray:
+    """Brings deep values to bytes by their own extremes, which no config key changes."""
+    values = pictures.astype(np.float32)
+    low, high = (f(values, axis=(1, 2, 3), keepdims=True) for f in (np.min, np.max))
+    return np.rint((values - low) * (255 / np.where(high > low, high - low, 1))).astype(np.uint8)
+
+
+def _thumbnails(pictures: np.ndarray) -> np.ndarray:
+    """Resizes one axis at a time, so that all pictures can go through Pillow as one tall image."""
+    if pictures.shape[-1] not in (1, 3):
+        pictures = (pictures.sum(axis=-1, keepdims=True) // pictures.shape[-1]).astype(np.uint8)
+    for _ in range(2):
+        count, height, width, channels = pictures.shape
+        tall = pictures.reshape(count * height, width, channels)
+        image = Image.fromarray(tall if channels == 3 else tall[..., 0])
+        narrow = np.asarray(image.resize((_SIDE, count * height), Image.Resampling.BICUBIC))
+        pictures = narrow.reshape(count, height, _SIDE, channels).swapaxes(1, 2)
+    return pictures
+
+
+@functools.cache
+def _matrices() -> tuple[np.ndarray, np.ndarray]:
+    """An orthonormal basis of quadratic surfaces times 2¹⁶, and the hash's directions."""
+    y, x = np.mgrid[:_SIDE, :_SIDE].reshape(2, -1) - (_SIDE - 1) / 2
+    bowl_x, bowl_y = x * x - np.mean(x * x), y * y - np.mean(y * y)
+    smooth = np.column_stack([np.ones_like(x), x, y, x * y, bowl_x, bowl_y])
+    smooth /= np.linalg.norm(smooth, axis=0)
+
+    # Pictures that merely look alike share their coarse shapes, so finer waves weigh more. The
+    # finest weigh less again, since resizing and JPEG change them.
+    frequency = np.hypot(*np.mgrid[:_SIDE, :_SIDE])
+    weights = frequency * np.exp(-((frequency / _FINEST_WAVE) ** 2))
+    # NumPy promises never to change RandomState's stream.
+    waves = np.random.RandomState(0).normal(size=(_BITS, _SIDE, _SIDE)) * weights
+    directions = fft.idctn(waves, axes=(1, 2), norm="ortho").reshape(_BITS, -1).T
+    directions -= smooth @ (smooth.T @ directions)
+    return np.rint(2**16 * smooth), np.rint(2**16 * directions)
+
+
+def _equal_pairs(hashes: np.ndarray) -> np.ndarray:
+    _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
+    return np.stack([np.arange(len(hashes)), first[inverse]])
+
+
+def _near_pairs(signatures: np.ndarray) -> list[np.ndarray]:
+    """Compares each hash with its neighbours in several sorted orders, so the time is linear.
+
+    Hashes that differ in few bits share a long prefix in some order (Charikar 2002, section 5).
+    """
+    (rows,) = np.nonzero(signatures[:, PERCEPTUAL].any(axis=1))
+    hashes = np.ascontiguousarray(signatures[rows, PERCEPTUAL], "<i8")
+    looks = np.ascontiguousarray(signatures[rows, LOOK], "<i8").view(_LOOK)
+    random, pairs = np.random.RandomState(0), []
+    for _ in range(_ORDERS):
+        prefixes = hashes.view(np.uint8).take(random.permutation(_BITS // 8)[:8], axis=1)
+        order = np.argsort(prefixes.view(">u8")[:, 0], stable=True)
+        words = hashes[order].view(np.uint64).T.copy()
+        for step in range(1, _NEIGHBOURS + 1):
+            differing = np.bitwise_count(words[:, step:] ^ words[:, :-step]).sum(0, np.uint16)
+            (close,) = np.nonzero(differing <= _MOST_DIFFERING_BITS)
+            first, second = order[close], order[close + step]
+            are_copies = _are_copies(looks[first], looks[second], differing[close])
+            pairs.append(rows[np.stack([first[are_copies], second[are_copies]])])
+    return pairs
+
+
+def _are_copies(first: np.ndarray, second: np.ndarray, differing_bits: np.ndarray) -> np.ndarray:
+    def agree(field: str, slack: np.ndarray | int = 0) -> np.ndarray:
+        return np.abs(first[field].astype(int) - second[field]) <= _MOST_TONE_DIFFERENCE + slack
+
+    is_resized = first["size"] != second["size"]
+    blur = is_resized * (np.maximum(first["contrast"], second["contrast"]) // 5)
+    # A grey picture may be a copy of one of any tint, and a deep one has no known tone.
+    has_tint = first["tint"].any(axis=1) & second["tint"].any(axis=1)
+    has_tone = (first["contrast"] > 0) & (second["contrast"] > 0)
+    is_alike = agree("brightness") & agree("contrast", blur) & (agree("tint").all(1) | ~has_tint)
+    return (is_alike | ~has_tone) & (is_resized | (differing_bits <= _MOST_AT_ONE_SIZE))
