@@ -22,6 +22,13 @@ def private_caches(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def compiled_code_released():
+    """Each executable takes memory maps, and a process that has 65,530 of them crashes."""
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture(autouse=True)
 def logger_as_in_a_library():
     log.handlers, log.propagate = [], True

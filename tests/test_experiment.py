@@ -100,9 +100,9 @@ def test_training_evaluates_on_validation_and_evaluate_on_test(tmp_path):
     (kept,) = (tmp_path / "logs" / "evals").glob("*.json")
     assert json.loads(kept.read_text()) == evaluated
 
-    leaking = Experiment(toy({"data.validation_size": 20, "data.eval_split": "validation"}))
-    with pytest.raises(vdm.UserError, match="held out 10 examples"):
-        leaking.evaluate(tmp_path / "logs", tmp_path / "run")
+    larger = Experiment(toy({"data.validation_size": 20, "data.eval_split": "validation"}))
+    result = larger.evaluate(tmp_path / "logs", tmp_path / "run")
+    assert (result["excluded"], result["eval_bpd"]) == (10, trained["eval_bpd"])
 
 
 def test_a_model_that_differs_from_the_checkpoints_gets_a_warning(whole, tmp_path, caplog):
@@ -113,7 +113,7 @@ def test_a_model_that_differs_from_the_checkpoints_gets_a_warning(whole, tmp_pat
 
 def test_training_on_cannot_hold_out_examples_that_it_has_seen(whole, tmp_path):
     config = toy({"data.validation_size": 5, "training.num_steps_train": 13})
-    with pytest.raises(vdm.UserError, match="held out 0 examples"):
+    with pytest.raises(vdm.UserError, match="were trained on all of those"):
         train(config, tmp_path / "run", checkpoint=whole)
 
 

@@ -34,6 +34,9 @@ def stored(unpacked, monkeypatch, tmp_path):
     """The release's runs, in a working directory that the test may change."""
     shutil.copytree(unpacked, tmp_path / "work")
     monkeypatch.chdir(tmp_path / "work")
+    # A text encoder is the one thing that a run needs and doesn't hold.
+    for file in Path("runs/latent_uvit").rglob("*.json"):
+        file.write_text(file.read_text().replace("/tmp/vdm/bert", str(Path("bert").absolute())))
 
 
 def assert_as_released(name, checkpoint):

@@ -58,10 +58,9 @@ def evaluate(main, tmp_path):
 def test_fine_tuning_never_validates_on_what_its_ancestors_trained_on(run, tmp_path):
     add(tmp_path / "data", range(60))
     tuning = {"training.init_from": run().result["workdir"], "data.validation_size": 16}
-    add(tmp_path / "data", [60])
     refused = run(tuning)
     assert refused.code == 2 and "were trained on all of those" in refused.stderr
-    add(tmp_path / "data", range(61, 120))
+    add(tmp_path / "data", range(60, 120))
     result = run(tuning).result
     assert (result["split"], result["eval_loss"]) == ("validation", 0)
     assert result["excluded"] > 0 and result["excluded"] + result["examples"] == 16
@@ -92,14 +91,14 @@ def test_no_preparation_moves_an_example_across(change, run, evaluate, tmp_path)
 
 def test_no_resolution_moves_a_shape_across(main, tmp_path):
     def held_out(changes):
-        keys = {"data.use_splits": False, "data.test_share": 0.4, "data.max_voxels": 2048}
+        keys = {"data.use_splits": False, "data.test_share": 0.4, "data.max_voxels": 4096}
         flags = as_flags(shapes.config("structure", tmp_path / "boxes", keys | changes))
         folder = main("--mode=data", *flags, f"--output={tmp_path}/look").result["output"]
         with np.load(Path(folder, "examples.npz")) as examples:
             return set(examples["names"][examples["splits"] == "test"])
 
     shapes.boxes(tmp_path / "boxes", 20)
-    assert held_out({"data.resolution": 12}) == held_out(
+    assert held_out({"data.resolution": 24}) == held_out(
         {"data.resolution": 16, "data.up_axis": "z"}
     )
 

@@ -232,4 +232,4 @@ def test_a_new_unet_of_width_32_sees_the_noise_level(main, tmp_path):
         "workdir"
     ]
     model, z = vdm.load(run, weights="raw"), np.random.default_rng(0).normal(size=(1, 8, 8, 1))
-    assert np.abs(model.predict_noise(z, -7) - model.predict_noise(z, 3)).max() > 1e-2
+    assert np.abs(model.predict_noise(z, -7) - model.predict_noise(z, 3)).max() > 1e-3

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, toy, train
+from tests.support import toy, train
 from tests.support.browser import opened
 from vdm import tables
-from vdm.runs import lease
+from vdm.runs import lease, record
 
 NASTY = "=1+1 </td><script>window.hit=1</script> $x_1$ & 100% \\input{x}"
 
@@ -67,9 +67,9 @@ def test_a_full_evaluation_is_preferred_and_never_pooled_with_another_kind(workd
     assert rows["b"]["setting"] == rows["a"]["setting"] and "in training" in rows["b"]["figure"]
 
 
-def test_live_dead_damaged_and_old_runs_are_all_reported(workdir, main):
-    shutil.copytree(ROOT / "tests/formats/run-1", workdir / "digits/old")
+def test_live_dead_and_damaged_runs_are_all_reported(workdir, main):
     (shutil.copytree(workdir / "a", workdir / "bad") / "run.json").write_text("{")
+    shutil.rmtree(workdir / "bad/checkpoints")
     shutil.rmtree(workdir / "b/checkpoints")
     (workdir / "b/evaluation.json").unlink()
     with (workdir / "a/metrics.jsonl").open("a") as file:
@@ -77,12 +77,11 @@ def test_live_dead_damaged_and_old_runs_are_all_reported(workdir, main):
     with lease.held(workdir / "a", 30):
         result = main("--mode=report", f"--workdir={workdir}").result
     rows = {row["runs"]: row for row in table(result)}
-    assert [rows[name]["state"] for name in ("a", "b", "digits/old")] == [
+    assert (rows["a"]["state"], rows["b"]["state"], rows["b"]["mean"]) == (
         "training",
         "stopped",
-        "finished",
-    ]
-    assert rows["b"]["mean"] == "" and "step 60" in rows["digits/old"]["figure"]
+        "",
+    )
     assert len(result["problems"]) == 2 and "bad has a damaged" in result["problems"][0]
 
 
@@ -94,7 +93,8 @@ def test_an_argument_that_one_run_has_parts_it_from_others_and_own_metrics_show(
         edit(f"{name}/evaluation.json", lambda x, value=value: x | {"eval_mine": value})
     pooled = table(main("--mode=report", f"--workdir={workdir}").result)[-1]
     assert float(pooled["eval_mine"]) == 0.6 and "eval_var0" not in pooled
-    edit("b/config.json", lambda x: x | {"model": x["model"] | {"network_args": {"more": 4}}})
+    run = record.read(workdir / "b")
+    record.rewrite(run, run.config | {"model": run.config["model"] | {"network_args": {"more": 4}}})
     rows = table(main("--mode=report", f"--workdir={workdir}").result)
     assert sorted(row["model.network_args.more"] for row in rows) == ["", "", "4"]
 

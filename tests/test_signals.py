@@ -97,15 +97,10 @@ def test_a_signal_in_evaluation_saves_and_the_evaluation_is_made_up(tmp_path):
     assert curves(tmp_path / "run") == curves(tmp_path / "calm")
 
 
-@pytest.mark.parametrize(
-    ("words", "flags", "code"), [("Devices", (), 75), ("Devices", ("--fresh",), 143)]
-)
-def test_a_signal_before_the_run_exists_asks_for_a_relaunch_unless_fresh(
-    words, flags, code, tmp_path
-):
-    process = start(*as_flags(toy(ENDLESS)), f"--workdir={tmp_path}", *flags)
-    wait_for(process, words)
+def test_a_signal_before_the_run_exists_asks_for_a_relaunch_that_remembers_fresh(tmp_path):
+    process = start(*as_flags(toy(ENDLESS)), f"--workdir={tmp_path}", "--fresh")
+    wait_for(process, "Devices")
     process.terminate()
     finished = finish(process, timeout=120)
-    assert finished.code == code and "Traceback" not in finished.stderr
-    assert not list(tmp_path.iterdir())
+    assert finished.code == 75 and "Traceback" not in finished.stderr
+    assert [path.name[:7] for path in tmp_path.iterdir()] == [".fresh-"]

@@ -65,7 +65,9 @@ def test_a_streamed_file_that_changes_is_never_trained_on(folder):
         loaded.batches()
 
 
-def test_dead_links_are_counted_and_a_later_start_sees_the_same(tmp_path, monkeypatch, caplog):
+def test_dead_links_are_counted_and_a_later_start_asks_only_for_those(
+    tmp_path, monkeypatch, caplog
+):
     monkeypatch.setattr(urls, "_FIRST_PAUSE", 0.01)
     asked, ended, together = collections.Counter(), threading.Event(), threading.Barrier(4)
 
@@ -103,8 +105,9 @@ def test_dead_links_are_counted_and_a_later_start_sees_the_same(tmp_path, monkey
 
         before = asked.copy()
         later = Loaded(shutil.copyfile(tmp_path / "a.txt", tmp_path / "b.txt"))
-        assert later.dataset.fingerprint == first.dataset.fingerprint and asked == before
-        assert len(Loaded(tmp_path / "a.txt", ignore_cache=True).skipped) == 1
+        assert set(asked - before) == {"gone", "page", "silent", "trickles", "huge"}
+        assert len(later.skipped) == 1
+        assert Loaded(tmp_path / "a.txt").dataset.fingerprint == later.dataset.fingerprint
 
 
 def test_a_server_that_is_down_stops_early_and_is_not_remembered(tmp_path):

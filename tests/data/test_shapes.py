@@ -34,7 +34,8 @@ def test_broken_and_overfull_meshes_are_reported_and_the_rest_previewed(look, tm
     (data / "line.obj").write_text("v 0 0 0\nv 1 0 0\nv 2 0 0\nf 1 2 3\n")
     assert "4 of 10 shapes can't be used" in look(data, {"data.max_voxels": 288}).stderr
 
-    result = look(data, {"data.max_voxels": 288, "data.max_damaged": 0.5}).result
+    keys = {"data.max_voxels": 288, "data.max_damaged": 0.5, "data.test_share": 0}
+    result = look(data, keys).result
     reasons = {item["file"]: item["reason"] for item in result["skipped"]}
     assert "296 voxels" in reasons.pop("cube.stl") and "no faces" in reasons.pop("points.obj")
     assert "no area" in reasons.pop("line.obj") and list(reasons) == ["cut.glb"]

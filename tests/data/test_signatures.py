@@ -60,6 +60,7 @@ def test_flat_skies_gradients_and_other_colours_are_no_copies():
     "convert",
     [
         lambda x: x / np.float32(255),
+        lambda x: np.float16(x / 255),
         lambda x: x / 127.5 - 1,
         lambda x: x.astype(np.uint16) * 257,
         lambda x: x.astype(np.int64),
@@ -81,4 +82,4 @@ def test_a_signature_never_changes():
     """Runs store them, so a change would make every run forget what it was trained on."""
     y, x = np.mgrid[:20, :24]
     picture = np.uint8(np.dstack([x * y % 251, x * 10, (x - y) ** 2 % 256]))
-    assert signatures.digest(signatures.of_picture(picture).tobytes()) == 0
+    assert signatures.digest(signatures.of_picture(picture).tobytes()) == 5783436506804938526

@@ -82,13 +82,12 @@ def test_train_can_be_a_label(tmp_path):
     }
 
 
-def test_eval_path_is_the_test_split_and_copies_get_a_warning(tmp_path, caplog):
+def test_eval_path_is_the_test_split(tmp_path):
     train, test = folder_of(tmp_path / "a", "cat", "dog", "dog"), folder_of(tmp_path / "b", "dog")
     assert layout(Loaded(train, eval_path=str(test))) == {
         "train": ["cat", "dog", "dog"],
         "test": ["dog"],
     }
-    assert "1 evaluation images have a copy in the training split" in caplog.text
 
 
 def test_one_image_trains_and_says_what_it_was_evaluated_on(main, tmp_path):

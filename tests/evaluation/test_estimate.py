@@ -49,7 +49,8 @@ def test_the_standard_error_matches_the_spread_over_seeds(run, repeats):
         "training.batch_size_eval": 512,
         "training.eval_repeats": repeats,
     }
-    evaluator = vdm.Experiment(toy(changes))._evaluator("test")
+    experiment = vdm.Experiment(toy(changes))
+    evaluator, _ = experiment._slow_work(experiment._dataset)
     variables, draws = vdm.load(run, trust_code=True)._on_devices, evaluator._draws
     results = [
         estimate(evaluator._scorer(variables, evaluator._split, draws, seed), draws, "bpd")

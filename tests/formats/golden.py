@@ -107,6 +107,10 @@ CASES = {
 SWEEP = _UNET | _PICTURES | {"model.vocab_size": 256, "data.validation_size": 8, "exp_name": "a"}
 SWEEP |= {"sweep.grid.optimizer.learning_rate": "0.01,0.02"}
 _WISHES = {
+    # Each further step's Fourier features would magnify a processor's rounding 800 times.
+    "unet": {"steps": 2},
+    "unet_32": {"steps": 2},
+    "gated": {"steps": 2},
     "dit": {"label": [3, 7]},
     "adapter": {"label": [3, 7]},
     "latent_uvit": {"prompt": ["a dark tile", "a light tile"]},

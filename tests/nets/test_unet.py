@@ -34,11 +34,14 @@ def test_any_shape_works_and_the_output_follows_gamma_and_the_conditioning(shape
     assert np.abs(predict(conditioning=1.0) - predict()).max() > 0.01
 
 
-def test_width_32_is_blind_to_gamma_and_gets_a_warning(caplog):
-    predict, _ = random_network((4, 4, 3), width=32)
-    assert np.abs(predict(gamma=-3.0) - predict()).max() < 0.01
-    vdm.Experiment({"model": {"sm_n_embd": 32}})
-    assert "can't see the noise level" in caplog.text
+def test_a_group_for_each_channel_hides_gamma_so_only_stored_weights_have_that(caplog):
+    def change(**options):
+        predict, _ = random_network((4, 4, 3), width=32, **options)
+        return np.abs(predict(gamma=-3.0) - predict()).max()
+
+    assert change(most_groups=32) < 0.01 < change()
+    vdm.Experiment({"model": {"sm_n_embd": 32, "sm_norm_groups": 32}})
+    assert "hides the noise level" in caplog.text
 
 
 def test_examples_do_not_see_each_other_and_dropout_acts_only_in_training():

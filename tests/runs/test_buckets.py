@@ -69,7 +69,7 @@ def test_a_run_goes_to_a_bucket_and_back_and_ends_the_same(bucket, main, tmp_pat
     copy(tmp_path / "first", bucket)
     there = train_to(8, bucket)
     assert there["start_step"] == 4 and there["workdir"].startswith(f"{bucket}/")
-    assert storage.names_in(storage.place(there["workdir"]) / "checkpoints") == ["6", "8"]
+    assert storage.names_in(storage.place(there["workdir"]) / "checkpoints") == ["4", "6", "8"]
     back = train_to(12, copy(bucket, tmp_path / "back"))
     assert back["start_step"] == 8
 

@@ -139,6 +139,7 @@ def test_a_run_from_before_a_key_existed_is_found_after_a_move(run, tmp_path):
 def test_a_neighbour_that_cannot_be_read_is_named_and_passed_over(run):
     broken = Path(run({"training.seed": 7}).result["workdir"])
     (broken / "run.json").write_text("{")
+    shutil.rmtree(broken / "checkpoints")
     finished = run()
     assert f"{broken} has a damaged run.json" in finished.stderr and finished.result["step"] == 4
 

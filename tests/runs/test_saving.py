@@ -127,7 +127,7 @@ def test_the_clock_saves_too(tmp_path):
     assert {1, 2, 3, 4} <= set(steps_in(tmp_path))
 
 
-def test_the_newest_the_best_and_every_nth_are_kept(tmp_path):
+def test_the_newest_the_best_the_finished_and_every_nth_are_kept(tmp_path):
     # At this rate the guess swings about the mean, so the best step is an early one.
     changes = {
         "data.validation_size": 10,
@@ -143,15 +143,15 @@ def test_the_newest_the_best_and_every_nth_are_kept(tmp_path):
     train(regression(changes), tmp_path)
     scores = {row["step"]: row["eval_loss"] for row in metrics(tmp_path) if "eval_loss" in row}
     best = min(scores, key=scores.get)
-    assert best < 5 and steps_in(tmp_path) == [best, 6, 7]
+    assert best < 5 and steps_in(tmp_path) == [best, 5, 6, 7]
     assert vdm.load(f"{tmp_path}@best", trust_code=True).step == best
     train(regression(changes | {"training.num_steps_train": 8, "training.keep_every": 0}), tmp_path)
     assert 6 in steps_in(tmp_path)
 
 
-def test_the_test_split_never_chooses(whole, caplog):
-    assert vdm.load(f"{whole}@best", trust_code=True).step == 12
-    assert "no evaluation on validation data" in caplog.text
+def test_the_test_split_never_chooses(whole):
+    with pytest.raises(vdm.UserError, match="no evaluation on validation data"):
+        vdm.load(f"{whole}@best", trust_code=True)
 
 
 def test_scores_of_different_evaluations_are_not_compared():

@@ -97,13 +97,14 @@ def test_an_empty_or_overfull_first_stage_is_mended_and_reported(
 
 
 def test_a_missing_first_stage_is_named_with_its_command(workdir, main, tmp_path):
-    run = shutil.copytree(workdir / "shapes_text/run", tmp_path / "shapes_text/run")
+    run, without = tmp_path / "shapes_text/run", shutil.ignore_patterns("structure")
+    shutil.copytree(workdir / "shapes_text/run", run, ignore=without)
     finished = main("--mode=sample", f"--checkpoint={run}")
     assert finished.code == 2 and "main.py --config=shapes_structure" in finished.stderr
     wrong = main("--mode=sample", f"--checkpoint={run}", f"--config.model.structure={run}")
     assert wrong.code == 2 and "task is sparse_flow" in wrong.stderr
     exported = main("--mode=export", f"--checkpoint={run}")
-    assert exported.code == 0 and "no first stage" in exported.stderr
+    assert exported.code == 2 and "needs its first stage" in exported.stderr
 
 
 @pytest.mark.slow

@@ -94,10 +94,12 @@ def _as_bytes_if_exact(values: np.ndarray) -> np.ndarray:
     """Converts 8-bit levels that were saved in a wider type."""
     if values.dtype == np.uint8:
         return values
+    least, most = float(values.min()), float(values.max())
+    rounding = 0.07 if values.dtype == np.float16 else 1e-3
     for low, high in ((0, 1), (-1, 1), (0, 255), (0, 65535)):
-        if low <= values.min() and values.max() <= high:
+        if low <= least and most <= high:
             levels = (values.astype(np.float32) - low) * (255 / (high - low))
-            if np.abs(levels - np.rint(levels)).max() < 1e-3:
+            if np.abs(levels - np.rint(levels)).max() < rounding:
                 return np.rint(levels).astype(np.uint8)
     return values
 
