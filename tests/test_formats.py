@@ -53,12 +53,10 @@ def assert_as_released(name, checkpoint):
 @pytest.mark.parametrize("name", golden.CASES)
 def test_a_stored_run_evaluates_samples_and_trains_on_as_released(name, stored):
     assert_as_released(name, f"runs/{name}")
-    if "model.autoencoder" in golden.CASES[name]:
-        # The config names the place where that part was, and the run holds a copy.
-        config = json.loads(Path("runs", name, "config.json").read_text())
-        found = golden.further_steps(name, {"model.autoencoder": config["model"]["autoencoder"]})
-    else:
-        found = golden.further_steps(name)
+    # The config names the place where its autoencoder was, and the run holds a copy.
+    model = json.loads(Path("runs", name, "config.json").read_text())["model"]
+    paths = {f"model.{key}": model.get(key) for key in ("autoencoder", "text_encoder")}
+    found = golden.further_steps(name, {k: paths[k] for k in paths.keys() & golden.CASES[name]})
     expected = EXPECTED[name]["further_steps"]
     assert (found["run"], found["from"]) == (name, golden.STEPS)
     tolerance = 2e-3 if golden.CASES[name].get("training.precision") == "float16" else 1e-4
