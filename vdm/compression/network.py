@@ -46,7 +46,8 @@ class Network:
             variables = jax.tree.map(widened, variables)
             self._variables = jax.device_put(variables, jax.local_devices(backend=platform)[0])
             self.density = task.density(variables, {"images": jnp.zeros(1)}, timesteps)
-            times = np.arange(self.density.steps + 1).astype(self._dtype) / self.density.steps
+            steps = self.density.steps
+            times = np.divide(np.arange(steps + 1), steps, dtype=self._dtype)
             with jax.default_device(platform):
                 self.gammas = np.asarray(
                     self._compile(jax.jit(self.density.schedule), times)(times).gamma
