@@ -8,9 +8,9 @@ import numpy as np
 from _torch_benchmark import median_seconds
 
 import vdm
-from vdm.config.loading import resolve
+from vdm.loading import resolve
+from vdm.runtime import cost
 from vdm.tasks.task import batch_spec
-from vdm.training import cost
 
 _TURNS = 15
 
@@ -29,7 +29,7 @@ def measure() -> dict[str, float]:
 
 def _step(overrides: Any) -> tuple[Callable[[], Any], int]:
     """With the bytes of its state and of its working space."""
-    rule: Any = vdm.Experiment(resolve("emoji_style", overrides))._rule
+    rule: Any = vdm.Experiment(resolve("emoji_style", overrides)).train_step
     batch = jax.tree.map(
         lambda x: np.ones(x.shape, x.dtype), batch_spec(rule.task, rule.batch_size)
     )

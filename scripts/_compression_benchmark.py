@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vdm.images import png_bytes
+from vdm.io.images import png_bytes
 
 _MAIN = Path(__file__).parents[1] / "main.py"
 _FEW, _TIMESTEPS = 16, 40

@@ -95,7 +95,7 @@ def _share_waiting(flags: list[str]) -> float:
 
 
 def _delivery_rate(experiment: vdm.Experiment) -> float:
-    source, split = experiment.task.source, experiment._dataset.splits["train"]
+    source, split = experiment.task.source, experiment.dataset.splits["train"]
     started = time.perf_counter()
     with training_batches(source, split, _BATCH, 1, range(_BATCHES), prefetch=3) as batches:
         delivered = sum(len(batch["images"]) for batch in batches)

@@ -6,7 +6,7 @@ from typing import Any
 import _torch_benchmark
 
 import vdm
-from vdm.training import devices
+from vdm.runtime import devices
 
 _MODEL, _STEPS, _TURNS = "google/ddpm-cifar10-32", 5, 3
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vdm import storage
+from vdm.io import storage
 
 _MAIN = [sys.executable, str(Path(__file__).parents[1] / "main.py"), "--log_level=error"]
 _RUNS, _SEEDS, _ROWS = 200, 4, 500

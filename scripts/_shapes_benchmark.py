@@ -9,9 +9,9 @@ import numpy as np
 from _torch_benchmark import median_seconds
 
 import vdm
-from vdm.config.loading import resolve
 from vdm.config.overrides import Overrides
 from vdm.data.batching import Packer
+from vdm.loading import resolve
 from vdm.tasks.task import batch_spec
 
 _GROWTH, _TURNS = 10, 3
@@ -22,7 +22,7 @@ def measure(meshes: str | None) -> dict[str, float]:
     experiment: Any = vdm.Experiment(resolve("shapes_text", {"data.path": meshes or ""}))
     task, count = experiment.task, experiment.config.training.batch_size_train
     if meshes:
-        sizes = experiment._dataset.splits["train"].column("sizes")[:]
+        sizes = experiment.dataset.splits["train"].column("sizes")[:]
     else:
         sizes = np.random.default_rng(0).gamma(3, 175, 900).astype(int).clip(1, task.layout.most)
     usual = Packer(task.packing, sizes, count, 1, 0).usual
@@ -58,7 +58,7 @@ def _growth(attention: str, fewest: int) -> dict[str, float]:
 
 def _gradient(experiment: Any, count: int, rows: int) -> tuple[Callable[[], Any], int]:
     """Of random objects that fill `rows` each, and the bytes that it works in."""
-    rule, random = experiment._rule, np.random.default_rng(0)
+    rule, random = experiment.train_step, np.random.default_rng(0)
     batch = {
         name: random.integers(1, 16, x.shape).astype(x.dtype)
         for name, x in batch_spec(rule.task, count, rows).items()

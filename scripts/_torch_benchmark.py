@@ -14,14 +14,15 @@ import numpy as np
 from flax import traverse_util
 
 import vdm
-from vdm.config.loading import resolve
 from vdm.config.overrides import Overrides
 from vdm.data.dataset import checked_split
 from vdm.evaluation import estimate
 from vdm.evaluation.sampling import Sampler
 from vdm.evaluation.scoring import Scorer
+from vdm.loading import resolve
 from vdm.nets import kernels
-from vdm.training import cost, devices, programs
+from vdm.runtime import cost, devices
+from vdm.training import programs
 
 _SAMPLER_STEPS, _TURNS = 3, 5
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's
@@ -61,7 +62,7 @@ def _at_one_size(experiment: Any, product_rate: Callable[[], float]) -> dict[str
     # Disturbed, or the layers that start at zero would hide all others.
     variables = jax.tree.map(
         lambda x: x + 0.02 * rng.standard_normal(x.shape, np.float32),
-        jax.device_get(jax.jit(experiment._rule.initial_variables)()),
+        jax.device_get(jax.jit(experiment.train_step.initial_variables)()),
     )
     draws = (rng.random(count, np.float32), *rng.standard_normal((2, *images.shape), np.float32))
     terms = jax.jit(task.bound)(variables, batch, *draws)[:3]
@@ -97,11 +98,11 @@ def _ours(
     experiment: Any, variables: Any, batch: Any, draws: Any
 ) -> tuple[Works, dict[str, float]]:
     """What each mode runs, and its FLOPs."""
-    config, task, rule = experiment.config, experiment.task, experiment._rule
+    config, task, rule = experiment.config, experiment.task, experiment.train_step
     plan, count = experiment._plan(), len(batch["images"])
     program = programs.choose_program(rule, plan, deterministic=False, most_steps=1)
     state = jax.jit(rule.initial_state)(variables)
-    carry = devices.replicate(programs.Carry(state, program.no_metrics()))
+    carry = devices.replicate(program.blank_carry()._replace(state=state))
     program.compile(carry)
 
     def train() -> Any:
@@ -111,7 +112,8 @@ def _ours(
 
     on_devices = devices.replicate(variables)
     split = checked_split("The batch", batch, task.source, task.example_spec())
-    scorer, once = Scorer(task, count, deterministic=False), estimate.plan_draws(count, repeats=0)
+    scorer = Scorer(config.training, task, rule.variable_shapes, count)
+    once = estimate.plan_draws(count, repeats=0)
     sampler = Sampler(config, task, rule.variable_shapes, count, _SAMPLER_STEPS)
     with kernels.traced_for("plain"):
         inputs = (variables, draws[1], draws[0], batch["conditioning"])

@@ -1,32 +1,62 @@
+import gc
 import logging
+import multiprocessing.forkserver
+import os
+import sys
+from pathlib import Path
 
 import jax
 import pytest
 
-from tests.support import QUICK_DIGITS, Finished, command
+from tests.support import QUICK_DIGITS, Finished, finish, new_interpreter
 from vdm import cli
-from vdm.logs import log
+from vdm.io.logs import log
+
+
+def pytest_configure(config):
+    """Runs before JAX starts, and every process that a test starts inherits these variables."""
+    # The tests count devices, and several processes can't share one accelerator.
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    jax.config.update("jax_platforms", "cpu")
+    if config.option.markexpr == "not slow" and "PYTEST_XDIST_WORKER" not in os.environ:
+        # These models are tiny, so nearly all their time is compiling, which this cuts to a fifth.
+        flags = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
+        if jax.__version_info__ < (0, 11):  # A later XLA aborts on this flag.
+            flags.append("--xla_cpu_use_fusion_emitters=false")
+        os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags]).strip()
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_caches(tmp_path_factory):
     """No test reads or fills the user's caches; all share one of compiled code."""
     folder = tmp_path_factory.mktemp("caches")
-    jax.config.update("jax_compilation_cache_dir", str(folder / "vdm" / "xla"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    base = tmp_path_factory.getbasetemp()
+    compiled = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "xla"
+    settings = {
+        "jax_compilation_cache_dir": str(compiled),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    gc.set_threshold(cli.OBJECTS_BETWEEN_COLLECTIONS)
     jax.devices()  # settles their number, which a recipe run in this process might change
     with pytest.MonkeyPatch.context() as patch:
+        for name, value in settings.items():
+            jax.config.update(name, value)
+            patch.setenv(name.upper(), str(value))
         patch.setenv("XDG_CACHE_HOME", str(folder))
         patch.setenv("TFDS_DATA_DIR", str(folder / "tfds"))
         patch.setenv("no_proxy", "127.0.0.1")
+        # The server of forked processes should have these settings, and no later test's.
+        multiprocessing.forkserver.ensure_running()
         yield
 
 
 @pytest.fixture(scope="module", autouse=True)
 def compiled_code_released():
-    """Each executable takes memory maps, and a process that has 65,530 of them crashes."""
+    """Each executable takes memory maps, and Linux ends a process that has 65,530 of them."""
     yield
-    jax.clear_caches()
+    if sys.platform == "linux" and Path("/proc/self/maps").read_text().count("\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +94,7 @@ def compiled():
 @pytest.fixture(scope="session")
 def digits_run(tmp_path_factory, private_caches):
     """Seven steps through the real command line, with intervals that don't divide seven."""
-    finished = command(
+    process = new_interpreter(
         *QUICK_DIGITS,
         f"--workdir={tmp_path_factory.mktemp('runs')}",
         *("--config.training.num_steps_train", "7e0"),
@@ -73,5 +103,6 @@ def digits_run(tmp_path_factory, private_caches):
         "--config.training.steps_per_eval=5",
         "--config.training.steps_per_sample=6",
     )
+    finished = finish(process)
     assert finished.code == 0, finished.stderr
     return finished

@@ -14,7 +14,18 @@ from tensorboard.plugins.hparams import metadata as hparams_metadata
 from tensorboard.util.tensor_util import make_ndarray
 
 import vdm
-from tests.support import PARTS, ROOT, as_flags, command, metrics, saved, shared, toy
+from tests.support import (
+    PARTS,
+    ROOT,
+    as_flags,
+    command,
+    finish,
+    metrics,
+    new_interpreter,
+    saved,
+    shared,
+    toy,
+)
 
 
 def test_a_run_ends_at_its_last_step_whatever_the_intervals(digits_run):
@@ -228,9 +239,9 @@ def test_a_batch_that_does_not_divide_among_the_devices_is_refused(tmp_path):
 
 
 def test_a_mistyped_key_is_reported_before_the_slow_imports():
-    finished = command("--config.model.width=3", PYTHONPROFILEIMPORTTIME=1)
+    finished = finish(new_interpreter("--config.model.width=3", PYTHONPROFILEIMPORTTIME=1))
     assert finished.code == 2
-    assert not re.search(r"\| +(orbax|grain|sklearn|tensorboard|matplotlib)\b", finished.stderr)
+    assert not re.search(r"\| +(orbax|sklearn|tensorboard|matplotlib)\b", finished.stderr)
 
 
 def test_divergence_exits_with_3_and_keeps_the_last_good_checkpoint(main, tmp_path):

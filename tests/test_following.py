@@ -6,7 +6,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support import as_flags, finish, metrics, start, toy, train, wait_for
-from vdm import following
+from vdm.evaluation import checkpoints as following
 from vdm.runs import checkpoints
 
 EVERY_TWO = {"training.num_steps_train": 8, "training.steps_per_save": 2}
@@ -17,7 +17,7 @@ def test_each_checkpoint_is_evaluated_once_and_a_lost_one_is_passed_over(
 ):
     train(toy(EVERY_TWO | {"training.steps_per_eval": 2}), tmp_path)
     shutil.rmtree(tmp_path / "checkpoints/4/state/d")
-    find = following.find_on_leader
+    find = checkpoints.find_on_process_0
 
     def vanishing(name):
         found = find(name)
@@ -25,7 +25,7 @@ def test_each_checkpoint_is_evaluated_once_and_a_lost_one_is_passed_over(
             checkpoints.remove(found.step_dir)
         return found
 
-    monkeypatch.setattr(following, "find_on_leader", vanishing)
+    monkeypatch.setattr(following, "find_on_process_0", vanishing)
     flags = (
         "--mode=eval",
         f"--checkpoint={tmp_path}",

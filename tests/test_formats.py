@@ -11,10 +11,10 @@ from PIL import Image
 
 import vdm
 from tests.formats import golden
-from vdm.config.loading import resolve
 from vdm.config.overrides import split_overrides
+from vdm.loading import resolve
 from vdm.sweeps import space
-from vdm.sweeps.ledger import Ledger
+from vdm.sweeps.trial_store import TrialStore
 
 FORMATS = Path(__file__).with_name("formats")
 EXPECTED = json.loads((FORMATS / "release-1" / "expected.json").read_text())
@@ -78,7 +78,7 @@ def test_a_stored_sweep_keeps_its_trials_and_its_split(stored, main):
     flags = golden.flags(golden.SWEEP | {"data.path": "/tmp/vdm/pictures"})
     overrides, _ = split_overrides(flags)
     trials = space.plan(resolve({}, overrides), lambda own: resolve({}, overrides | own))
-    assert [Ledger(Path("sweep")).read(trial)["state"] for trial in trials] == ["finished"] * 2
+    assert [TrialStore(Path("sweep")).read(trial)["state"] for trial in trials] == ["finished"] * 2
 
     runs = set(Path.cwd().glob("sweep/empty/*"))
     result = main("--mode=sweep", *golden.flags(golden.SWEEP), "--workdir=sweep").result

@@ -22,8 +22,9 @@ from tests.support import (
     train,
     wait_for,
 )
-from vdm import UserError, cluster
+from vdm import UserError
 from vdm.runs import checkpoints
+from vdm.runtime import cluster
 
 KEYS = {
     "training.num_steps_train": 300,

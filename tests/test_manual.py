@@ -10,10 +10,10 @@ import pytest
 from PIL import Image
 
 from tests.support import ROOT, shared
-from vdm import flags
-from vdm.config.loading import keys_of, resolve
-from vdm.config.recipes import RECIPES
-from vdm.tasks import TASKS
+from vdm.cli import flags
+from vdm.config.files import RECIPES
+from vdm.loading import resolve
+from vdm.tasks import TASKS, keys_of
 
 PAGES = {page.stem: page for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))}
 SMALL = {

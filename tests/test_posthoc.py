@@ -4,7 +4,7 @@ from safetensors.numpy import load_file
 
 import vdm
 from tests.support import as_flags, regression, saved, toy, train
-from vdm.training import ema
+from vdm.optim import ema
 
 TRACKED = {
     "data.validation_size": 16,

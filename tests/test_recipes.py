@@ -11,7 +11,7 @@ from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 
 import vdm
-from tests.support import ROOT, command, metrics, shared, start
+from tests.support import ROOT, command, metrics, new_interpreter, shared
 
 pytestmark = pytest.mark.slow
 
@@ -79,7 +79,7 @@ def test_cifar10_small_lands_in_line_with_the_originals_code(cifar10, tmp_path):
 
 
 def test_the_full_cifar10_recipe_takes_two_steps_within_8_gb(cifar10, tmp_path):
-    with start(
+    with new_interpreter(
         "--config=configs/cifar10.py",
         f"--workdir={tmp_path}",
         cifar10,

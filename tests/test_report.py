@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import toy, train
 from tests.support.browser import opened
-from vdm import tables
+from vdm.io import tables
 from vdm.runs import lease, record
 
 NASTY = "=1+1 </td><script>window.hit=1</script> $x_1$ & 100% \\input{x}"

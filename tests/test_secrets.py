@@ -34,14 +34,14 @@ def cifar_archive():
     return buffer.getvalue()
 
 
-def test_a_mirrors_password_is_used_and_kept_nowhere(main, tmp_path, monkeypatch):
+def test_a_mirrors_password_is_used_and_kept_nowhere(main, tmp_path):
     def answer(request):
         wanted = "Basic " + base64.b64encode(f"me:{SECRET}".encode()).decode()
         return cifar_archive() if request.headers["Authorization"] == wanted else 401
 
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
     with serving(answer) as address:
         keys = {"data.dataset": "cifar10", "model.vocab_size": 256, "wandb.project": "tests"}
+        keys["data.cache_dir"] = tmp_path / "cache"
         keys["data.url"] = address.replace("//", f"//me:{SECRET}@") + "/cifar.tar.gz"
         flags = (*as_flags(toy(keys)), f"--workdir={tmp_path}/runs")
         offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": tmp_path}

@@ -34,7 +34,7 @@ def one_voxel_at_a_time(run, draws=10_000, known=10_000):
     def squares(a, b):
         return np.sum(a**2, 1)[:, None] - 2 * a @ b.T + np.sum(b**2, 1)
 
-    splits = vdm.Experiment(model.config)._dataset.splits
+    splits = vdm.Experiment(model.config).dataset.splits
     (places, feats), (own, x) = voxels(splits["train"], known), voxels(splits["test"], draws)
     t = special.expit(stats.norm.ppf((np.arange(draws) + 0.5) / draws, 1))[:, None]
     z, errors = (1 - t) * x + t * random.normal(size=x.shape), []

@@ -2,6 +2,7 @@ import json
 import signal
 import threading
 
+import jax
 import pytest
 
 from tests.support import (
@@ -10,6 +11,7 @@ from tests.support import (
     assert_same_bits,
     curves,
     finish,
+    new_interpreter,
     parts,
     regression,
     saved,
@@ -42,7 +44,7 @@ def test_a_signal_saves_and_leaves_no_trace_in_the_curves(number, tmp_path):
 
 
 def test_a_signal_that_also_ends_the_reader_still_saves(tmp_path):
-    with start(*as_flags(toy(ENDLESS)), f"--workdir={tmp_path}") as process:
+    with new_interpreter(*as_flags(toy(ENDLESS)), f"--workdir={tmp_path}") as process:
         wait_for(process, "train_bpd")
         process.stderr.close()
         process.terminate()
@@ -74,18 +76,19 @@ def test_a_signal_does_not_wait_for_the_sampler(main, tmp_path):
 def test_a_signal_in_evaluation_saves_and_the_evaluation_is_made_up(tmp_path):
     signals, has_stopped = [], threading.Event()
 
+    def send_a_signal():
+        if is_armed:
+            signals.append(signal.raise_signal(signal.SIGTERM))
+            has_stopped.wait(60)
+
     class Signalling(parts.Regression):
         def loss(self, variables, batch, context):
-            if is_armed and not context.training and self.config.training.steps_per_eval == 3:
-                signals.append(signal.raise_signal(signal.SIGTERM))
-                has_stopped.wait(60)
+            if not context.training:
+                jax.debug.callback(send_a_signal)
             return super().loss(variables, batch, context)
 
     config = regression({"training.steps_per_eval": 3, "training.steps_per_logging": 3})
-    experiment, is_armed = Experiment(config, Signalling), False
-    job = experiment._job()
-    is_armed = True  # from here, the evaluation's loss is traced only when it is first run
-    experiment._job = lambda: job
+    experiment, is_armed = Experiment(config, Signalling), True
     with pytest.raises(KeyboardInterrupt, match="at step 3"):
         experiment.train_and_evaluate(tmp_path / "run")
     has_stopped.set()

@@ -6,17 +6,28 @@ The names in `__all__` and in `vdm.utils` are the public interface. All else is 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from vdm.runtime.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from vdm.config.keys import Key
-    from vdm.config.loading import default_config, load_config
+    from vdm.data.dataset import Split
     from vdm.data.source import Source
     from vdm.errors import DivergedError, MachineError, UserError
     from vdm.experiment import Experiment
     from vdm.geometry.voxels import Voxels
+    from vdm.loading import default_config, load_config
     from vdm.model import Model, load
-    from vdm.tasks.task import Average, Context, Curve, Label, Loss, Task, Variables
+    from vdm.tasks.task import (
+        Average,
+        Context,
+        Curve,
+        Label,
+        Loss,
+        SampleFiles,
+        SampleRequest,
+        Task,
+        Variables,
+    )
 
 __all__ = [
     "Average",
@@ -29,7 +40,10 @@ __all__ = [
     "Loss",
     "MachineError",
     "Model",
+    "SampleFiles",
+    "SampleRequest",
     "Source",
+    "Split",
     "Task",
     "UserError",
     "Variables",
@@ -42,13 +56,24 @@ __all__ = [
 # Imported on first use, so that `--help` and a mistyped key don't wait for the whole stack.
 _HOMES = {
     "vdm.config.keys": ("Key",),
-    "vdm.config.loading": ("default_config", "load_config"),
+    "vdm.loading": ("default_config", "load_config"),
     "vdm.data.source": ("Source",),
     "vdm.errors": ("DivergedError", "MachineError", "UserError"),
     "vdm.experiment": ("Experiment",),
     "vdm.geometry.voxels": ("Voxels",),
     "vdm.model": ("Model", "load"),
-    "vdm.tasks.task": ("Average", "Context", "Curve", "Label", "Loss", "Task", "Variables"),
+    "vdm.tasks.task": (
+        "Average",
+        "Context",
+        "Curve",
+        "Label",
+        "Loss",
+        "SampleFiles",
+        "SampleRequest",
+        "Task",
+        "Variables",
+    ),
+    "vdm.data.dataset": ("Split",),
 }
 
 

@@ -1,50 +1,68 @@
-"""`Experiment`: trains and evaluates any task."""
+"""`Experiment`: builds the parts from a config, and trains or evaluates any task with them."""
 
+import contextlib
+import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
-from clu import parameter_overview
+import numpy as np
+from flax import traverse_util
 from ml_collections import ConfigDict
 
-from vdm import logs, storage
-from vdm.assessment import Assessment
+from vdm import loading
 from vdm.config import rules
-from vdm.config.loading import ConfigLike, flatten, is_partial, keys_of, names_in, resolve
+from vdm.config.files import ConfigLike
+from vdm.config.layering import flatten, is_partial, names_in
 from vdm.config.overrides import Overrides
-from vdm.data.batching import Packer
-from vdm.data.dataset import Dataset, Split, load_dataset
-from vdm.errors import UserError
+from vdm.data import held_out
+from vdm.data.batching import Packer, training_batches
+from vdm.data.dataset import Dataset, load_dataset
+from vdm.errors import DivergedError, Interrupted, MachineError, Stopped, UserError, redacted
+from vdm.evaluation.checkpoints import CheckpointEvaluator
 from vdm.evaluation.evaluator import Evaluator, choose_split
-from vdm.evaluation.sampling import Sampler, snapshot_size
-from vdm.job import Job
-from vdm.logs import log
-from vdm.loop import Referee, intervals
-from vdm.redaction import redacted
-from vdm.restoring import (
-    Checkpoint,
-    adapter_files,
-    find_checkpoint,
-    find_on_leader,
-    inheriting,
-    parts,
-)
-from vdm.restoring.starting import Starter
-from vdm.runs import code
+from vdm.evaluation.sampling import Sampler, snapshot_sampler
+from vdm.io import logs, storage, wandb
+from vdm.io.logs import log
+from vdm.io.storage import AnyPathLike
+from vdm.loading import LoadedConfig
+from vdm.runs import adapter_files, code, filled_keys, frozen_models
 from vdm.runs.finding import Destination, InDirectory
 from vdm.runs.identity import Identity
-from vdm.storage import PlaceLike
-from vdm.tasks import adapters, build_task, find_task
+from vdm.runs.locating import find_checkpoint, find_on_process_0
+from vdm.runs.models import Checkpoint
+from vdm.runs.opening import Start, open_run
+from vdm.runs.writer import RunWriter
+from vdm.runtime import devices, hosts, memory, signals
+from vdm.tasks import build_task, find_task, keys_of
+from vdm.tasks.common import adapters
 from vdm.tasks.shapes.features import FIRST_STAGE, SparseFlowTask
-from vdm.tasks.task import Task, can_sample
-from vdm.training import devices, hosts, memory, signals, wandb
-from vdm.training.programs import choose_program
-from vdm.training.step import build_rule
+from vdm.tasks.task import Task, encoded
+from vdm.training import planning
+from vdm.training.diagnosis import Diagnosis
+from vdm.training.dispatcher import Dispatcher
+from vdm.training.initial_state import Initializer
+from vdm.training.programs import Carry, Program, choose_program
+from vdm.training.step import build_train_step
+from vdm.training.trainer import ShouldStop, Trainer, intervals, result_at
 
 _POSTHOC_STEPS = 20  # From this many checkpoints, an EMA of any width can be rebuilt.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Parts:
+    """What training needs. All of it has been checked, and none of it is compiled yet."""
+
+    identity: Identity
+    program: Program
+    packer: Packer | None
+    flops_per_step: int
+    evaluator: Evaluator
+    sampler: Sampler | None
 
 
 class Experiment:
@@ -58,21 +76,27 @@ class Experiment:
     """
 
     def __init__(
-        self, config: ConfigLike, task: Task | type[Task] | None = None, *, trust_code: bool = False
+        self,
+        config: ConfigLike | LoadedConfig,
+        task: Task | type[Task] | None = None,
+        *,
+        trust_code: bool = False,
     ) -> None:
-        self._task_class = task_class = type(task) if isinstance(task, Task) else task
+        self._own_task = task_class = type(task) if isinstance(task, Task) else task
         self._trust_code = trust_code
-        self.config: ConfigDict = resolve(config, task=task_class, trust_code=trust_code)
-        self._explicit = names_in(config) if is_partial(config) else set()
-        if task_class is not None:
-            self.config.task = f"<{task_class.__name__}>"
-        parts.describe(self.config, task_class or find_task(self.config.task))
-        self.task = task if isinstance(task, Task) else build_task(self.config, task_class)
-        self._schema = keys_of(type(self.task))
-        self._rule = build_rule(self.config, self.task)
+        if not isinstance(config, LoadedConfig):
+            resolved = loading.resolve(config, task=task_class, trust_code=trust_code)
+            resolved.task = f"<{task_class.__name__}>" if task_class else resolved.task
+            explicit = frozenset(names_in(config) if is_partial(config) else ())
+            config = LoadedConfig(resolved, task_class or find_task(resolved.task), explicit)
+        self._loaded = config
+        self.config: ConfigDict = config.for_run(None).config
+        self.task = task if isinstance(task, Task) else build_task(self.config, config.task)
+        self.train_step = build_train_step(self.config, self.task)
+        self._schema = keys_of(config.task)
 
     def train_and_evaluate(
-        self, workdir: PlaceLike, *, checkpoint: PlaceLike | None = None
+        self, workdir: AnyPathLike, *, checkpoint: AnyPathLike | None = None
     ) -> dict[str, Any]:
         """Trains up to `training.num_steps_train`, and returns what `--mode=train` prints.
 
@@ -81,31 +105,36 @@ class Experiment:
           checkpoint: A saved state to continue, unless `workdir` has checkpoints of its own.
         """
         destination = InDirectory(hosts.writable_dir(workdir, "--workdir"))
-        if not checkpoint:
-            return self._train(destination, None)
-        found = find_on_leader(checkpoint)
-        return self._of_checkpoint(found, for_training=True)._train(destination, found)
+        found = find_on_process_0(checkpoint) if checkpoint else None
+        config = self._over(found, for_training=True) if found else copy.deepcopy(self.config)
+        for key in (f"{part}_args" for part in self.task.frozen_parts if not found):
+            # Only now is it known where a recipe's finished run would be.
+            config.model[key] = self._loaded.config.model[key]
+        loaded = dataclasses.replace(self._loaded, config=config).for_run(destination, found)
+        return self._with(loaded.config).train(destination, found)
 
-    def evaluate(self, logdir: PlaceLike, checkpoint_dir: Checkpoint | PlaceLike) -> dict[str, Any]:
+    def evaluate(self, logdir: AnyPathLike, checkpoint_dir: AnyPathLike) -> dict[str, Any]:
         """Evaluates a checkpoint on `training.num_steps_eval` batches, or with 0 on a whole split.
 
         The result has the fields that `--mode=eval` prints. It also goes into `logdir/evals/`, as a
         JSON file and for TensorBoard. The model is the checkpoint's own, but for keys that a
         partial config sets.
         """
-        evals, found = (
-            hosts.writable_dir(logdir, "--output") / "evals",
-            find_on_leader(checkpoint_dir),
+        evals = hosts.writable_dir(logdir, "--output") / "evals"
+        found = find_on_process_0(checkpoint_dir)
+        return self._with(self._over(found, for_training=False)).checkpoint_evaluator()(
+            found, evals
         )
-        return self._of_checkpoint(found, for_training=False)._assessment()(found, evals)
 
     def dry_run(self) -> dict[str, Any]:
         """Checks the config, logs the model's table, and returns the run's size and cost.
 
         Reads no data.
         """
+        from clu import parameter_overview  # Only this needs it, and it is slow to import.
+
         self._check_batches()
-        params = self._rule.variable_shapes.params
+        params = self.train_step.variable_shapes.params
         table = parameter_overview.get_parameter_overview(params, include_stats=False)
         log.info(f"Parameters:\n{table}")
         plan = self._plan()
@@ -119,63 +148,56 @@ class Experiment:
             "remat": plan.remat,
         }
 
-    def _assessment(self) -> Assessment:
-        shapes = self._rule.variable_shapes
-        return Assessment(self.config, self.task, shapes, lambda: self._dataset, self._identity)
+    # The rest serves the command line, and isn't part of the public interface.
 
-    def _of_checkpoint(self, checkpoint: Checkpoint, for_training: bool) -> "Experiment":
-        """Returns this experiment with the checkpoint's own model."""
-        values = flatten(self.config.to_dict(), self._schema)
-        overrides: Overrides = {name: str(values[name]) for name in self._explicit & values.keys()}
-        options: Any = {"task": self._task_class, "for_training": for_training}
-        return self._with(
-            checkpoint.config_with(self.config, overrides, self._trust_code, **options)
-        )
-
-    def _with(self, config: ConfigDict) -> "Experiment":
-        is_same = config.to_dict() == self.config.to_dict()
-        return self if is_same else Experiment(config, self._task_class)
-
-    def _with_keys(self, values: Mapping[str, Any]) -> "Experiment":
-        overrides: Overrides = {name: str(value) for name, value in values.items()}
-        return (
-            self._with(resolve(self.config, overrides, task=self._task_class)) if values else self
-        )
-
-    def _continuing(self, destination: Destination, checkpoint: Checkpoint | None) -> "Experiment":
-        """Returns this experiment with its open keys as the run that it resumes has them."""
-
-        def resumes(other: Experiment, identity: Identity) -> bool:
-            given = (other._dataset, identity, checkpoint, destination.beside)
-            origin = Starter(other.config, other._rule, *given).origin()
-            return bool(destination.choose(dataclasses.replace(identity, origin=origin)).resumed)
-
-        open_identity = Identity(self.config.to_dict(), self._schema, self._hashes, None)
-        candidates = hosts.from_leader(lambda: inheriting.from_runs(open_identity, destination))
-        for values in candidates if any(candidates) else ():
-            other = self._with_keys(values)
-            if hosts.from_leader(functools.partial(resumes, other, other._identity())):
-                return other
-        inherited = hosts.from_leader(lambda: inheriting.from_weights(self.config, destination))
-        return self._with_keys(inherited)
-
-    def _train(
-        self, destination: Destination, checkpoint: Checkpoint | None, referee: Referee = None
+    def train(
+        self,
+        destination: Destination,
+        checkpoint: Checkpoint | None,
+        should_stop: ShouldStop = None,
     ) -> dict[str, Any]:
+        """Resumes this config's run in `destination`, or starts one."""
         with signals.handled(), logs.recording() as log_into:
-            job = signals.watched(lambda: self._continuing(destination, checkpoint)._job())
-            result = job.run(destination, checkpoint, log_into, referee)
-        run = storage.place(result["workdir"])
+            experiment = signals.watched(lambda: self._as_resumed(destination, checkpoint))
+            parts = signals.watched(experiment._build_parts)
+            try:
+                with contextlib.ExitStack() as stack:
+                    opened = (stack, parts, destination, checkpoint, log_into)
+                    trainer = experiment._start(*opened)
+                    result = trainer if isinstance(trainer, dict) else trainer.run(should_stop)
+            except (Stopped, DivergedError):
+                hosts.barrier()  # No host may exit while process 0 still writes.
+                raise
+            hosts.barrier()
+        run = storage.as_path(result["workdir"])
         if adapters.is_in(self.config.to_dict()):
             write = functools.partial(adapter_files.write, run)
-            result["adapter"] = hosts.from_leader(lambda: write(find_checkpoint(run)))
-        if isinstance(self.task, SparseFlowTask) and hosts.is_leader():
-            parts.pin_if_trained(self.config, FIRST_STAGE, run, destination.beside)
+            result["adapter"] = hosts.from_process_0(lambda: write(find_checkpoint(run)))
+        if isinstance(self.task, SparseFlowTask) and hosts.is_process_0():
+            frozen_models.pin_if_trained(self.config, FIRST_STAGE, run, destination.beside)
         return result
 
-    def _job(self) -> Job:
+    def checkpoint_evaluator(self) -> CheckpointEvaluator:
+        model = (self.config, self.task, self.train_step.variable_shapes)
+        return CheckpointEvaluator(*model, lambda: self.dataset, self._identity)
+
+    @functools.cached_property
+    def dataset(self) -> Dataset:
+        source, spec = self.task.source, self.task.raw_example_spec()
+        dataset = load_dataset(source, spec, self.config.data.validation_size)
+        sizes = ", ".join(f"{len(split):,} {name}" for name, split in dataset.splits.items())
+        log.info(f"Data: {source.description} ({sizes})")
+        return dataset
+
+    def with_keys(self, values: Mapping[str, Any]) -> "Experiment":
+        if not values:
+            return self
+        overrides: Overrides = {name: str(value) for name, value in values.items()}
+        return self._with(loading.resolve(self.config, overrides, task=self._loaded.task))
+
+    def _build_parts(self) -> _Parts:
         """What can be the user's mistake shows here, before any directory is made."""
-        config, training, rule = self.config, self.config.training, self._rule
+        config, training, step = self.config, self.config.training, self.train_step
         self._check_batches()
         if rules.is_posthoc(config.weights):
             raise UserError(f"weights={config.weights} is rebuilt after training. Leave it out.")
@@ -185,28 +207,125 @@ class Experiment:
             training.keep_every = saves * training.steps_per_save
         if config.wandb.project:
             wandb.require_installed()
-        slow_work = self._slow_work(self._dataset)
-        identity, plan = self._identity(), self._plan()
+        evaluation = self._evaluator_and_sampler(self.dataset)
+        identity, plan = self._identity(), self._plan(is_exact=False)
         most_steps = min(training.substeps, *intervals(config))
-        program = choose_program(rule, plan, training.deterministic, most_steps)
+        program = choose_program(step, plan, training.deterministic, most_steps)
         packer = self._packer(plan)
-        flops = memory.packed_flops(rule, plan, packer.usual) if packer else plan.flops_per_step
-        return Job(
-            config,
-            identity,
-            self._dataset,
-            rule,
-            program,
-            flops,
-            *slow_work,
-            self._slow_work,
-            packer,
+        flops = planning.packed_flops(step, plan, packer.usual) if packer else plan.flops_per_step
+        return _Parts(identity, program, packer, flops, *evaluation)
+
+    def _start(
+        self,
+        stack: contextlib.ExitStack,
+        parts: _Parts,
+        destination: Destination,
+        checkpoint: Checkpoint | None,
+        log_into: Callable[[Path], None],
+    ) -> Trainer | dict[str, Any]:
+        """Opens the run and compiles the step. Returns the result if the run has finished."""
+        start, carry, writer, seen = self._open(stack, parts, destination, checkpoint, log_into)
+        result = result_at(start, int(carry.state.health.skipped))
+        if start.final_evaluation is not None:
+            return result | start.final_evaluation
+        evaluator, sampler = parts.evaluator, parts.sampler
+        if any(mask.any() for mask in seen.values()):
+            evaluator, sampler = self._evaluator_and_sampler(held_out.without(self.dataset, seen))
+
+        def interruptibly(work: Callable[[], Any]) -> Any:
+            try:
+                # Several hosts can stop only together, which the trainer sees to.
+                return signals.watched(work) if hosts.count() == 1 else work()
+            except Interrupted:
+                raise Stopped(result) from None
+
+        # The data is encoded with the run's own copy of a frozen model, which is known only now.
+        task, training, variables = self.task, self.config.training, carry.state.variables()
+        train = interruptibly(lambda: encoded(task, variables, self.dataset.splits["train"]))
+        interruptibly(lambda: evaluator.encode(variables))
+        size, steps = training.batch_size_train, range(start.step, training.num_steps_train)
+        layout = (parts.program.capacity + 2, hosts.part(size), parts.packer)
+        batches = stack.enter_context(
+            training_batches(task.source, train, size, training.seed, steps, *layout)
+        )
+        log.info(f"Compiling the step for {devices.describe()}")
+        rows = parts.packer.usual if parts.packer else (0,)
+        dispatcher = interruptibly(lambda: Dispatcher(parts.program, carry, batches, rows))
+        workdir = str(destination.workdir or "")
+        diagnosis = Diagnosis(self.config, start.run_dir, workdir, bool(parts.identity.code))
+        work = (dispatcher, evaluator, sampler, writer, diagnosis)
+        return Trainer(self.config, task, start, *work, len(train), parts.flops_per_step)
+
+    def _open(
+        self,
+        stack: contextlib.ExitStack,
+        parts: _Parts,
+        destination: Destination,
+        checkpoint: Checkpoint | None,
+        log_into: Callable[[Path], None],
+    ) -> tuple[Start, Carry, RunWriter, dict[str, np.ndarray]]:
+        """Process 0 opens the run, and tells the other hosts where it takes up, and which held-out
+        examples its weights have seen."""
+        blank, writer = parts.program.blank_carry(), RunWriter()
+
+        def in_process_0() -> dict[str, Any]:
+            nonlocal writer
+            initializer = self._initializer(parts.identity, destination, checkpoint)
+            identity = dataclasses.replace(parts.identity, origin=initializer.origin())
+            cost = {"loss_name": self.task.loss_name, "flops_per_step": parts.flops_per_step}
+            try:
+                start, arrays, writer, record = open_run(
+                    stack, destination, identity, blank.arrays(), initializer, log_into, cost
+                )
+            except OSError as error:
+                raise MachineError(f"Couldn't open the run: {error}.") from error
+            seen = {} if record is None else held_out.seen(self.dataset, record)
+            tree = traverse_util.unflatten_dict(arrays)
+            return {"start": start._asdict(), "arrays": tree, "seen": seen}
+
+        told = hosts.from_process_0(in_process_0)
+        carry = blank.with_arrays(traverse_util.flatten_dict(told["arrays"]))
+        return Start(**told["start"]), carry, writer, told["seen"]
+
+    def _initializer(
+        self, identity: Identity, destination: Destination, checkpoint: Checkpoint | None
+    ) -> Initializer:
+        given = (self.dataset, identity, checkpoint, destination.beside)
+        return Initializer(self.config, self.train_step, *given)
+
+    def _over(self, checkpoint: Checkpoint, for_training: bool) -> ConfigDict:
+        """Returns this config with the checkpoint's own model."""
+        values = flatten(self.config.to_dict(), self._schema)
+        overrides: Overrides = {n: str(values[n]) for n in self._loaded.explicit & values.keys()}
+        options = {"task": self._own_task, "trust_code": self._trust_code}
+        return loading.with_checkpoint(
+            checkpoint, self.config, overrides, for_training=for_training, **options
         )
 
-    def _packer(self, plan: memory.Plan) -> Packer | None:
+    def _with(self, config: ConfigDict) -> "Experiment":
+        is_same = config.to_dict() == self.config.to_dict()
+        return self if is_same else Experiment(dataclasses.replace(self._loaded, config=config))
+
+    def _as_resumed(self, destination: Destination, checkpoint: Checkpoint | None) -> "Experiment":
+        """Returns this experiment with its filled keys as the run that it resumes has them."""
+
+        def resumes(other: Experiment, identity: Identity) -> bool:
+            origin = other._initializer(identity, destination, checkpoint).origin()
+            return bool(destination.choose(dataclasses.replace(identity, origin=origin)).resumed)
+
+        open_identity = Identity(self.config.to_dict(), self._schema, self._hashes, None)
+        candidates = hosts.from_process_0(lambda: filled_keys.from_runs(open_identity, destination))
+        for values in candidates if any(candidates) else ():
+            other = self.with_keys(values)
+            if hosts.from_process_0(functools.partial(resumes, other, other._identity())):
+                return other
+        inherited = hosts.from_process_0(lambda: filled_keys.from_weights(self.config, destination))
+        return self.with_keys(inherited)
+
+    def _packer(self, plan: planning.Plan) -> Packer | None:
         if self.task.packing is None:
             return None
-        training, sizes = self.config.training, self._dataset.splits["train"].column("sizes")[:]
+        training, sizes = self.config.training, self.dataset.splits["train"].column("sizes")[:]
         packs = devices.count() * plan.micro_batches
         packer = Packer(self.task.packing, sizes, training.batch_size_train, packs, training.seed)
         rows = " or ".join(f"{rows * training.batch_size_train:,}" for rows in packer.usual)
@@ -214,19 +333,11 @@ class Experiment:
         return packer
 
     @functools.cached_property
-    def _dataset(self) -> Dataset:
-        source, spec = self.task.source, self.task.raw_example_spec()
-        dataset = load_dataset(source, spec, self.config.data.validation_size)
-        sizes = ", ".join(f"{len(split):,} {name}" for name, split in dataset.splits.items())
-        log.info(f"Data: {source.description} ({sizes})")
-        return dataset
-
-    @functools.cached_property
     def _hashes(self) -> dict[str, str]:
         return code.hashes(self.config.to_dict(), self._schema, type(self.task))
 
     def _identity(self) -> Identity:
-        data = self._dataset  # Reading it fills in `data.dead_links`.
+        data = self.dataset  # Reading it fills in `data.dead_links`.
         config, fingerprints = (
             redacted(self.config.to_dict()),
             (data.fingerprint, data.sampled_fingerprint),
@@ -247,37 +358,28 @@ class Experiment:
 
     def _parameter_count(self, only_trained: bool = False) -> int:
         arrays, labels = map(
-            jax.tree.leaves, (self._rule.variable_shapes.params, self._rule.labels)
+            jax.tree.leaves, (self.train_step.variable_shapes.params, self.train_step.labels)
         )
         pairs = zip(arrays, labels, strict=True)
         return sum(x.size for x, label in pairs if label.trained or not only_trained)
 
-    def _plan(self) -> memory.Plan:
+    def _plan(self, is_exact: bool = True) -> planning.Plan:
         training = self.config.training
         budget = memory.budget_bytes(training.memory_gb)
-        plan = memory.plan_training(self._rule, budget, training.micro_batches, training.remat)
+        plan = planning.plan_training(
+            self.train_step, budget, training.micro_batches, training.remat, is_exact
+        )
         parameters = self._parameter_count()
         cost = f"{'up to ' * bool(self.task.packing)}{plan.flops_per_step / 1e9:,.1f} GFLOP"
         log.info(f"Model: {parameters:,} parameters, {cost} a step")
         if training.freeze:
             log.info(f"Training {self._parameter_count(only_trained=True):,} of them")
-        log.info(f"Optimiser: {self._rule.optimizer.describe()}")
-        memory.explain(plan, budget, training.batch_size_train)
+        log.info(f"Optimiser: {self.train_step.optimizer.describe()}")
+        planning.explain(plan, budget, training.batch_size_train)
         return plan
 
-    def _slow_work(self, dataset: Dataset) -> tuple[Evaluator, Sampler | None]:
+    def _evaluator_and_sampler(self, dataset: Dataset) -> tuple[Evaluator, Sampler | None]:
         """Returns what evaluates in training, and what draws its snapshots."""
-        split, shapes = (
-            choose_split(self.config, dataset, in_training=True),
-            self._rule.variable_shapes,
-        )
-        evaluator = Evaluator(self.config, self.task, shapes, dataset, split)
-        return evaluator, self._snapshot_sampler(dataset.splits[split])
-
-    def _snapshot_sampler(self, split: Split) -> Sampler | None:
-        if not (can_sample(self.task) and self.config.sample.count):
-            return None
-        count, steps = snapshot_size(self.config, self.task)
-        log.info(f"Snapshots: {count} samples of {steps} steps")
-        brief = self.task.sample_brief(None, split.shuffled(count))
-        return Sampler(self.config, self.task, self._rule.variable_shapes, count, steps, brief)
+        model = (self.config, self.task, self.train_step.variable_shapes)
+        split = choose_split(self.config, dataset, in_training=True)
+        return Evaluator(*model, dataset, split), snapshot_sampler(*model, dataset.splits[split])

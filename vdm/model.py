@@ -10,29 +10,31 @@ import numpy as np
 from ml_collections import ConfigDict
 from numpy.typing import ArrayLike
 
+from vdm import loading
 from vdm.config import keys
-from vdm.config.loading import ConfigLike, keys_of, resolve
+from vdm.config.files import ConfigLike
 from vdm.data.dataset import checked_split
 from vdm.errors import UserError
 from vdm.evaluation import estimate
 from vdm.evaluation.sampling import Sampler, joined, sample_steps
 from vdm.evaluation.scoring import Scorer
-from vdm.logs import log
-from vdm.restoring import MODEL_KEYS, Checkpoint, adapter_files, find_on_leader, parts
-from vdm.runs import code
+from vdm.io.logs import log
+from vdm.runs import adapter_files, code, frozen_models
 from vdm.runs.identity import Identity
-from vdm.tasks import adapters, build_task, find_task
-from vdm.tasks.brief import Brief
+from vdm.runs.locating import find_on_process_0
+from vdm.runs.models import MODEL_KEYS, Checkpoint
+from vdm.runtime import devices, hosts
+from vdm.tasks import build_task, find_task, keys_of
+from vdm.tasks.common import adapters
 from vdm.tasks.denoising.task import DenoisingTask
 from vdm.tasks.likelihood import BoundTask, with_density
 from vdm.tasks.shapes.base import ShapeTask, shapes_of
 from vdm.tasks.shapes.features import FIRST_STAGE, SparseFlowTask, TwoStages
 from vdm.tasks.shapes.structure import StructureTask
-from vdm.tasks.task import Task, Tree
+from vdm.tasks.task import SampleRequest, Task, Tree
 from vdm.tasks.variational.task import VariationalTask
-from vdm.training import devices, hosts
 
-_WISHES = ("label", "prompt", "image", "mask", "reference")
+_INPUTS = ("label", "prompt", "image", "mask", "reference")
 
 
 def load(
@@ -51,9 +53,10 @@ def load(
       weights: 'ema', 'raw', or another value of the key `weights`. By default the config's.
       trust_code: Let the checkpoint or a `config.json` run the user's files that it names.
     """
-    found = find_on_leader(checkpoint)
+    found = find_on_process_0(checkpoint)
     overrides: dict[str, str | None] = {"weights": weights} if weights else {}
-    return Model(found.config_with(config, overrides, trust_code), found, trust_code)
+    resolved = loading.with_checkpoint(found, config, overrides, trust_code=trust_code)
+    return Model(resolved, found, trust_code)
 
 
 class Model:
@@ -68,7 +71,7 @@ class Model:
     ) -> None:
         self.config, self._checkpoint = config, checkpoint
         self._trust_code, self._workdir = trust_code, workdir
-        parts.describe(config, find_task(config.task))
+        frozen_models.describe(config, find_task(config.task))
         self._task = build_task(config)
         self._schema = keys_of(type(self._task))
         self._shapes = shapes = jax.eval_shape(lambda: self._task.init(jax.random.key(0)))
@@ -88,13 +91,13 @@ class Model:
         Each keyword takes the place of the config's key in `sample`, such as `guidance`.
         `label` and `prompt` may be lists, and `image`, `mask` and `reference` arrays of levels.
         """
-        wishes = {name: choices.pop(name) for name in _WISHES if name in choices}
-        wishes = {name: wish for name, wish in wishes.items() if wish is not None}
+        inputs = {name: choices.pop(name) for name in _INPUTS if name in choices}
+        inputs = {name: x for name, x in inputs.items() if x is not None}
         model = (self._with_sample_keys(choices) if choices else self)._drawing
         seed = self._checked("sample.seed", self.config.sample.seed if seed is None else seed)
-        brief = model._task.sample_brief(model._variables, None, **wishes)
-        sampler = model._sampler_for(count, steps, brief)
-        samples = joined(sampler(model._on_devices, seed, brief))
+        request = model._task.sample_brief(model._variables, None, **inputs)
+        sampler = model._sampler_for(count, steps, request)
+        samples = joined(sampler(model._on_devices, seed, request))
         return shapes_of(samples) if isinstance(self._task, ShapeTask) else samples
 
     def bits_per_dim(
@@ -122,7 +125,7 @@ class Model:
         wanted = min(len(plan.row), self.config.training.batch_size_eval)
         if (steps, wanted) not in self._scorers:
             bound = BoundTask(task, steps)
-            scorer = Scorer.fitted(self.config.training, bound, self._shapes, wanted)
+            scorer = Scorer(self.config.training, bound, self._shapes, wanted)
             self._scorers[steps, wanted] = scorer
         seed = self._checked("training.eval_seed", seed)
         scores = self._scorers[steps, wanted](self._on_devices, split, plan, seed)
@@ -164,15 +167,15 @@ class Model:
         return np.array(schedule(jax.numpy.asarray(t, np.float32)).gamma)
 
     def _sampler_for(
-        self, count: int, steps: int | None, brief: Brief, with_steps: bool = False
+        self, count: int, steps: int | None, request: SampleRequest, with_steps: bool = False
     ) -> Sampler:
         count = self._checked("sample.count", count)
         if count == 0:
             raise UserError("sample.count is 0, so there is nothing to draw. Set it to 1 or more.")
         steps = self._checked("sample.steps", steps or 0) or sample_steps(self.config, self._task)
-        if (key := (count, steps, *sorted(brief.fields), with_steps)) not in self._samplers:
+        if (key := (count, steps, *sorted(request.fields), with_steps)) not in self._samplers:
             self._samplers[key] = Sampler(
-                self.config, self._task, self._shapes, count, steps, brief, with_steps
+                self.config, self._task, self._shapes, count, steps, request, with_steps
             )
         return self._samplers[key]
 
@@ -181,7 +184,7 @@ class Model:
         if (key := repr(sorted(choices.items()))) not in self._variants:
             variant = copy.copy(self)
             variant.__dict__["_on_devices"] = self._on_devices
-            variant.config = resolve(
+            variant.config = loading.resolve(
                 {"sample": choices}, stored=self.config.to_dict(), trust_code=True
             )
             variant._task, variant._samplers = build_task(variant.config), {}
@@ -202,9 +205,9 @@ class Model:
     def _first_stage(self) -> "Model | None":
         if not (isinstance(self._task, SparseFlowTask) and self.config.model.structure):
             return None
-        found = parts.beside(self.config, FIRST_STAGE, self._checkpoint, self._workdir)
+        found = frozen_models.beside(self.config, FIRST_STAGE, self._checkpoint, self._workdir)
         log.info(f"The first stage is {found.location}")
-        return Model(found.config_with(None, {}, self._trust_code), found)
+        return Model(loading.with_checkpoint(found, None, {}, trust_code=self._trust_code), found)
 
     @property
     def _drawing(self) -> "Model":
@@ -216,7 +219,7 @@ class Model:
     @functools.cached_property
     def _adapted(self) -> "Model":
         base, names = adapters.base_of(self._variables), self.config.sample.adapter
-        loaded = hosts.from_leader(
+        loaded = hosts.from_process_0(
             lambda: {name: adapter_files.read(name, base, "sample.adapter")[0] for name in names}
         )
         return self._with(self._task, {adapters.LOADED: [loaded[name] for name in names]})

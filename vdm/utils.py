@@ -12,15 +12,16 @@ import numpy as np
 import optax
 from absl import flags, logging
 
-from vdm import images as _images
-from vdm.config.loading import config_name
+from vdm.config.files import config_name
 from vdm.config.overrides import split_overrides
 from vdm.config.schema import COMMON_KEYS
+from vdm.io import _clu
+from vdm.io import images as _images
+from vdm.io.tensorboard import TensorBoardWriter
+from vdm.io.writers import CustomLoggingWriter
+from vdm.optim.clipping import clip_by_global_norm
 from vdm.runs.naming import run_name
-from vdm.training import _clu, devices
-from vdm.training.clipping import clip_by_global_norm
-from vdm.training.tensorboard import TensorBoardWriter
-from vdm.training.writers import CustomLoggingWriter
+from vdm.runtime import devices
 
 __all__ = [
     "CustomLoggingWriter",
@@ -71,7 +72,7 @@ def dist(fn: Callable[..., Any], accumulate: str, axis_name: str = "batch") -> C
     if accumulate not in combiners:
         raise NotImplementedError(f"accumulate is {accumulate!r}, not one of {list(combiners)}.")
     combine: Any = combiners[accumulate]
-    parallel = devices.pmap(
+    parallel = jax.pmap(
         lambda *args, **kwargs: jax.tree.map(combine, fn(*args, **kwargs)), axis_name
     )
     return lambda *args, **kwargs: devices.first(parallel(*args, **kwargs))

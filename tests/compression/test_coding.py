@@ -11,8 +11,7 @@ from vdm.compression import stream
 from vdm.compression.chain import Chain
 from vdm.compression.rounding import Rounding
 from vdm.compression.stack import OutOfRangeError, Stack
-from vdm.diffusion.bins import Bins
-from vdm.diffusion.levels import Levels
+from vdm.diffusion.discretisation import DdpmLevels, VdmLevels
 
 SHARES = parts.bumps(16)
 VALUES = (np.arange(16) + 0.5) / 8 - 1
@@ -41,7 +40,7 @@ def bound_by_quadrature(gammas):
 @pytest.mark.parametrize(("steps", "noise"), [(20, 0.12), (200, 0.05)])
 def test_the_stack_grows_by_the_bound_which_is_above_the_entropy(steps, noise):
     tiles, gammas = drawn((6, 40, 40, 2)), np.linspace(-10, 6, steps + 1).tolist()
-    chain = Chain(gammas, exact, Levels(16), False, Rounding())
+    chain = Chain(gammas, exact, VdmLevels(16), False, Rounding())
     coded, growth = stream.encode(chain, tiles, 4)
     own_entropy = -np.log2(SHARES[tiles]).mean()
     excess = bound_by_quadrature(gammas) - stats.entropy(SHARES, base=2)
@@ -54,7 +53,7 @@ def test_the_stack_grows_by_the_bound_which_is_above_the_entropy(steps, noise):
 @pytest.mark.parametrize("seed", range(24))
 def test_any_chain_gives_the_tiles_back_however_bad_its_network(seed):
     random = np.random.default_rng(seed)
-    decoder = (Levels, Bins)[seed % 2](int(random.choice([2, 17, 256, 65536])))
+    decoder = (VdmLevels, DdpmLevels)[seed % 2](int(random.choice([2, 17, 256, 65536])))
     shape = (*random.integers(1, 9, 3), random.integers(1, 5))
     tiles = random.integers(decoder.count, size=shape).astype(np.uint16) // random.choice([1, 99])
     gammas = np.sort(random.uniform(-16, 8, random.integers(2, 12))).repeat(random.integers(1, 3))
@@ -68,7 +67,7 @@ def test_any_chain_gives_the_tiles_back_however_bad_its_network(seed):
 
 def test_the_first_tile_serves_as_the_initial_bits():
     tiles = drawn((3, 32, 32, 1))
-    chain = Chain(np.linspace(-10, 6, 200), exact, Levels(16), False, Rounding())
+    chain = Chain(np.linspace(-10, 6, 200), exact, VdmLevels(16), False, Rounding())
     primed, alone = (stream.encode(chain, some, 1)[0] for some in (tiles, tiles[:1]))
     assert primed.primer_bytes and primed.batches == [1, 1] and not alone.primer_bytes
     assert len(primed.words) < len(alone.words) + 1.2 * 3.5 * 1024 / 32  # two tiles more, for one
@@ -84,7 +83,7 @@ def test_a_network_whose_last_digits_differ_decodes_and_another_gives_an_error()
             eps[::50] = (np.floor(eps[::50] * 32) + 0.5) / 32
             return eps + error
 
-        return Chain(gammas + error / 1000, on_the_edge, Levels(16), False, rounding)
+        return Chain(gammas + error / 1000, on_the_edge, VdmLevels(16), False, rounding)
 
     coded, _ = stream.encode(chain(found := Rounding(), 1e-10), tiles, 1)
     decoded = stream.decode(chain(Rounding(found.middles), -1e-10), coded, (16, 16, 2), "")

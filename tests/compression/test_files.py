@@ -170,7 +170,7 @@ _DAMAGING = """
 import resource, sys
 import numpy as np, psutil
 from vdm import cli
-from vdm.modes import decompress
+from vdm.cli import decompress
 good, target, flags = open(sys.argv[1], "rb").read(), sys.argv[2], sys.argv[3:]
 random, codes = np.random.default_rng(0), []
 for trial in range(120):

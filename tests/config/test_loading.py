@@ -7,8 +7,8 @@ from flax import traverse_util
 
 import vdm
 from tests.support import ROOT
-from vdm.config.loading import RECIPES, resolve
 from vdm.config.overrides import split_overrides
+from vdm.loading import RECIPES, resolve
 
 
 def configured(*arguments, config="cifar10"):

@@ -19,8 +19,8 @@ from tests.support.data import (
     serving,
     write_folder,
 )
-from vdm.data import kinds
-from vdm.data.formats import urls
+from vdm.data.ingest import kinds
+from vdm.data.ingest.formats import urls
 
 
 @pytest.fixture

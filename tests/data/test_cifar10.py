@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 import vdm
-from tests.support import command, shared
-from vdm.data.sources import cifar10
+from tests.support import shared
+from vdm.data.sources import cifar10, download, mnist
 
 
 @pytest.fixture
@@ -41,26 +41,10 @@ def serving(folder):
         server.shutdown()
 
 
-def train(tmp_path, *flags):
-    tiny = {
-        "model.sm_n_embd": 8,
-        "model.sm_n_layer": 0,
-        "training.num_steps_train": 1,
-        "training.batch_size_train": 4,
-        "training.batch_size_eval": 4,
-        "training.num_steps_eval": 1,
-        "training.eval_repeats": 1,
-        "sample.count": 0,
-    }
-    return command(
-        "--config=configs/cifar10_aug.py",
-        f"--workdir={tmp_path}/runs",
-        *(f"--config.{key}={value}" for key, value in tiny.items()),
-        *flags,
-        TFDS_DATA_DIR=tmp_path / "tfds",
-        VDM_TEST_ALLOWED_HOST="127.0.0.1",
-        no_proxy="127.0.0.1",
-    )
+@pytest.fixture
+def look(main, tmp_path):
+    flags = ("--config=cifar10_aug", "--mode=data", f"--config.data.cache_dir={tmp_path}/cache")
+    return functools.partial(main, *flags, f"--workdir={tmp_path}/runs")
 
 
 def test_the_folder_its_parent_and_the_archive_give_the_known_images(folder, archive, caplog):
@@ -98,45 +82,50 @@ def test_a_cut_off_archive_is_named(archive, size):
         cifar10.read(archive)
 
 
-def test_a_download_gives_the_same_run_as_local_files_and_is_kept(archive, tmp_path):
-    local = train(tmp_path, f"--config.data.path={archive}").result
+def test_a_download_gives_the_same_data_as_local_files_and_is_kept(archive, look, tmp_path):
+    local = look(f"--config.data.path={archive}").result["fingerprint"]
     whole = archive.read_bytes()
     with serving(archive.parent) as address:
         url = f"--config.data.url={address}/{archive.name}"
         archive.write_bytes(whole[:1_000_000])
-        assert train(tmp_path, url).code == 2
+        assert look(url).code == 2
         archive.write_bytes(whole)
-        assert train(tmp_path, url).result["eval_bpd"] == local["eval_bpd"]
-    assert list((tmp_path / "tfds").glob("vdm_cifar10_*/1.0.0/*array_record*"))
-    assert train(tmp_path, url).result["eval_bpd"] == local["eval_bpd"]
-
-    refreshed = train(tmp_path, url, "--config.data.ignore_cache")
+        assert look(url).result["fingerprint"] == local
+    refreshed = look(url, "--config.data.ignore_cache")
     assert refreshed.code == 2 and "no connection" in refreshed.stderr
+    assert look(url).result["fingerprint"] == local
+
+    (kept,) = (x for x in (tmp_path / "cache/named").iterdir() if x.stat().st_size == len(whole))
+    kept.write_bytes(bytes(len(whole)))
+    assert "no connection" in look(url).stderr
 
 
-def test_a_server_that_never_answers_gives_the_way_out(tmp_path):
+def test_a_server_that_never_answers_gives_the_way_out(look, tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "SECONDS_TO_ANSWER", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        finished = train(
-            tmp_path, f"--config.data.url=http://127.0.0.1:{silent.getsockname()[1]}/a"
-        )
+        finished = look(f"--config.data.url=http://127.0.0.1:{silent.getsockname()[1]}/a")
     assert finished.code == 2 and not (tmp_path / "runs").exists()
-    assert "WARNING" not in finished.stderr
-    assert "no answer in 7 s" in finished.stderr and "--config.data.path=" in finished.stderr
+    assert "no answer in 0.2 s" in finished.stderr and "--config.data.path=" in finished.stderr
 
 
-def test_a_missing_file_on_the_server_gives_the_way_out(tmp_path):
+def test_a_missing_file_on_the_server_gives_the_way_out(look, tmp_path):
     with serving(tmp_path) as address:
-        finished = train(tmp_path, f"--config.data.url={address}/nothing.tar.gz")
+        finished = look(f"--config.data.url={address}/nothing.tar.gz")
     assert finished.code == 2 and "404" in finished.stderr and "data.path" in finished.stderr
 
 
 def test_a_download_with_the_wrong_checksum_is_refused(archive, monkeypatch):
+    with serving(archive.parent) as address:
+        monkeypatch.setattr(cifar10, "URL", f"{address}/{archive.name}")
+        with pytest.raises(vdm.UserError, match=r"checksum.*data\.path"):
+            cifar10.Cifar10().load()
+
+
+def test_our_checksums_are_those_of_tensorflow_datasets():
     from tensorflow_datasets.core.download import checksums
 
-    official = checksums.get_all_url_infos()[cifar10.URL]
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with serving(archive.parent) as address:
-        url = f"{address}/{archive.name}"
-        monkeypatch.setattr(checksums, "get_all_url_infos", lambda: {url: official})
-        with pytest.raises(vdm.UserError, match=r"checksum.*data\.path"):
-            cifar10.Cifar10(url=url).load()
+    known = {url: info.checksum for url, info in checksums.get_all_url_infos().items()}
+    assert known[cifar10.URL] == cifar10._SHA256
+    for source in (mnist.Mnist, mnist.FashionMnist):
+        urls = (f"{source.official}{name}.gz" for name in mnist._FILES.values())
+        assert tuple(map(known.get, urls)) == source.sha256

@@ -19,7 +19,7 @@ def look(main, tmp_path):
 
 
 def splits_of(data, changes=None):
-    return vdm.Experiment(shapes.config("sparse_flow", data, changes))._dataset.splits
+    return vdm.Experiment(shapes.config("sparse_flow", data, changes)).dataset.splits
 
 
 def test_broken_and_overfull_meshes_are_reported_and_the_rest_previewed(look, tmp_path):

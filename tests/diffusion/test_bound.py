@@ -7,7 +7,7 @@ from scipy import integrate, special, stats
 import vdm
 from tests.support import PARTS, as_flags, command, parts, toy
 from vdm.diffusion.bound import variational_bound
-from vdm.diffusion.levels import Levels
+from vdm.diffusion.discretisation import VdmLevels
 from vdm.diffusion.schedules import Prediction, VariancePreserving
 
 
@@ -71,7 +71,7 @@ def one_value_bound(t, timesteps):
         return Prediction(z, 0 * z)
 
     return variational_bound(
-        denoiser, schedule, Levels(4), 3 * one, jnp.array([t]), one, one, timesteps
+        denoiser, schedule, VdmLevels(4), 3 * one, jnp.array([t]), one, one, timesteps
     )
 
 
@@ -106,7 +106,7 @@ def test_the_decoder_is_bayes_rule_under_a_flat_prior(count, gamma_0):
     y = centres[chosen] + width * eps.astype(float)
     truth = special.log_softmax(stats.norm.logpdf(y[:, None], centres, width), axis=1)
 
-    levels = Levels(count)
+    levels = VdmLevels(count)
     found = levels.log_prob(chosen, eps, gamma_0)
     np.testing.assert_allclose(found, truth[np.arange(500), chosen], atol=2e-5)
     np.testing.assert_array_equal(levels.most_likely(y), truth.argmax(axis=1))

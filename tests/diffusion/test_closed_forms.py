@@ -8,7 +8,7 @@ from scipy import special, stats
 import vdm
 from tests.support import toy
 from vdm.diffusion import times
-from vdm.diffusion.levels import Levels
+from vdm.diffusion.discretisation import VdmLevels
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -35,10 +35,10 @@ def test_the_grid_gives_the_mean_over_all_levels(count):
     truth = (
         special.softmax(stats.norm.logpdf(centres[:, None], mean, deviation), axis=0).T @ centres
     )
-    found = Levels(count).posterior_mean(mean, deviation**2)
+    found = VdmLevels(count).posterior_mean(mean, deviation**2)
     np.testing.assert_allclose(found, truth, atol=2e-3 * spacing)
 
-    wide = Levels(count).posterior_mean(mean, 4 * spacing**2)
+    wide = VdmLevels(count).posterior_mean(mean, 4 * spacing**2)
     np.testing.assert_allclose(wide, mean.clip(centres[0], centres[-1]), atol=1e-6)
 
 

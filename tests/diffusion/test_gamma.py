@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 
 from vdm.diffusion import noise
-from vdm.diffusion.gamma import GAMMAS
+from vdm.diffusion.learned_schedules import LEARNED_SCHEDULES
 from vdm.diffusion.schedules import VariancePreserving
 
 T = np.linspace(0, 1, 201, dtype=np.float32)
 
 
-@pytest.mark.parametrize("name", GAMMAS)
+@pytest.mark.parametrize("name", LEARNED_SCHEDULES)
 def test_a_schedule_starts_at_the_configs_ends_and_rises_whatever_its_weights(name):
-    module = GAMMAS[name](-13.3, 5.0)
+    module = LEARNED_SCHEDULES[name](-13.3, 5.0)
     variables = module.init(jax.random.key(0), T)
     np.testing.assert_allclose(module.apply(variables, T)[::200], [-13.3, 5], atol=1e-3)
 

@@ -7,9 +7,9 @@ import pytest
 from scipy import stats
 
 from vdm import UserError
+from vdm.diffusion.fixed_schedules import FIXED_SCHEDULES
 from vdm.diffusion.objectives import OBJECTIVES
 from vdm.diffusion.predictions import PREDICTIONS, Parametrisation
-from vdm.diffusion.processes import PROCESSES
 from vdm.diffusion.schedules import time_of
 
 T = jnp.array([0.02, 0.3, 0.55, 0.9])
@@ -17,7 +17,7 @@ T = jnp.array([0.02, 0.3, 0.55, 0.9])
 
 def test_schedules_have_their_papers_values():
     def squares(name, t):
-        return float(PROCESSES[name]()(t).alpha) ** 2
+        return float(FIXED_SCHEDULES[name]()(t).alpha) ** 2
 
     product = np.cumprod(1 - np.linspace(1e-4, 0.02, 1000))
     found = [squares("linear", t) for t in (0.001, 0.5, 1)]
@@ -27,16 +27,16 @@ def test_schedules_have_their_papers_values():
     assert squares("exponential", 0.25) == pytest.approx(np.exp(-3), rel=1e-5)
     assert squares("cosine", 1 / 3) == pytest.approx(0.75, abs=1e-3)
     assert squares("square_root", 0.2) == pytest.approx(0.8, abs=1e-5)
-    log_sigma = np.log(PROCESSES["edm"]()(T).sigma)
+    log_sigma = np.log(FIXED_SCHEDULES["edm"]()(T).sigma)
     np.testing.assert_allclose(log_sigma, stats.norm.ppf(T, -1.2, 1.2), atol=1e-3)
     for name in ("karras", "log_spaced", "edm"):
-        ends = PROCESSES[name]()(jnp.array([0, 1e-12, 1])).sigma
+        ends = FIXED_SCHEDULES[name]()(jnp.array([0, 1e-12, 1])).sigma
         np.testing.assert_allclose(ends, [0, 0.002, 80], rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", PROCESSES)
+@pytest.mark.parametrize("name", FIXED_SCHEDULES)
 def test_a_shift_moves_gamma_and_the_slope_and_the_inverse_fit(name):
-    plain, shifted = PROCESSES[name](), PROCESSES[name](shift=4.0)
+    plain, shifted = FIXED_SCHEDULES[name](), FIXED_SCHEDULES[name](shift=4.0)
     np.testing.assert_allclose(shifted(T).gamma - plain(T).gamma, 2 * np.log(4), atol=1e-5)
     np.testing.assert_allclose(shifted.size(*shifted(T)[:2]), plain.size(*plain(T)[:2]), rtol=1e-5)
     np.testing.assert_allclose(time_of(shifted, shifted(T).gamma), T, atol=1e-5)
@@ -49,7 +49,7 @@ def test_a_network_that_gives_its_target_gives_back_x_and_the_noise(prediction):
     x, eps = np.random.default_rng(0).standard_normal((2, 4, 3), np.float32)
     refused = set()
     for name in ("linear", "cosine", "karras", "flow"):
-        schedule = PROCESSES[name]()
+        schedule = FIXED_SCHEDULES[name]()
         try:
             how = Parametrisation(prediction, schedule)
         except UserError:
@@ -68,7 +68,7 @@ def test_edms_preconditioning_is_that_of_its_table(name):
     def network(z, time):
         return jnp.sin(z) + time[:, None]
 
-    schedule, z = PROCESSES[name](), jnp.linspace(-2, 2, 12).reshape(4, 3)
+    schedule, z = FIXED_SCHEDULES[name](), jnp.linspace(-2, 2, 12).reshape(4, 3)
     alpha, sigma, _ = schedule(T).against(z)
     y, s = z / alpha, sigma / alpha
     q = s**2 + 0.25
@@ -111,7 +111,7 @@ def test_an_objective_has_the_weighting_that_kingma_and_gao_list(
 ):
     """The loss of an output whose ε̂ is off by 1, times the density of the log SNR."""
     with jax.enable_x64():
-        process = PROCESSES[schedule]()
+        process = FIXED_SCHEDULES[schedule]()
         how = Parametrisation(prediction, process)
         ours, uniforms = OBJECTIVES[objective](how), jnp.linspace(0.1, 0.9, 9)
         t, later = ours.times(uniforms), ours.times(uniforms + 1e-6)
@@ -124,13 +124,13 @@ def test_an_objective_has_the_weighting_that_kingma_and_gao_list(
 
 @pytest.mark.parametrize("schedule", ["linear", "edm", "flow"])
 def test_the_outermost_draws_have_finite_weights(schedule):
-    how, uniforms = Parametrisation("v", PROCESSES[schedule]()), jnp.array([0, 1 - 2**-24])
+    how, uniforms = Parametrisation("v", FIXED_SCHEDULES[schedule]()), jnp.array([0, 1 - 2**-24])
     for objective in (make(how) for make in OBJECTIVES.values()):
         t = objective.times(uniforms)
         assert np.isfinite(objective.weight_on_output(t)).all() and (t > 0).all()
 
 
 def test_discrete_training_draws_each_step_equally_often():
-    schedule = PROCESSES["linear"](steps=50)
+    schedule = FIXED_SCHEDULES["linear"](steps=50)
     t = OBJECTIVES["simple"](Parametrisation("eps", schedule)).times((jnp.arange(200) + 0.5) / 200)
     np.testing.assert_allclose(schedule.network_time(t), np.arange(200) // 4, atol=1e-4)

@@ -8,11 +8,11 @@ from scipy import stats
 
 from vdm.diffusion import ode
 from vdm.diffusion.density import Density
-from vdm.diffusion.levels import Levels
+from vdm.diffusion.discretisation import VdmLevels
 from vdm.diffusion.schedules import VariancePreserving
 
 COVARIANCE = np.array([[0.20, 0.12], [0.12, 0.15]])
-GAMMA_0, LEVELS = -5.0, Levels(8)
+GAMMA_0, LEVELS = -5.0, VdmLevels(8)
 
 
 def predict_noise(z, gamma):

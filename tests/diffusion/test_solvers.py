@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from vdm.diffusion import steering
+from vdm.diffusion import guidance
+from vdm.diffusion.fixed_schedules import FIXED_SCHEDULES
 from vdm.diffusion.grids import GRIDS
-from vdm.diffusion.processes import PROCESSES
 from vdm.diffusion.samplers import SAMPLERS
 from vdm.diffusion.schedules import Prediction, VariancePreserving, time_of
 
 SHARES, MEANS, DEVIATIONS = np.array([[0.3, 0.7], [-0.6, 0.4], [0.15, 0.25]])
-SCHEDULES = {name: process() for name, process in PROCESSES.items()}
-SCHEDULES["shifted flow"] = PROCESSES["flow"](shift=3.0)
+SCHEDULES = {name: process() for name, process in FIXED_SCHEDULES.items()}
+SCHEDULES["shifted flow"] = FIXED_SCHEDULES["flow"](shift=3.0)
 SCHEDULES["vdm"] = VariancePreserving(lambda t: -13.3 + 23 * t)
 ORDERS = {"ddim": 1, "dpm_solver": 2, "heun": 2, "rk4": 4}
 DISTINCT = {name: SAMPLERS[name] for name in (*ORDERS, "ancestral", "ddpm_large")}
@@ -109,7 +109,7 @@ def test_guidance_between_two_gaussians_moves_the_mean_beyond_the_condition():
     conditional, without = (exact(schedule, np.full(2, mean), spread) for mean in (0.3, 0.1))
 
     def mean(*arguments):
-        denoiser = steering.guided(conditional, without, *arguments)
+        denoiser = guidance.guided(conditional, without, *arguments)
         times = GRIDS["uniform"](schedule, 200)
         return solve(SAMPLERS["heun"], denoiser, schedule, times, prior(schedule, 8)).mean()
 
@@ -121,8 +121,8 @@ def test_guidance_between_two_gaussians_moves_the_mean_beyond_the_condition():
 def test_thresholds_change_x_and_keep_it_consistent_with_z():
     schedule, z = SCHEDULES["cosine"], jnp.ones((2, 5))
     x = jnp.array([[-4, -1, 0.5, 2, 8], [-0.5, 0, 0.1, 0.2, 0.9]])
-    static = steering.clipped(lambda *_: Prediction(x, x), schedule)(z, 0.3)
-    dynamic = steering.thresholded(lambda *_: Prediction(x, x), schedule, 75)(z, 0.3)
+    static = guidance.clipped(lambda *_: Prediction(x, x), schedule)(z, 0.3)
+    dynamic = guidance.thresholded(lambda *_: Prediction(x, x), schedule, 75)(z, 0.3)
     np.testing.assert_allclose(static.x, [[-1, -1, 0.5, 1, 1], x[1]])
     np.testing.assert_allclose(dynamic.x, [[-1, -0.25, 0.125, 0.5, 1], x[1]])
     alpha, sigma, _ = schedule(0.3)

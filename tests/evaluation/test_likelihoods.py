@@ -12,7 +12,7 @@ from scipy import stats
 
 import vdm
 from tests.support import PARTS, images, parts, regression, toy, train
-from vdm.evaluation import estimate, journal
+from vdm.evaluation import cache, estimate
 from vdm.evaluation.scoring import Scorer
 from vdm.tasks.likelihood import BoundTask, OdeTask
 
@@ -60,12 +60,13 @@ def test_the_standard_errors_match_the_spread_over_seeds(exact, kind):
     model = vdm.load(
         exact, {"model": {"gamma_min": -4.0}, "eval": {"ode_tolerance": 1e-3}}, trust_code=True
     )
-    split = vdm.Experiment(model.config)._dataset.splits["test"]
+    split = vdm.Experiment(model.config).dataset.splits["test"]
     task, plan = BoundTask(model._task, 30), estimate.plan_draws(100, 6, each=3)
     if kind == "ode":
         task = OdeTask(model._task, model.config.eval)
         plan = estimate.plan_draws(24, 8, group_size=1)
-    scorer = Scorer(task, len(plan.row), deterministic=False)
+    model.config.training.batch_size_eval = len(plan.row)
+    scorer = Scorer(model.config.training, task, model._shapes, len(plan.row))
     scores = (scorer(model._on_devices, split, plan, seed) for seed in range(200))
     results = [estimate.estimate(some, plan, "bpd") for some in scores]
     reported = np.sqrt(np.mean([result.stderr**2 for result in results]))
@@ -102,7 +103,7 @@ def test_an_evaluation_that_was_cut_short_carries_on(exact, main, tmp_path, monk
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(journal, "_SECONDS_BETWEEN_WRITES", 0)
+        patch.setattr(cache, "_SECONDS_BETWEEN_WRITES", 0)
         patch.setattr(Scorer, "_batches", dying)
         assert evaluate(main, exact, *flags).code == 130
     assert (

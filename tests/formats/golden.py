@@ -106,7 +106,7 @@ CASES = {
 }
 SWEEP = _UNET | _PICTURES | {"model.vocab_size": 256, "data.validation_size": 8, "exp_name": "a"}
 SWEEP |= {"sweep.grid.optimizer.learning_rate": "0.01,0.02"}
-_WISHES = {
+_INPUTS = {
     # Each further step's Fourier features would magnify a processor's rounding 800 times.
     "unet": {"steps": 2},
     "unet_32": {"steps": 2},
@@ -159,7 +159,7 @@ def samples(name, checkpoint):
         return None
     is_second_stage = name == "sparse_flow"
     keys = {"model": {"structure": "runs/structure"}} if is_second_stage else None
-    drawn = vdm.load(checkpoint, keys).sample(2, **_WISHES.get(name, {}))
+    drawn = vdm.load(checkpoint, keys).sample(2, **_INPUTS.get(name, {}))
     if isinstance(drawn, list):
         rows = np.concatenate([np.hstack(shape)[::16] for shape in drawn])
         return [*(len(shape.coords) for shape in drawn), *rows.astype(float).round(4).flat]

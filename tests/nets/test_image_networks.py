@@ -5,12 +5,12 @@ import pytest
 
 from vdm.nets import kernels
 from vdm.nets.attention import favor
-from vdm.nets.pyramid import PyramidUNet
+from vdm.nets.ddpm_unet import DdpmUNet
 from vdm.nets.transformers import DiT, UViT
 
 SHARED = {"head_width": 8, "classes": 3, "dropout": 0.5}
 NETWORKS = {
-    "unet": PyramidUNet(32, 0, (1, 1), (), **SHARED),
+    "unet": DdpmUNet(32, 0, (1, 1), (), **SHARED),
     "dit": DiT(16, 1, 2, **SHARED),
     "uvit": UViT(16, 2, 2, favor_features=8, **SHARED),
 }

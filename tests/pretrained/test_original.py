@@ -8,7 +8,7 @@ from flax import serialization
 
 import vdm
 from tests.support import command, saved, shared
-from vdm.restoring import find_checkpoint
+from vdm.runs.locating import find_checkpoint
 
 
 def fixture(name):

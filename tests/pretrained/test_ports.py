@@ -8,7 +8,7 @@ from PIL import Image
 
 import vdm
 from tests.support import images, saved, shared, train
-from vdm.diffusion import steering
+from vdm.diffusion import guidance
 from vdm.diffusion.grids import uniform
 from vdm.diffusion.samplers import ddim
 from vdm.pretrained.dinov2 import ImageEncoder
@@ -138,7 +138,7 @@ def test_ddpms_noise_and_a_whole_ddim_trajectory(torch):
 
     @jax.jit
     def step(variables, z, times):
-        denoiser = steering.clipped(parts.denoiser(variables, {}), parts.schedule)
+        denoiser = guidance.clipped(parts.denoiser(variables, {}), parts.schedule)
         return ddim(denoiser, parts.schedule, times, z, None)
 
     for i in range(20):

@@ -21,9 +21,8 @@ from tests.support import (
     train,
     wait_for,
 )
-from vdm import buckets, storage
+from vdm.io import buckets, storage, tensorboard
 from vdm.runs import lease
-from vdm.training import tensorboard
 
 KEYS = {
     "training.steps_per_logging": 2,
@@ -48,7 +47,7 @@ def emulator():
 
 @pytest.fixture
 def bucket(emulator):
-    return storage.place(f"gs://ours/{uuid.uuid4().hex}")
+    return storage.as_path(f"gs://ours/{uuid.uuid4().hex}")
 
 
 def copy(source, target):
@@ -69,7 +68,7 @@ def test_a_run_goes_to_a_bucket_and_back_and_ends_the_same(bucket, main, tmp_pat
     copy(tmp_path / "first", bucket)
     there = train_to(8, bucket)
     assert there["start_step"] == 4 and there["workdir"].startswith(f"{bucket}/")
-    assert storage.names_in(storage.place(there["workdir"]) / "checkpoints") == ["4", "6", "8"]
+    assert storage.names_in(storage.as_path(there["workdir"]) / "checkpoints") == ["4", "6", "8"]
     back = train_to(12, copy(bucket, tmp_path / "back"))
     assert back["start_step"] == 8
 
@@ -107,14 +106,14 @@ def test_a_killed_run_in_a_bucket_resumes(bucket, main, tmp_path):
 def test_every_mode_reads_and_writes_a_bucket(bucket, main):
     trained = main(*as_flags(toy(KEYS)), f"--workdir={bucket}").result
     run, named = (
-        storage.place(trained["workdir"]),
+        storage.as_path(trained["workdir"]),
         ("--trust_code", f"--checkpoint={trained['workdir']}"),
     )
     evaluated = main("--mode=eval", *named).result
     assert evaluated["eval_bpd"] == trained["eval_bpd"]
     (kept,) = [name for name in storage.names_in(run / "evals") if name.endswith(".json")]
     assert json.loads((run / "evals" / kept).read_bytes()) == evaluated
-    samples = storage.place(main("--mode=sample", *named).result["output"])
+    samples = storage.as_path(main("--mode=sample", *named).result["output"])
     assert storage.names_in(samples)[-3:-1] == ["00003.png", "samples.jsonl"]
     exported = main("--mode=export", *named).result["output"]
     assert vdm.load(exported, trust_code=True).step == 4

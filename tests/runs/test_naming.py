@@ -1,8 +1,8 @@
 import random
 import re
 
-from vdm import storage
 from vdm.config.overrides import split_overrides
+from vdm.io import storage
 from vdm.runs.naming import run_name
 
 

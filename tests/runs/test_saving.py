@@ -28,8 +28,8 @@ from tests.support import (
     train,
     wait_for,
 )
+from vdm.io import writers
 from vdm.runs import checkpoints
-from vdm.training import writers
 
 TWELVE = {
     "training.num_steps_train": 12,

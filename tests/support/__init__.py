@@ -12,7 +12,8 @@ import pytest
 from flax import traverse_util
 
 import vdm
-from vdm.restoring import find_checkpoint
+from tests.support.processes import Forked
+from vdm.runs.locating import find_checkpoint
 
 ROOT = Path(__file__).parents[2]
 PARTS = Path(__file__).with_name("parts.py")
@@ -100,13 +101,22 @@ class Finished:
         return json.loads(line)
 
 
+def _environment(changes):
+    offline = {"PYTHONPATH": str(Path(__file__).with_name("offline"))}
+    return os.environ | offline | {name: str(value) for name, value in changes.items()}
+
+
 def start(*arguments, **environment):
     """The real command line, in a process that dies if it opens a connection."""
-    offline = {"PYTHONPATH": str(Path(__file__).with_name("offline"))}
+    return Forked(list(map(str, arguments)), _environment(environment))
+
+
+def new_interpreter(*arguments, **environment):
+    """The same from the very start of Python, which takes seconds more."""
     return subprocess.Popen(
         [sys.executable, "main.py", *map(str, arguments)],
         cwd=ROOT,
-        env=os.environ | offline | {name: str(value) for name, value in environment.items()},
+        env=_environment(environment),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

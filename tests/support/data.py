@@ -106,7 +106,7 @@ class Loaded:
         config.data.update({"path": str(path), **keys})
         config.model.vocab_size = keys.get("levels") or 256
         experiment = vdm.Experiment(config)
-        self.source, self.dataset = experiment.task.source, experiment._dataset
+        self.source, self.dataset = experiment.task.source, experiment.dataset
         self.splits, self.facts = self.dataset.splits, self.source.facts()
         self.skipped = {item["file"]: item["reason"] for item in self.facts.get("skipped", ())}
 

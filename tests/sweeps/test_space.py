@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from tests.support import as_flags, regression
-from vdm.config.loading import resolve
 from vdm.errors import UserError
+from vdm.loading import resolve
+from vdm.runtime import machine
 from vdm.sweeps import launching, space
-from vdm.training import machine
 
 
 def plan(source="digits", **keys):

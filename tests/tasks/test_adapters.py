@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 import vdm
 from tests.support import as_flags, images, saved, train
-from vdm.tasks import adapters
+from vdm.tasks.common import adapters
 
 BASE = {"model.conditions": ("class",), "model.classes": 3, "training.num_steps_train": 100}
 CONFIGS = {

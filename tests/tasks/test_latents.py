@@ -32,7 +32,7 @@ def test_latents_are_standardised_drawn_afresh_and_decoded(trained, tmp_path):
     experiment = vdm.Experiment(denoising(LATENT | {"model.autoencoder": trained["workdir"]}))
     experiment.train_and_evaluate(tmp_path)
     variables, space = vdm.load(tmp_path, trust_code=True)._variables, experiment.task.model.space
-    split = encoded(experiment.task, variables, experiment._dataset.splits["train"])
+    split = encoded(experiment.task, variables, experiment.dataset.splits["train"])
     first, second = (
         space.draw(variables, split[:], jax.random.split(jax.random.key(i), 48)) for i in (0, 1)
     )

@@ -10,7 +10,6 @@ from PIL import Image
 
 import vdm
 from tests.support import as_flags, curves, images, saved, shapes, train
-from vdm.runs.finding import InDirectory
 
 LEARNING = {
     "training.num_steps_train": 300,
@@ -72,7 +71,7 @@ def test_the_run_follows_its_labels_and_shows_the_truth_beside_each_sample(workd
     truth, sample = ((half < 255).any(axis=-1) for half in np.split(cell, 2, axis=1))
     assert truth.any() and np.mean(truth != sample) < 0.02
 
-    split = vdm.Experiment(shapes.config("sparse_flow", data))._dataset.splits["train"][:]
+    split = vdm.Experiment(shapes.config("sparse_flow", data)).dataset.splits["train"][:]
     real = split["feats"][np.arange(320) < split["sizes"][:, None]]
     np.testing.assert_allclose(saved(run)["stats/scale"], real.std(axis=0), rtol=1e-3)
 
@@ -135,10 +134,11 @@ def test_a_first_stage_in_latents_takes_a_picture_and_other_features_go_to_npz(m
 def test_a_run_compiles_few_shapes_and_counts_their_flops(data, tmp_path):
     keys = {"training.num_steps_train": 300, "training.micro_batches": 2, "model.depth": 0}
     experiment = vdm.Experiment(shapes.config("sparse_flow", data, keys))
-    job = experiment._job()
-    result = job.run(InDirectory(tmp_path), None, lambda _: None)
-    assert len(job.program._executables) <= 4 + 1  # and the update
-    share = sum(rows * share for rows, share in job.packer.usual.items()) / 320
+    parts = experiment._build_parts()
+    experiment._build_parts = lambda: parts
+    result = experiment.train_and_evaluate(tmp_path)
+    assert len(parts.program._executables) <= 4 + 1  # and the update
+    share = sum(rows * share for rows, share in parts.packer.usual.items()) / 320
     assert result["train_flops"] == pytest.approx(
         share * experiment.dry_run()["train_flops"], rel=0.1
     )

@@ -25,7 +25,7 @@ def product_precisions(jaxpr, module="NetworkGamma"):
 @pytest.mark.parametrize("precision", ["default", "high"])
 def test_the_schedule_keeps_float32_forward_and_backward_whatever_the_network_uses(precision):
     changes = {"model.network": "unet", "model.sm_n_layer": 0, "model.gamma_type": "learnable_nnet"}
-    rule = vdm.Experiment(toy(changes | {"model.matmul_precision": precision}))._rule
+    rule = vdm.Experiment(toy(changes | {"model.matmul_precision": precision})).train_step
     trace = jax.make_jaxpr(lambda state, batch: rule.sums(state, batch, 0, remat=True))
     with kernels.traced_for("tpu"):
         found = set(product_precisions(trace(rule.shapes, batch_spec(rule.task, 2)).jaxpr))
@@ -34,7 +34,7 @@ def test_the_schedule_keeps_float32_forward_and_backward_whatever_the_network_us
 
 
 def test_the_linear_start_keeps_float32_too():
-    rule = vdm.Experiment(toy({"model.linear_start": True, "model.network": "gated"}))._rule
+    rule = vdm.Experiment(toy({"model.linear_start": True, "model.network": "gated"})).train_step
     trace = jax.make_jaxpr(lambda state, batch: rule.sums(state, batch, 0, remat=False))
     jaxpr = trace(rule.shapes, batch_spec(rule.task, 2)).jaxpr
     found = {precision for is_own, precision in product_precisions(jaxpr, "LinearStart") if is_own}

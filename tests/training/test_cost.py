@@ -4,8 +4,10 @@ import pytest
 
 import vdm
 from tests.support import toy
+from vdm.evaluation.scoring import Scorer
 from vdm.nets import kernels
-from vdm.training import cost, devices, memory, programs
+from vdm.runtime import cost, devices, memory
+from vdm.training import programs
 
 MEDIUM = {
     "data.args": {"image_shape": (32, 32, 3)},
@@ -19,9 +21,11 @@ def compiled_step(remat):
     """Our plan, and XLA's own count of FLOPs and bytes."""
     experiment = vdm.Experiment(toy(MEDIUM | {"model.sm_n_layer": 3, "training.remat": remat}))
     plan = experiment._plan()
-    program = programs.choose_program(experiment._rule, plan, deterministic=False, most_steps=1)
-    state = programs._zeros(experiment._rule.shapes)
-    program.compile(devices.replicate(programs.Carry(state, program.no_metrics())))
+    program = programs.choose_program(
+        experiment.train_step, plan, deterministic=False, most_steps=1
+    )
+    state = programs._zeros(experiment.train_step.shapes)
+    program.compile(devices.replicate(program.blank_carry()._replace(state=state)))
     (call,) = program._executables.values()
     used = call._compiled.memory_analysis()
     flops = call._compiled.cost_analysis()["flops"]
@@ -67,11 +71,11 @@ def test_a_limit_on_the_process_lowers_the_budget(monkeypatch):
 
 
 def test_evaluation_shrinks_its_batch_to_fit():
-    experiment = vdm.Experiment(toy(MEDIUM))
-    shapes = experiment._rule.shapes.variables()
-    sizes = [
-        memory.evaluation_batch_size(experiment.task, shapes, 64, gb * 1e9) for gb in (8, 0.05, 0)
-    ]
+    experiment = vdm.Experiment(toy(MEDIUM | {"training.batch_size_eval": 64}))
+    shapes = experiment.train_step.shapes.variables()
+    sizes = []
+    for experiment.config.training.memory_gb in (8, 0.05, 1e-9):
+        sizes.append(Scorer(experiment.config.training, experiment.task, shapes, 64)._batch_size)
     assert sizes[0] == 64 and 1 < sizes[1] < 32 and sizes[2] == 1
 
 

@@ -8,7 +8,7 @@ import types
 import pytest
 
 from tests.support import ROOT, as_flags, toy
-from vdm.training import devices
+from vdm.runtime import devices
 from vdm.training.pace import Pace
 
 

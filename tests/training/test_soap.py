@@ -5,8 +5,8 @@ import optax
 import pytest
 from scipy import stats
 
-from vdm.training import cost
-from vdm.training.soap import soap
+from vdm.optim.soap import soap
+from vdm.runtime import cost
 
 
 def descend(optimizer, loss, params, steps):

@@ -21,8 +21,8 @@ from tests.support import (
     train,
 )
 from vdm.config import rules
+from vdm.optim.clipping import Clipper
 from vdm.tasks.task import batch_spec
-from vdm.training.clipping import Clipper
 from vdm.training.optimizer import build_optimizer
 
 SQUARES = {"task": f"{PARTS}:Squares", "training.steps_per_logging": 1}
@@ -81,7 +81,8 @@ UNET = {"model.network": "unet", "model.sm_n_layer": 0, "model.fourier_frequenci
 def test_a_lower_precision_is_close_and_touches_only_the_network(precision, tolerance):
     rng = np.random.default_rng(0)
     rules_ = [
-        vdm.Experiment(toy(UNET | {"training.precision": p}))._rule for p in ("float32", precision)
+        vdm.Experiment(toy(UNET | {"training.precision": p})).train_step
+        for p in ("float32", precision)
     ]
     batch = {
         "images": rng.integers(16, size=(8, 4, 4, 1), dtype=np.uint8),

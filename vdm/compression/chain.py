@@ -19,8 +19,7 @@ import numpy as np
 from vdm.compression import rounding
 from vdm.compression.rounding import Rounding
 from vdm.compression.stack import OutOfRangeError, Stack, entropy, window
-from vdm.diffusion.bins import Bins
-from vdm.diffusion.levels import Levels
+from vdm.diffusion.discretisation import DdpmLevels, VdmLevels
 
 # A step's deviation, in spacings of its lattice. Halving the spacing adds two initial bits.
 _FINENESS = 0.6
@@ -32,7 +31,7 @@ class Chain:
         self,
         gammas: Sequence[float],
         predict_noise: Callable[[np.ndarray, float], np.ndarray],
-        decoder: Levels | Bins,
+        decoder: VdmLevels | DdpmLevels,
         is_wide: bool,
         rounded: Rounding | None,
     ) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-import vdm
 from vdm.compression import stream
 from vdm.compression.chain import Chain
 from vdm.compression.container import Archive, Maker
@@ -17,9 +16,10 @@ from vdm.compression.rounding import Rounding
 from vdm.compression.stack import OutOfRangeError, noise
 from vdm.compression.tiling import Layout, Tiling
 from vdm.errors import UserError
+from vdm.runtime import devices
+from vdm.runtime.version import __version__
 from vdm.tasks.likelihood import WithDensity
 from vdm.tasks.task import Variables, digest
-from vdm.training import devices
 
 _HASH_LENGTH = 12
 
@@ -114,7 +114,7 @@ class Codec:
         figures = (gammas[0], gammas[-1], outputs[0].std(), self.network.density.is_wide)
         behaviour = [round(float(x), 3) for x in figures]
         arithmetic = digest([np.array(gammas), *outputs])[:_HASH_LENGTH] if with_bits else ""
-        machine = f"{devices.model_name()} with vdm {vdm.__version__} and jax {jax.__version__}"
+        machine = f"{devices.model_name()} with vdm {__version__} and jax {jax.__version__}"
         return Maker(self._weights, behaviour, arithmetic, [self._name, machine])
 
 

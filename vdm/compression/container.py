@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vdm import storage
 from vdm.compression import folders
 from vdm.compression.stream import Stream
 from vdm.compression.tiling import Layout
 from vdm.config import keys
 from vdm.config.schema import COMMON_KEYS
 from vdm.errors import UserError
+from vdm.io import storage
 
 FORMAT_VERSION = 2
 _MAGIC = b"\x89VDM"

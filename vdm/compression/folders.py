@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from vdm import images, storage
 from vdm.compression import webp
 from vdm.compression.tiling import Layout, Tiling
-from vdm.data import decoding, kinds, pictures
-from vdm.data.entries import Unusable
+from vdm.data import pictures
+from vdm.data.ingest import decoding, kinds
+from vdm.data.ingest.entries import Unusable
 from vdm.errors import MachineError, UserError
-from vdm.logs import log
-from vdm.progress import progress
+from vdm.io import images, storage
+from vdm.io.logs import log
+from vdm.io.progress import progress
 
 # Those that hold any 8-bit grey or colour image exactly.
 _LOSSLESS = {".png": "PNG", ".bmp": "BMP", ".tif": "TIFF", ".tiff": "TIFF", ".webp": "WEBP"}

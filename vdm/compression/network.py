@@ -10,9 +10,9 @@ import numpy as np
 
 from vdm.errors import UserError
 from vdm.nets import kernels
+from vdm.runtime import cost, devices
 from vdm.tasks.likelihood import WithDensity
 from vdm.tasks.task import Variables
-from vdm.training import cost, devices
 
 
 class Network:

@@ -15,7 +15,7 @@ import numpy as np
 from vdm.compression import webp
 from vdm.compression.chain import Chain
 from vdm.compression.stack import OutOfRangeError, Stack, noise
-from vdm.progress import Progress, progress
+from vdm.io.progress import Progress, progress
 
 _SPARE_WORDS, _MARGIN = 256, 1.2
 

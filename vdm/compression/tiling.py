@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vdm.data.entries import Unusable
+from vdm.data.ingest.entries import Unusable
 
 
 class Layout(NamedTuple):

@@ -5,7 +5,7 @@ import io
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from vdm.images import to_pillow
+from vdm.io.images import to_pillow
 
 LONGEST_SIDE = 16_383
 

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 import numbers
@@ -12,8 +13,8 @@ from typing import Any
 
 from flax import traverse_util
 
-from vdm import plugins
-from vdm.config.recipes import is_recipe
+from vdm.config import plugins
+from vdm.config.files import is_recipe
 from vdm.errors import UserError, suggestion
 
 INT32_MAX = 2**31 - 1  # steps and seeds are such on the device
@@ -56,6 +57,10 @@ class Key:
     is_checkpoint: bool = False
     is_part: bool = False
     is_filled: bool = False
+
+
+# A key that leaves the trained weights as they are, and so isn't part of a run's identity.
+Setting = functools.partial(Key, changes_weights=False)
 
 
 def parse(key: Key, text: str) -> Any:

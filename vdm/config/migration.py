@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vdm import plugins
+from vdm.config import plugins
 
 # The value of `data.dead_links` that stands for every link that format 1 didn't fetch.
 UNFETCHED = "unfetched"

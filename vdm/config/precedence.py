@@ -8,11 +8,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from vdm import plugins
-from vdm.config import keys
+from vdm.config import keys, plugins
 from vdm.config.keys import Key
 from vdm.errors import UserError
-from vdm.logs import log
+from vdm.io.logs import log
 
 _SHAPE = ("data.image_size", "data.image_width", "data.channels", "data.levels", "data.resolution")
 _Values = Mapping[str, Any]

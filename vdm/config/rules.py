@@ -1,21 +1,11 @@
 """What several keys mean together."""
 
-import inspect
-from collections.abc import Callable
-from typing import Any
-
 from ml_collections import ConfigDict
 
-from vdm import plugins
 from vdm.config import keys
 from vdm.config.schema import COMMON_KEYS
 from vdm.errors import UserError, suggestion
 
-# Those of optax that need nothing but gradients, and whose state doesn't hold the learning rate.
-OPTIMIZERS = tuple(
-    "adabelief adadelta adafactor adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb lars "
-    "lion novograd radam rmsprop sgd sign_sgd signum sm3 yogi".split()
-)
 POWER, POSTHOC = "power_", "posthoc"
 
 
@@ -31,9 +21,6 @@ def check(config: ConfigDict) -> None:
             "Set training.init_from to start from some weights, or ckpt_restore_dir to continue a "
             "whole state, but not both."
         )
-    # The user's own is needed only to train, and is checked then.
-    if not plugins.is_user_code(config.optimizer.name):
-        optimizer(config)
 
 
 def ema_rates(config: ConfigDict) -> dict[str, float]:
@@ -81,24 +68,3 @@ def lr_schedule(name: str, lr_decay: bool) -> str:
     if name == "auto":
         return "linear" if lr_decay else "constant"
     return name
-
-
-def optimizer(config: ConfigDict) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The function that makes the optimiser, and the config's arguments for it."""
-    import optax
-
-    from vdm.training.soap import soap
-
-    ours = {name: getattr(optax, name) for name in OPTIMIZERS} | {"soap": soap}
-    make = plugins.find("optimizer.name", config.optimizer.name, ours)
-    takes, shared = inspect.signature(make).parameters, COMMON_KEYS["optimizer.args"].members
-    args = {
-        arg: value
-        for arg, value in config.optimizer.args.to_dict().items()
-        # Every config has the shared ones, so only a value that the user chose can be a mistake.
-        if arg in takes or arg not in shared or value not in (shared[arg].default, 0)
-    }
-    if "learning_rate" in args:
-        raise UserError("The rate is optimizer.learning_rate, not optimizer.args.learning_rate.")
-    plugins.bind(make, "optimizer.args", args)
-    return make, args

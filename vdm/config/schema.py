@@ -1,12 +1,7 @@
 """The keys that every task shares. The defaults are google-research/vdm's `cifar10` recipe."""
 
-from functools import partial
-
-from vdm.config.keys import INT32_MAX, Key
+from vdm.config.keys import INT32_MAX, Key, Setting
 from vdm.config.modes import MODE_KEYS
-
-_Setting = partial(Key, changes_weights=False)
-
 
 _OPTIMIZER_ARGS = {
     "b1": Key(0.9, "Decay of the gradient's mean.", at_least=0, below=1),
@@ -33,7 +28,7 @@ COMMON_KEYS: dict[str, Key] = {
         "A checkpoint to start from. Whatever matches by name is restored: weights, step, "
         "optimiser and EMA. The string `None` starts afresh.",
     ),
-    "weights": _Setting(
+    "weights": Setting(
         "ema",
         "The weights that evaluation, sampling and exports use: `ema`, `raw`, `ema_RATE` for "
         "one of `optimizer.extra_ema_rates`, `power_WIDTH` for one of `optimizer.power_emas`, or "
@@ -46,14 +41,14 @@ COMMON_KEYS: dict[str, Key] = {
         is_part=True,
     ),
     "data.args": Key({}, "Arguments for your own data source, or for TFDS's builder."),
-    "data.path": _Setting(
+    "data.path": Setting(
         "",
         "[Your data](data-formats.md). With a named data set, its official files, to read in "
         "place of a download.",
         is_path=True,
     ),
-    "data.eval_path": _Setting("", "Your test split, if it is apart from that.", is_path=True),
-    "data.url": _Setting("", "A mirror of CIFAR-10's archive, or of the folder of MNIST's files."),
+    "data.eval_path": Setting("", "Your test split, if it is apart from that.", is_path=True),
+    "data.url": Setting("", "A mirror of CIFAR-10's archive, or of the folder of MNIST's files."),
     "data.image_size": Key(
         0, "The height and width that images are brought to. 0 is a named set's own.", at_least=0
     ),
@@ -75,9 +70,9 @@ COMMON_KEYS: dict[str, Key] = {
     "data.image_column": Key(
         "", "The column or array of images or their names, if it isn't found."
     ),
-    "data.caption_column": _Setting("", "That of the captions."),
-    "data.caption": _Setting("", "The caption of every image that has none."),
-    "data.label_column": _Setting("", "That of the labels."),
+    "data.caption_column": Setting("", "That of the captions."),
+    "data.caption": Setting("", "The caption of every image that has none."),
+    "data.label_column": Setting("", "That of the labels."),
     "data.flip": Key(False, "Mirror half of the training images."),
     "data.turn": Key(False, "Turn half of them by 1 to 3 quarters."),
     "data.use_splits": Key(True, "Take names such as `train` and `test` for splits."),
@@ -92,28 +87,28 @@ COMMON_KEYS: dict[str, Key] = {
         "Split by the prepared pixels or voxels, as runs of format 1 did. Those have it set.",
         is_filled=True,
     ),
-    "data.dead_links": _Setting(
+    "data.dead_links": Setting(
         "",
         "The URLs that a run found dead. It is filled in, so that resuming sees the same data.",
         is_filled=True,
     ),
-    "data.max_damaged": _Setting(
+    "data.max_damaged": Setting(
         0.25, "The largest share of images that may be unusable.", at_least=0, at_most=1
     ),
-    "data.download_seconds": _Setting(20.0, "The longest that one try at a URL may take.", above=0),
-    "data.cache_dir": _Setting(
+    "data.download_seconds": Setting(20.0, "The longest that one try at a URL may take.", above=0),
+    "data.cache_dir": Setting(
         "",
         "Where prepared, fetched and encoded data is kept. By default `~/.cache/vdm`.",
         is_path=True,
     ),
-    "data.cache_gb": _Setting(
+    "data.cache_gb": Setting(
         0.0, "Data that would take more is streamed. 0 is half of the free space.", at_least=0
     ),
-    "data.ignore_cache": _Setting(False, "Download and prepare the data again."),
+    "data.ignore_cache": Setting(False, "Download and prepare the data again."),
     "data.validation_size": Key(
         0, "Examples cut from the training data, for choosing between settings.", at_least=0
     ),
-    "data.eval_split": _Setting(
+    "data.eval_split": Setting(
         "auto",
         "The split to evaluate. With `auto`, training uses validation if there is one, and "
         "`--mode=eval` uses test.",
@@ -146,90 +141,88 @@ COMMON_KEYS: dict[str, Key] = {
         "The type that the network trains in. Weights, evaluation and sampling stay float32.",
         choices=("float32", "bfloat16", "float16"),
     ),
-    "training.deterministic": _Setting(
+    "training.deterministic": Setting(
         False, "On a GPU, use only kernels that give the same bits every time. They are slower."
     ),
-    "training.max_bad_steps": _Setting(
+    "training.max_bad_steps": Setting(
         25,
         "The run stops after this many steps in a row that aren't finite or whose loss is zero.",
         at_least=1,
         at_most=INT32_MAX,
     ),
-    "training.zero_loss": _Setting(
+    "training.zero_loss": Setting(
         1e-8, "A loss of smaller size than this counts as zero. With 0, none does.", at_least=0
     ),
     "training.batch_size_train": Key(128, "Examples per step, over all devices.", at_least=1),
-    "training.batch_size_eval": _Setting(
+    "training.batch_size_eval": Setting(
         128, "Examples per evaluation batch, over all devices.", at_least=1
     ),
-    "training.num_steps_eval": _Setting(
+    "training.num_steps_eval": Setting(
         100,
         "Batches per evaluation, at most one pass. 0 is one whole pass, which `--mode=eval` makes "
         "unless this key is on its command line.",
         at_least=0,
     ),
-    "training.eval_seed": _Setting(
+    "training.eval_seed": Setting(
         0, "Seeds the times and the noise of evaluation.", at_least=0, at_most=INT32_MAX
     ),
-    "training.eval_repeats": _Setting(
+    "training.eval_repeats": Setting(
         16,
         "Groups of up to 64 examples that are evaluated again, to measure the standard error.",
         at_least=1,
     ),
-    "training.eval_shuffled": _Setting(
+    "training.eval_shuffled": Setting(
         False, "Also evaluate with other examples' conditions, for `eval_condition_gain`."
     ),
-    "training.substeps": _Setting(
+    "training.substeps": Setting(
         1000, "The most steps in one device call. A CPU takes one at a time.", at_least=1
     ),
-    "training.steps_per_logging": _Setting(1000, "Steps between rows of metrics.", at_least=1),
-    "training.steps_per_eval": _Setting(10_000, "Steps between evaluations.", at_least=1),
-    "training.steps_per_save": _Setting(10_000, "Steps between checkpoints.", at_least=1),
-    "training.minutes_per_save": _Setting(
+    "training.steps_per_logging": Setting(1000, "Steps between rows of metrics.", at_least=1),
+    "training.steps_per_eval": Setting(10_000, "Steps between evaluations.", at_least=1),
+    "training.steps_per_save": Setting(10_000, "Steps between checkpoints.", at_least=1),
+    "training.minutes_per_save": Setting(
         30.0, "The most minutes between checkpoints. 0 saves by steps alone.", at_least=0
     ),
-    "training.steps_per_sample": _Setting(
-        10_000, "Steps between snapshots of samples.", at_least=1
-    ),
-    "training.checkpoints_to_keep": _Setting(5, "How many of the newest are kept.", at_least=1),
-    "training.keep_every": _Setting(
+    "training.steps_per_sample": Setting(10_000, "Steps between snapshots of samples.", at_least=1),
+    "training.checkpoints_to_keep": Setting(5, "How many of the newest are kept.", at_least=1),
+    "training.keep_every": Setting(
         0,
         "Also save and keep every multiple of this step. 0 is off, or with `optimizer.power_emas` "
         "keeps up to 20 evenly spaced steps.",
         at_least=0,
     ),
-    "training.lease_seconds": _Setting(
+    "training.lease_seconds": Setting(
         0.0,
         "How long this job may give no sign of life before one on another machine takes its run. "
         "0 is 30 in a bucket, and 150 on a file system, which may cache what it reads.",
         at_least=0,
     ),
-    "training.micro_batches": _Setting(
+    "training.micro_batches": Setting(
         0,
         "Pieces that each device's batch is cut into, their gradients added. 0 fits them to the "
         "memory.",
         at_least=0,
     ),
-    "training.cpu_devices": _Setting(
+    "training.cpu_devices": Setting(
         1,
         "On a CPU, the command line divides each batch among up to this many cores.",
         at_least=1,
     ),
-    "training.remat": _Setting(
+    "training.remat": Setting(
         "auto",
         "Recompute each block's activations in the backward pass, to save memory.",
         choices=("auto", "always", "never"),
     ),
-    "training.memory_gb": _Setting(
+    "training.memory_gb": Setting(
         0.0,
         "The memory of one device that arrays may take. 0 is 85% of an accelerator's, or on a "
         "CPU 40% of the machine's and at most 4.",
         at_least=0,
     ),
-    "training.profile": _Setting(
+    "training.profile": Setting(
         False, "Trace a few early steps into the run's `plugins/profile/`."
     ),
-    "training.layer_stats": _Setting(
+    "training.layer_stats": Setting(
         False, "Log the norms of each layer's parameters, gradient and update."
     ),
     "optimizer.name": Key(
@@ -272,41 +265,41 @@ COMMON_KEYS: dict[str, Key] = {
     "optimizer.ema_warmup": Key(
         True, "Hold each decay under (1 + step)/(10 + step), to forget the initial weights."
     ),
-    "sample.count": _Setting(
+    "sample.count": Setting(
         64, "Samples to draw. Snapshots draw at most 64, and 0 turns them off.", at_least=0
     ),
-    "sample.steps": _Setting(
+    "sample.steps": Setting(
         0,
         "Steps of the sampler. 0 is T if the model has one; else 1,000 for `variational`, and 50 "
         "for `denoising`.",
         at_least=0,
     ),
-    "sample.seed": _Setting(
+    "sample.seed": Setting(
         0, "Sample i depends on this and on i alone.", at_least=0, at_most=INT32_MAX
     ),
-    "sample.rank_by": _Setting(
+    "sample.rank_by": Setting(
         "",
         "Pictures. `--mode=sample` lists the samples [most like them](styles.md#a-second-round).",
         is_path=True,
     ),
-    "sample.keep_best": _Setting(1, "How many it lists for each prompt or label.", at_least=1),
-    "metric.function": _Setting(
+    "sample.keep_best": Setting(1, "How many it lists for each prompt or label.", at_least=1),
+    "metric.function": Setting(
         "", "[Your own metric](extending.md#a-metric), for every evaluation.", is_part=True
     ),
-    "metric.args": _Setting({}, "Its arguments."),
-    "metric.count": _Setting(64, "The samples and the examples that it is given.", at_least=1),
-    "distances.count": _Setting(
+    "metric.args": Setting({}, "Its arguments."),
+    "metric.count": Setting(64, "The samples and the examples that it is given.", at_least=1),
+    "distances.count": Setting(
         0,
         "Samples that each evaluation draws for [FD-DINOv2 and its kin](judging.md). 0 is off.",
         at_least=0,
     ),
-    "distances.split": _Setting(
+    "distances.split": Setting(
         "train", "The split that they are compared with.", choices=("train", "validation", "test")
     ),
-    "distances.data_count": _Setting(50_000, "The most examples taken from it.", at_least=1),
-    "distances.encoder": _Setting("facebook/dinov2-small", "A DINOv2: a hub's id, or a folder."),
-    "distances.image_size": _Setting(224, "The size at which it sees a picture.", at_least=1),
-    "wandb.project": _Setting("", "Also log to this Weights & Biases project."),
-    "wandb.entity": _Setting("", "Its team or user, if not your default one."),
+    "distances.data_count": Setting(50_000, "The most examples taken from it.", at_least=1),
+    "distances.encoder": Setting("facebook/dinov2-small", "A DINOv2: a hub's id, or a folder."),
+    "distances.image_size": Setting(224, "The size at which it sees a picture.", at_least=1),
+    "wandb.project": Setting("", "Also log to this Weights & Biases project."),
+    "wandb.entity": Setting("", "Its team or user, if not your default one."),
     **MODE_KEYS,
 }

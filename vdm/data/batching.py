@@ -1,11 +1,11 @@
 """Training batches. Each is a function of the seed and its step, so the step is the position."""
 
 import collections
+import concurrent.futures
 import contextlib
 import functools
 from collections.abc import Iterator
 
-import grain
 import numpy as np
 
 from vdm.data.dataset import Split
@@ -23,7 +23,6 @@ class _Stream:
 
     def __init__(self, examples: int, seed: int) -> None:
         self._examples = examples
-        # Not grain's shuffle, which takes milliseconds per index on a split of a few examples.
         self._order = functools.lru_cache(maxsize=2)(
             lambda epoch: np.argsort(_uniforms(_ORDER, seed, epoch, examples), kind="stable")
         )
@@ -90,7 +89,7 @@ def training_batches(
     part: slice = slice(None),
     packer: Packer | None = None,
 ) -> Iterator[Iterator[Columns]]:
-    """That `part` of each batch of `steps`, up to `prefetch` of them made ahead in a thread."""
+    """Yields that `part` of each batch of `steps`. A thread makes up to `prefetch` ahead."""
     stream = _Stream(len(split), seed)
 
     def load(step: int) -> Columns:
@@ -100,10 +99,21 @@ def training_batches(
         uniforms = _uniforms(_AUGMENTATION, seed, step, (batch_size, AUGMENT_DRAWS))[part]
         return split.select(source.augment(split.all_fields(indices), uniforms))
 
-    batches = grain.MapDataset.range(steps.start, steps.stop).map(load)
-    options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=prefetch)
-    with contextlib.closing(iter(batches.to_iter_dataset(options))) as iterator:
-        yield iterator
+    thread = concurrent.futures.ThreadPoolExecutor(1, "batches")
+
+    def prefetched() -> Iterator[Columns]:
+        under_way = collections.deque[concurrent.futures.Future[Columns]]()
+        for step in steps:
+            under_way.append(thread.submit(load, step))
+            if len(under_way) > prefetch:
+                yield under_way.popleft().result()
+        while under_way:
+            yield under_way.popleft().result()
+
+    try:
+        yield prefetched()
+    finally:
+        thread.shutdown(wait=False, cancel_futures=True)
 
 
 def _uniforms(use: int, seed: int, number: int, shape: int | tuple[int, ...]) -> np.ndarray:

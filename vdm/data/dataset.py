@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from vdm.data import signatures, splitting
+from vdm.data import signatures
 from vdm.data.columns import Lazy
 from vdm.data.source import Columns, Source
 from vdm.errors import UserError
@@ -195,7 +195,7 @@ def _with_validation(train: Split, size: int) -> dict[str, Split]:
             "examples to train on."
         )
     if "groups" in train.columns:  # copies of an image, or a patient's images, stay together
-        chosen = splitting.first_groups(train.columns["groups"], size)
+        chosen = _first_groups(train.columns["groups"], size)
         if chosen.all():
             raise UserError(f"data.validation_size is {size}, which takes every group of examples.")
         rows = {"train": np.flatnonzero(~chosen), "validation": np.flatnonzero(chosen)}
@@ -206,6 +206,13 @@ def _with_validation(train: Split, size: int) -> dict[str, Split]:
         "train": dataclasses.replace(train, rows=np.sort(shuffled[size:])),
         "validation": dataclasses.replace(train, rows=np.sort(shuffled[:size])),
     }
+
+
+def _first_groups(keys: np.ndarray, count: int) -> np.ndarray:
+    """Returns a mask of at least `count` examples in whole groups, which any larger one holds."""
+    # The low bits, since the high ones chose the test split.
+    ranks = keys % 2**40
+    return ranks <= np.partition(ranks, count - 1)[count - 1]
 
 
 def fingerprint(

@@ -11,12 +11,12 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from vdm import files
 from vdm.data.columns import Lazy
 from vdm.data.dataset import Split
 from vdm.errors import MachineError
-from vdm.logs import log
-from vdm.progress import progress
+from vdm.io import files
+from vdm.io.logs import log
+from vdm.io.progress import progress
 
 # Raise it when the same split and encoder would give other numbers.
 _VERSION = 1
@@ -37,11 +37,11 @@ def cached(
       made_by: All that the numbers depend on beside the split, such as a hash of the weights.
       compute: Is given indices into the split, always equally many.
     """
-    from vdm.data.cache import cache_folder
+    from vdm.data.ingest.cache import cache_folder
 
     key = ascii((_VERSION, what, split.fingerprint, spec.shape, str(spec.dtype), made_by)).encode()
     name = hashlib.sha256(key + split.rows.tobytes()).hexdigest()[:24]
-    path, shape = cache_folder(data, "encoded") / name, (len(split), *spec.shape)
+    path, shape = cache_folder(data.cache_dir, "encoded") / name, (len(split), *spec.shape)
     with filelock.FileLock(path.with_suffix(".lock")):
         size = math.prod(shape) * spec.dtype.itemsize
         if data.ignore_cache or not files.is_intact(path):

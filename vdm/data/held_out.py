@@ -10,7 +10,7 @@ import numpy as np
 
 from vdm.data import signatures
 from vdm.data.dataset import Dataset
-from vdm.logs import log
+from vdm.io.logs import log
 
 # An example trained these very weights or ones that they began with, an adapter's base, or a
 # frozen part such as an autoencoder.

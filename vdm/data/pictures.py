@@ -1,4 +1,4 @@
-"""Pictures that are given beside the data: to start samples from, or to judge."""
+"""Pictures that are given beside the data: to start samples from, or to compare."""
 
 import hashlib
 import zipfile
@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vdm import files
 from vdm.data.columns import Lazy
 from vdm.errors import UserError
-from vdm.logs import log
+from vdm.io import files
+from vdm.io.logs import log
 
 # A folder of our own samples has this file, and keeps the steps on the way in this subfolder.
 SAMPLING_FILE, STEPS_FOLDER = "sampling.json", "steps"
@@ -24,8 +24,8 @@ class Pictures(NamedTuple):
 def read(given: Any, shape: tuple[int, int, int], levels: int, key: str) -> Pictures:
     """A file, a folder's images in the order of their names, or an array of levels. Each is brought
     to `shape` as training data is, when it is asked for."""
-    from vdm.data.entries import Unusable
-    from vdm.data.pixels import Target
+    from vdm.data.ingest.conversion import Target
+    from vdm.data.ingest.entries import Unusable
 
     target = Target(shape, levels)
     is_path = isinstance(given, str | Path)
@@ -72,7 +72,7 @@ def digest(path: str, key: str) -> str:
 
 def is_image(file: Path) -> bool:
     """One that can't be looked into counts, so that reading it says why."""
-    from vdm.data import kinds
+    from vdm.data.ingest import kinds
 
     try:
         return kinds.of_file(file) == "image"
@@ -83,7 +83,7 @@ def is_image(file: Path) -> bool:
 
 
 def _files(path: Path, key: str) -> list[Path]:
-    from vdm.data import kinds
+    from vdm.data.ingest import kinds
 
     if path.is_file():
         return [path]

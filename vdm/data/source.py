@@ -10,6 +10,7 @@ Columns = Mapping[str, np.ndarray]  # the first axis is the example
 
 # Uniform numbers per example that `Source.augment` is given.
 AUGMENT_DRAWS = 8
+NO_LABEL = -1
 
 
 class Source(abc.ABC):

@@ -12,8 +12,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from vdm.diffusion.bins import Bins
-from vdm.diffusion.levels import Levels
+from vdm.diffusion.discretisation import DdpmLevels, VdmLevels
 from vdm.diffusion.schedules import Denoiser, Schedule
 
 
@@ -30,7 +29,7 @@ class Bound(NamedTuple):
 def variational_bound(
     denoiser: Denoiser,
     schedule: Schedule,
-    levels: Levels | Bins,
+    levels: VdmLevels | DdpmLevels,
     examples: jax.Array,
     t: jax.Array,
     eps: jax.Array,

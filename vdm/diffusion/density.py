@@ -9,9 +9,8 @@ from collections.abc import Callable
 
 import jax
 
-from vdm.diffusion.bins import Bins
 from vdm.diffusion.bound import Bound, variational_bound
-from vdm.diffusion.levels import Levels
+from vdm.diffusion.discretisation import DdpmLevels, VdmLevels
 from vdm.diffusion.schedules import VariancePreserving, noise_denoiser
 
 
@@ -28,7 +27,7 @@ class Density:
 
     schedule: VariancePreserving
     predict_noise: Callable[[jax.Array, jax.Array], jax.Array]
-    decoder: Levels | Bins
+    decoder: VdmLevels | DdpmLevels
     steps: int
     masses: jax.Array | None = None
     is_wide: bool = False

@@ -1,4 +1,7 @@
-"""Random numbers that belong to an example, whichever device or batch it is in."""
+"""Random keys and noise that belong to an example, whichever device or batch it is in."""
+
+import enum
+from typing import Any
 
 import jax
 from jax.typing import ArrayLike
@@ -25,3 +28,16 @@ def stratified(
     offset_key, example_key = jax.random.split(group_key)
     uniform = (jax.random.uniform(offset_key) + place / group_size) % 1
     return jax.random.fold_in(example_key, place), uniform
+
+
+class RandomStream(enum.IntEnum):
+    """Keeps equal seeds for different uses from sharing any numbers."""
+
+    WEIGHTS = 0
+    TRAINING = 1
+    EVALUATION = 2
+    SAMPLING = 3
+
+
+def stream_key(seed: Any, stream: RandomStream) -> jax.Array:
+    return jax.random.fold_in(jax.random.key(seed), int(stream))

@@ -48,7 +48,7 @@ class LogitNormal(Objective):
 
 
 @dataclasses.dataclass(frozen=True)
-class Bound(Objective):
+class Elbo(Objective):
     """½γ′ on ε: the diffusion term of the variational bound, in nats (Kingma et al. 2021)."""
 
     def _weight(self, t: jax.Array, level: NoiseLevel) -> jax.Array:
@@ -56,7 +56,7 @@ class Bound(Objective):
 
 
 @dataclasses.dataclass(frozen=True)
-class Sigmoid(Bound):
+class Sigmoid(Elbo):
     """The bound's weight times sigmoid(bias + γ) (Kingma and Gao 2023)."""
 
     bias: float = 2.0
@@ -86,7 +86,7 @@ class MinSnr(Objective):
 
 
 @dataclasses.dataclass(frozen=True)
-class Edm(Objective):
+class EdmWeighting(Objective):
     """With s = σ/α: ln s is normal, and (s² + d²)/(s·d)² is on x (Karras et al. 2022)."""
 
     mean: float = -1.2
@@ -113,11 +113,11 @@ class Weighted(Objective):
 OBJECTIVES: dict[str, type[Objective]] = {
     "simple": Objective,
     "logit_normal": LogitNormal,
-    "bound": Bound,
+    "bound": Elbo,
     "sigmoid": Sigmoid,
     "p2": P2,
     "min_snr": MinSnr,
-    "edm": Edm,
+    "edm": EdmWeighting,
 }
 
 # Within δ, Huber's is the squared error.

@@ -10,9 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from vdm.diffusion.processes import Flow, Process
+from vdm.diffusion.fixed_schedules import FixedSchedule, Flow
 from vdm.diffusion.schedules import Denoiser, NoiseLevel, Prediction
-from vdm.errors import UserError
 
 PREDICTIONS = ("eps", "x", "v", "flow", "edm")
 
@@ -25,21 +24,20 @@ class Parametrisation:
     """`v` is from Salimans and Ho (2022), and `edm` the preconditioning of Karras et al. (2022)."""
 
     name: str
-    schedule: Process
+    schedule: FixedSchedule
     sigma_data: float = 0.5
 
     def __post_init__(self) -> None:
         with jax.ensure_compile_time_eval():
             loses_the_data = bool(self.schedule(jnp.ones(())).alpha < 1e-6)
         if self.name in ("eps", "edm") and loses_the_data:
-            raise UserError(
-                f"model.prediction={self.name} needs α above 0, and this schedule has α = 0 at "
+            raise ValueError(
+                f"Predicting {self.name} needs α above 0, and this schedule has α = 0 at "
                 "t = 1, where sampling starts. Predict flow, v or x."
             )
         if self.name == "flow" and not isinstance(self.schedule, Flow):
-            raise UserError(
-                "model.prediction=flow is the velocity of model.schedule=flow. On another "
-                "schedule, predict v."
+            raise ValueError(
+                "Only the flow schedule has the velocity `flow`. On another, predict v."
             )
 
     def target(self, level: NoiseLevel, x: jax.Array, eps: jax.Array) -> jax.Array:

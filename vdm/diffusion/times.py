@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 BINS = 100
 # Of the draws, those that are uniform. No weight is above its inverse.
@@ -62,3 +63,12 @@ def least_variance(past: dict[str, jax.Array]) -> jax.Array:
     is_seen = past["count"] > 0
     size = jnp.sqrt(past["squares"] / jnp.where(is_seen, past["count"], 1))
     return jnp.where(is_seen, size, size.max())
+
+
+def in_bins(t: jax.Array, count: int) -> jax.Array:
+    """Returns [n, count] with a 1 in the bin of each time, among equal bins of [0, 1]."""
+    return jax.nn.one_hot(jnp.minimum(t * count, count - 1).astype(int), count)
+
+
+def bin_centres(count: int) -> np.ndarray:
+    return (np.arange(count) + 0.5) / count

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from vdm import images
 from vdm.data.dataset import Dataset, Split
 from vdm.errors import UserError
 from vdm.evaluation import estimate, settings
-from vdm.evaluation.journal import Journal
-from vdm.evaluation.judge import Judge
+from vdm.evaluation.cache import EvaluationCache
+from vdm.evaluation.distances import FeatureDistances
 from vdm.evaluation.metric import Metric
 from vdm.evaluation.sampling import Sampler, sample_steps
 from vdm.evaluation.scoring import Scorer
-from vdm.logs import log
+from vdm.io import images
+from vdm.io.logs import log
+from vdm.runtime import devices
 from vdm.tasks.task import Task, Variables, encoded
-from vdm.training import devices
 
 _INPUTS_SHOWN = 64
 
@@ -71,14 +71,14 @@ class _Distances:
             sample_steps(config, task),
             config.sample.seed,
         )
-        self._judge = Judge(config, dataset, task.source.levels, count)
-        brief = task.sample_brief(None, self._judge.examples)
-        self._sampler = Sampler(config, task, shapes, count, steps, brief)
+        self._distances = FeatureDistances(config, dataset, task.source.levels, count)
+        request = task.sample_brief(None, self._distances.examples)
+        self._sampler = Sampler(config, task, shapes, count, steps, request)
         how = {key: config.sample[key] for key in ("sampler", "guidance") if key in config.sample}
-        self.subject = self._judge.subject | how | {"sample_steps": steps}
+        self.subject = self._distances.subject | how | {"sample_steps": steps}
 
     def __call__(self, variables: Variables) -> dict[str, float]:
-        return self._judge(self._sampler(variables, self._seed))
+        return self._distances(self._sampler(variables, self._seed))
 
 
 class Evaluator:
@@ -100,7 +100,7 @@ class Evaluator:
         self._swapped = task.condition_fields() if training.eval_shuffled else ()
         if training.eval_shuffled and not (self._swapped and examples > 1):
             raise UserError("training.eval_shuffled needs a conditional model, and two examples.")
-        self._scorer = Scorer.fitted(training, task, shapes, len(self._draws.row))
+        self._scorer = Scorer(training, task, shapes, len(self._draws.row))
         self._subject = {
             "dataset": task.source.description,
             "split": split,
@@ -130,16 +130,16 @@ class Evaluator:
         """Must come before the first call. `variables` are on the host."""
         self._split = encoded(self._task, variables, self._split)
 
-    def __call__(self, variables: Variables, journal: Journal | None = None) -> Evaluation:
+    def __call__(self, variables: Variables, cache: EvaluationCache | None = None) -> Evaluation:
         """`variables` are on the devices."""
         name = self._task.loss_name
-        scores = self._scorer(variables, self._split, self._draws, self._seed, journal)
+        scores = self._scorer(variables, self._split, self._draws, self._seed, cache)
         result = estimate.estimate(scores, self._draws, name)
         scalars = estimate.scalars(result.means)
         scalars = {name: scalars[name], f"{name}_stderr": result.stderr} | scalars
         if self._swapped:
             split = self._split.with_swapped(self._swapped)
-            part = journal and journal.part("swapped")
+            part = cache and cache.part("swapped")
             wrong = self._scorer(variables, split, self._draws, self._seed, part)[name]
             gain, stderr = estimate.paired_difference(wrong, scores[name], self._draws)
             scalars |= {"condition_gain": gain, "condition_gain_stderr": stderr}

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from vdm import images, tables
 from vdm.data.dataset import Split
 from vdm.evaluation import estimate, outliers
-from vdm.evaluation.journal import Journal
+from vdm.evaluation.cache import EvaluationCache
 from vdm.evaluation.scoring import Draws, Scorer
-from vdm.logs import log
+from vdm.io import images, tables
+from vdm.io.logs import log
 from vdm.tasks.likelihood import BoundTask, OdeTask, WithDensity
 from vdm.tasks.task import Task, Variables
 
@@ -25,7 +25,7 @@ _SETS, _SETS_FOR_A_MAP = 4, 16
 
 
 @dataclasses.dataclass
-class Findings:
+class LikelihoodResults:
     """`scalars` are for TensorBoard too, `facts` for the result alone, and `files` by name."""
 
     scalars: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -46,16 +46,21 @@ class Likelihoods:
         wanted = {*listed, *[0] * bool(listed), *[task.timesteps] * with_own_bound}
         self._timesteps = sorted(wanted, key=lambda steps: steps or math.inf)
         self._bound_task = functools.cache(functools.partial(BoundTask, task))
-        fitted = functools.partial(Scorer.fitted, self._config.training, shapes=shapes)
-        self._scorer = functools.cache(fitted)
+        scorer = functools.partial(Scorer, self._config.training, shapes=shapes)
+        self._scorer = functools.cache(scorer)
         self._ode = OdeTask(task, self._config.eval) if self._config.eval.ode else None
         for steps in self._timesteps:  # a T that doesn't suit the model shows before any work
             self._scorer(self._bound_task(steps), wanted=1)
 
-    def __call__(self, variables: Variables, split: Split, journal: Journal) -> Findings:
+    def __call__(
+        self, variables: Variables, split: Split, cache: EvaluationCache
+    ) -> LikelihoodResults:
         """`variables` are on the devices."""
-        score = functools.partial(self._score, variables, journal)
-        found, own = Findings(facts=self._task.describe_density(split.spec)), self._task.timesteps
+        score = functools.partial(self._score, variables, cache)
+        found, own = (
+            LikelihoodResults(facts=self._task.describe_density(split.spec)),
+            self._task.timesteps,
+        )
         rows = {steps: self._bound(score, split, steps) for steps in self._timesteps}
         if self._with_own_bound:
             named = {"bpd": rows[own]["bpd"], "bpd_stderr": rows[own]["stderr"]}
@@ -81,10 +86,16 @@ class Likelihoods:
         return found
 
     def _score(
-        self, variables: Variables, journal: Journal, task: Task, split: Split, plan: Draws, of: str
+        self,
+        variables: Variables,
+        cache: EvaluationCache,
+        task: Task,
+        split: Split,
+        plan: Draws,
+        of: str,
     ) -> Any:
         scorer = self._scorer(task, wanted=len(plan.row))
-        part = journal.part(of, self._config.eval.draws, task is self._ode and self._ode_settings())
+        part = cache.part(of, self._config.eval.draws, task is self._ode and self._ode_settings())
         return scorer(variables, split, plan, self._config.training.eval_seed, part, of)
 
     def _bound(self, score: Any, split: Split, steps: int) -> Row:

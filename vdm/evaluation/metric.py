@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 from ml_collections import ConfigDict
 
-from vdm import plugins
+from vdm.config import plugins
 from vdm.data.dataset import Split
 from vdm.errors import UserError
 from vdm.evaluation.sampling import Sampler, joined, sample_steps
@@ -22,8 +22,8 @@ class Metric:
         self._function = plugins.bind(function, "metric.args", settings.args.to_dict())
         self._file, self._name = plugins.split(settings.function)
         self._examples = split.shuffled(settings.count)
-        steps, brief = sample_steps(config, task), task.sample_brief(None, self._examples)
-        self._sampler = Sampler(config, task, shapes, settings.count, steps, brief)
+        steps, request = sample_steps(config, task), task.sample_brief(None, self._examples)
+        self._sampler = Sampler(config, task, shapes, settings.count, steps, request)
 
     def __call__(self, variables: Variables) -> dict[str, float]:
         samples = joined(self._sampler(variables, self._seed))

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from vdm import images, tables
 from vdm.data.dataset import Split
+from vdm.io import images, tables
 
 _SHOWN, _MAPPED = 16, 8  # at each end
 

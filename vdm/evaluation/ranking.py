@@ -9,15 +9,15 @@ import numpy as np
 from ml_collections import ConfigDict
 from PIL import Image
 
-from vdm import storage
 from vdm.data import pictures
 from vdm.data.source import Source
 from vdm.errors import UserError
-from vdm.images import to_picture
+from vdm.io import storage
+from vdm.io.images import to_picture
+from vdm.io.progress import progress
+from vdm.io.storage import AnyPath
 from vdm.pretrained.dinov2 import ImageEncoder
 from vdm.pretrained.hub import Repository
-from vdm.progress import progress
-from vdm.storage import Place
 
 _FILE, _AT_ONCE = "best.jsonl", 32
 
@@ -35,7 +35,7 @@ class Ranking:
         given = pictures.read(config.sample.rank_by, shape, levels, "sample.rank_by").images[:]
         self._wanted = self._directions(to_picture(given, levels)).mean(axis=0)
 
-    def write(self, folder: Place, lines: list[dict[str, Any]]) -> str:
+    def write(self, folder: AnyPath, lines: list[dict[str, Any]]) -> str:
         """Keeps the best of each prompt and label, so that no prompt takes all."""
         groups = collections.defaultdict(list)
         with progress("Ranking", len(lines), "samples") as bar:

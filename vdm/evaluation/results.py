@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from vdm import files, storage
-from vdm.storage import Place
-from vdm.training import hosts, writers
-from vdm.training.tensorboard import TensorBoardWriter
+from vdm.io import files, storage, writers
+from vdm.io.storage import AnyPath
+from vdm.io.tensorboard import TensorBoardWriter
+from vdm.runtime import hosts
 
 
 def keep(
-    evals: Place,
+    evals: AnyPath,
     result: Mapping[str, Any],
     pictures: Mapping[str, np.ndarray],
     contents: Mapping[str, bytes],
-    series: Place | None = None,
+    series: AnyPath | None = None,
 ) -> dict[str, Any]:
     """`NAME.json`, and a folder `NAME` of `contents`, which the returned result has as `output`.
 
@@ -46,4 +46,4 @@ def keep(
         return str(folder)
 
     writers.CustomLoggingWriter(hidden=writers.NOT_ON_CONSOLE).write_scalars(step, scalars)
-    return {**result, "output": hosts.from_leader(write)}
+    return {**result, "output": hosts.from_process_0(write)}

@@ -12,12 +12,12 @@ from ml_collections import ConfigDict
 
 from vdm.data.dataset import Split
 from vdm.diffusion import noise
-from vdm.evaluation.journal import Journal, Scores, joined, length
-from vdm.logs import log
-from vdm.progress import progress
-from vdm.streams import Stream, stream_key
-from vdm.tasks.task import Average, Batch, Context, Task, Variables, averages
-from vdm.training import devices, hosts, memory, signals
+from vdm.diffusion.noise import RandomStream, stream_key
+from vdm.evaluation.cache import EvaluationCache, Scores, joined, length
+from vdm.io.logs import log
+from vdm.io.progress import progress
+from vdm.runtime import devices, hosts, memory, signals
+from vdm.tasks.task import Average, Batch, Context, Task, Variables, averages, batch_spec
 
 
 class Draws(NamedTuple):
@@ -34,21 +34,21 @@ class Draws(NamedTuple):
 
 
 class Scorer:
-    def __init__(self, task: Task, batch_size: int, deterministic: bool) -> None:
-        self._task, self._batch_size = task, batch_size
+    def __init__(self, training: ConfigDict, task: Task, shapes: Variables, wanted: int) -> None:
+        """Its batches fit the memory, and `wanted` draws fill them."""
+        self._task = task
         self._for_rows = functools.cache(
-            lambda _: devices.Parallel(self._score_on_device, deterministic=deterministic)
+            lambda _: devices.Parallel(self._score_on_device, deterministic=training.deterministic)
         )
 
-    @classmethod
-    def fitted(cls, training: ConfigDict, task: Task, shapes: Variables, wanted: int) -> "Scorer":
-        """With batches that fit the memory, and that `wanted` draws fill."""
-        wanted, budget = (
-            min(wanted, training.batch_size_eval),
-            memory.budget_bytes(training.memory_gb),
-        )
-        size = memory.evaluation_batch_size(task, shapes, wanted, budget)
-        return cls(task, size, training.deterministic)
+        def jaxpr_for(size: int) -> Any:
+            numbers, seed = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ((size,), ()))
+            draws = Draws._make([numbers] * len(Draws._fields))
+            return self._for_rows(0).jaxpr(shapes, batch_spec(task, size), draws, seed)
+
+        budget = memory.budget_bytes(training.memory_gb)
+        wanted = min(wanted, training.batch_size_eval)
+        self._batch_size = memory.fitting_batch_size(jaxpr_for, shapes, wanted, budget)
 
     def __call__(
         self,
@@ -56,18 +56,18 @@ class Scorer:
         split: Split,
         draws: Draws,
         seed: int,
-        journal: Journal | None = None,
+        cache: EvaluationCache | None = None,
         title: str = "Evaluating",
     ) -> Scores:
-        """The loss and the metrics of every draw, in float64. `variables` are on the devices."""
-        results = journal.earlier() if journal else []
+        """Returns every draw's loss and metrics, in float64. `variables` are on the devices."""
+        results = cache.earlier() if cache else []
         count, done = len(draws.row), sum(map(length, results))
         if done:
             log.info(f"{title}: {done:,} of the {count:,} draws were done before")
         rest = Draws(*(field[done:] for field in draws))
         batches = self._batches(variables, split, rest, seed) if done < count else iter(())
         with progress(title, count, "draws", done) as bar:
-            for batch in journal.recording(batches, done) if journal else batches:
+            for batch in cache.recording(batches, done) if cache else batches:
                 results.append(batch)
                 bar.advance(length(batch))
         return joined(results)
@@ -103,7 +103,7 @@ class Scorer:
         self, variables: Variables, batch: Batch, draws: Draws, seed: jax.Array
     ) -> dict[str, Average]:
         def randomness(draw: Draws) -> tuple[jax.Array, jax.Array]:
-            key = jax.random.fold_in(stream_key(seed, Stream.EVALUATION), draw.group)
+            key = jax.random.fold_in(stream_key(seed, RandomStream.EVALUATION), draw.group)
             key = jax.random.fold_in(key, draw.repeat)
             return noise.stratified(key, draw.place, draw.group_size)
 

@@ -7,11 +7,13 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from vdm import files, plugins
-from vdm.config.loading import flatten, keys_of
+from vdm.config import plugins
+from vdm.config.layering import flatten
 from vdm.data import signatures
 from vdm.data.dataset import Split
 from vdm.evaluation.sampling import sample_steps
+from vdm.io import files
+from vdm.tasks import keys_of
 from vdm.tasks.task import Task
 
 EXAMPLES = "examples_sha256"

@@ -15,7 +15,7 @@ _KNOTS = 4  # along each axis of frequencies
 _HIDDEN = 32
 
 
-class Start(NamedTuple):
+class LinearGuess(NamedTuple):
     """The guess, and what a network needs to improve on it. Planes are in principal colours."""
 
     eps: jax.Array
@@ -32,7 +32,7 @@ class LinearStart(nn.Module):
     gamma_max: float
 
     @nn.compact
-    def __call__(self, y: jax.Array, gamma: jax.Array, spectrum: spectra.Spectrum) -> Start:
+    def __call__(self, y: jax.Array, gamma: jax.Array, spectrum: spectra.Spectrum) -> LinearGuess:
         """y = z/α, as planes."""
         count, channels, height, width = y.shape
         noise = jnp.exp(gamma)[:, None, None, None]
@@ -61,7 +61,7 @@ class LinearStart(nn.Module):
         )
         scaled = centred * jax.lax.rsqrt(power.mean() + noise)
         features = jnp.concatenate([whitened, eps * jax.lax.rsqrt(known), scaled], axis=1)
-        return Start(eps, jnp.sqrt(known * unknown), features, summary)
+        return LinearGuess(eps, jnp.sqrt(known * unknown), features, summary)
 
 
 def _bands(size: int, dtype: np.dtype) -> np.ndarray:

@@ -11,9 +11,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from vdm import files
 from vdm.errors import UserError
-from vdm.logs import log
+from vdm.io import files
+from vdm.io.logs import log
 
 SCHEME = "hf://"
 

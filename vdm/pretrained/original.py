@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from flax import serialization, traverse_util
 
-from vdm import storage
 from vdm.errors import UserError
-from vdm.storage import Place
+from vdm.io import storage
+from vdm.io.storage import AnyPath
 
 _FILE_NAME = re.compile(r"ckpt-(\d+)\.flax")
 
 
-def find(path: Place) -> Place | None:
+def find(path: AnyPath) -> AnyPath | None:
     """The file that `path` is, or the newest in it or in its `checkpoints-0`."""
     if not path.is_dir():
         file = path.parent / f"{path.name.removesuffix('.flax')}.flax"
@@ -23,7 +23,7 @@ def find(path: Place) -> Place | None:
     return folder / numbered[max(numbered)] if numbered else None
 
 
-def read_arrays(data: bytes, file: Place) -> dict[tuple[str, ...], Any]:
+def read_arrays(data: bytes, file: AnyPath) -> dict[tuple[str, ...], Any]:
     """The arrays in the file's `data`, by their paths in our state."""
     try:
         stored = serialization.msgpack_restore(data)

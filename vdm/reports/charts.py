@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import matplotlib
 import numpy as np
 
-from vdm import images
-from vdm.reports.comparing import Table
+from vdm.io import images
+from vdm.reports.comparing import Comparison
 from vdm.reports.reading import Run
 
 _COLOURS = [matplotlib.colors.to_hex(f"C{i}") for i in range(10)]
@@ -30,7 +30,7 @@ def colour(number: int) -> str:
     return _COLOURS[(number - 1) % len(_COLOURS)]
 
 
-def of_training(table: Table) -> Iterator[Chart]:
+def of_training(table: Comparison) -> Iterator[Chart]:
     """Each loss in evaluation and in training, against steps, FLOPs and time."""
     runs = [(row.number, run) for row in table.rows for run in row.runs]
     losses = sorted({run.record.facts.get("loss_name", "loss") for _, run in runs})
@@ -43,13 +43,13 @@ def of_training(table: Table) -> Iterator[Chart]:
             yield from _chart(title, lines, x_label, name, from_the_bulk=True)
 
 
-def of_other_metrics(table: Table) -> Iterator[Chart]:
+def of_other_metrics(table: Comparison) -> Iterator[Chart]:
     for name in table.others:
         lines = [_thinned(row.number, *run.series(name)) for row in table.rows for run in row.runs]
         yield from _chart(name, lines, "step", name)
 
 
-def of_evaluations(table: Table) -> Iterator[Chart]:
+def of_evaluations(table: Comparison) -> Iterator[Chart]:
     """The tasks' own curves, of the evaluations in the table."""
     lines = collections.defaultdict(list)
     for row in table.rows:

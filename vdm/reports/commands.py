@@ -5,9 +5,10 @@ import json
 import shlex
 from typing import Any
 
-from vdm.config.loading import flatten, resolve
-from vdm.config.recipes import is_recipe
-from vdm.redaction import redacted
+from vdm.config.files import is_recipe
+from vdm.config.layering import flatten
+from vdm.errors import redacted
+from vdm.loading import resolve
 from vdm.reports.comparing import schema_of
 from vdm.runs.identity import STARTING_POINTS
 from vdm.runs.record import Record

@@ -12,18 +12,17 @@ from typing import Any
 from flax import traverse_util
 
 from vdm.config.keys import Key
-from vdm.config.loading import keys_of
 from vdm.config.schema import COMMON_KEYS
-from vdm.redaction import redacted
+from vdm.errors import redacted
 from vdm.reports.reading import Figure, Run
-from vdm.tasks import TASKS
+from vdm.tasks import TASKS, keys_of
 
 _SEED = "training.seed"
 _FIGURES = ("metric", "mean", "spread", "stderr", "seeds", "figure", "state", "flops", "seconds")
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
+class SettingRow:
     """`number` is its setting's, which has several rows where its figures can't be pooled.
 
     `spread` is the standard deviation over seeds, and `stderr` the mean Monte Carlo error of one.
@@ -45,9 +44,9 @@ class Row:
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class Comparison:
     keys: list[str]  # those that differ
-    rows: list[Row]
+    rows: list[SettingRow]
 
     @property
     def others(self) -> list[str]:
@@ -58,7 +57,7 @@ class Table:
         return ["setting", *self.keys, *_FIGURES, *others, "runs"]
 
     def cells(self) -> list[list[Any]]:
-        def of(row: Row) -> list[Any]:
+        def of(row: SettingRow) -> list[Any]:
             values = [_as_number(row.setting[key]) for key in self.keys]
             figures = [getattr(row, name) for name in _FIGURES]
             figures += [x for name in self.others for x in row.others.get(name, (None, None))]
@@ -67,7 +66,7 @@ class Table:
         return list(map(of, self.rows))
 
 
-def compare(runs: Sequence[Run]) -> Table:
+def compare(runs: Sequence[Run]) -> Comparison:
     values = list(map(_values, runs))
     differing = _differing(values)
     if any(name.startswith("data.") for name in differing) and "data" in differing:
@@ -79,7 +78,7 @@ def compare(runs: Sequence[Run]) -> Table:
     for number, setting in enumerate(sorted(by_setting, key=_natural), 1):
         named = dict(zip(differing, setting, strict=False))
         rows += [_row(number, named, some, runs) for some in _poolable(by_setting[setting])]
-    return Table(differing, rows)
+    return Comparison(differing, rows)
 
 
 def _differing(values: list[dict[str, str]]) -> list[str]:
@@ -134,11 +133,13 @@ def _poolable(runs: list[Run]) -> list[list[Run]]:
     return sorted(groups.values(), key=lambda some: some[0].record.started)
 
 
-def _row(number: int, setting: dict[str, str], runs: list[Run], every_run: Sequence[Run]) -> Row:
+def _row(
+    number: int, setting: dict[str, str], runs: list[Run], every_run: Sequence[Run]
+) -> SettingRow:
     figures = [run.figure for run in runs if run.figure]
     values = [figure.value for figure in figures]
-    states = collections.Counter(run.state.name for run in runs)
-    return Row(
+    states = collections.Counter(run.status.state for run in runs)
+    return SettingRow(
         number,
         setting,
         runs,

@@ -7,16 +7,16 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from vdm.progress import duration
+from vdm.io.progress import duration
 from vdm.reports import charts, commands
-from vdm.reports.comparing import Table
+from vdm.reports.comparing import Comparison
 from vdm.reports.reading import Run
 
 MARK = '<meta name="generator" content="vdm report">'
 _MOST_PICTURES, _MOST_PICTURES_OF_A_RUN = 400, 6
 
 
-def html(title: str, table: Table, problems: list[str]) -> bytes:
+def html(title: str, table: Comparison, problems: list[str]) -> bytes:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("vdm.reports", "."),
         autoescape=True,

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from vdm import storage
+from vdm.io import storage
+from vdm.io.storage import AnyPath
 from vdm.runs.record import Record
-from vdm.runs.state import State, state_of
-from vdm.storage import Place
+from vdm.runs.status import Status, status_of
 
 _SPLITS = ("train", "validation", "test")  # the last is preferred
 _NO_SETTINGS = ("checkpoint", "output", "file", "changes", "curves", "likelihoods", "on_validation")
@@ -36,12 +36,12 @@ class Run:
 
     record: Record
     name: str
-    state: State
+    status: Status
     rows: list[dict[str, Any]]
     evaluation: dict[str, Any]
     split_in_training: str
     figure: Figure | None
-    snapshots: list[Place]
+    snapshots: list[AnyPath]
     problems: list[str]
 
     @property
@@ -81,7 +81,7 @@ class Run:
 def read(record: Record, name: str) -> Run:
     folder, problems = record.run_dir, list[str]()
 
-    def parsed(path: Place) -> dict[str, Any]:
+    def parsed(path: AnyPath) -> dict[str, Any]:
         try:
             return dict(storage.read_json(path))
         except FileNotFoundError:
@@ -111,11 +111,11 @@ def read(record: Record, name: str) -> Run:
     ]
     figure = _figure(evaluation, record, source)
     pictures = [folder / "samples" / name for name in snapshots]
-    split, state = in_training.get("split", "held-out"), state_of(record)
+    split, state = in_training.get("split", "held-out"), status_of(record)
     return Run(record, name, state, rows, evaluation, split, figure, pictures, problems)
 
 
-def _rows(path: Place, problems: list[str]) -> list[dict[str, Any]]:
+def _rows(path: AnyPath, problems: list[str]) -> list[dict[str, Any]]:
     rows = []
     # What follows the last line's end is still being written.
     for line in path.read_bytes().split(b"\n")[:-1] if path.is_file() else ():

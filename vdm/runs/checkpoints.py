@@ -15,11 +15,11 @@ import numpy as np
 import orbax.checkpoint as ocp
 from flax import serialization, traverse_util
 
-from vdm import files, storage
 from vdm.config.migration import upgraded
 from vdm.errors import UserError
-from vdm.logs import log
-from vdm.storage import Place
+from vdm.io import files, storage
+from vdm.io.logs import log
+from vdm.io.storage import AnyPath
 
 FORMAT_VERSION = 2
 _DESCRIPTION, _REPORT = "checkpoint.json", "report.json"
@@ -30,7 +30,7 @@ Report = Mapping[str, Any]  # is_final, and of an evaluation at that step: subje
 
 
 class DamagedError(UserError):
-    def __init__(self, step_dir: Place, reason: str) -> None:
+    def __init__(self, step_dir: AnyPath, reason: str) -> None:
         self.finding = f"The checkpoint {step_dir} is damaged: {reason}"
         super().__init__(f"{self.finding}. Name an earlier one as RUN@STEP.")
 
@@ -64,7 +64,7 @@ def filled(target: Any, arrays: Arrays) -> Any:
 
 
 def write(
-    step_dir: Place,
+    step_dir: AnyPath,
     arrays: Arrays,
     record: np.ndarray,
     facts: Mapping[str, Any],
@@ -82,40 +82,40 @@ def write(
     storage.write_json(step_dir / _DESCRIPTION, files.with_checksum(description))
 
 
-def remove(step_dir: Place) -> None:
+def remove(step_dir: AnyPath) -> None:
     (step_dir / _DESCRIPTION).unlink(missing_ok=True)
     storage.remove_dir(step_dir)
 
 
-def is_whole(step_dir: Place) -> bool:
+def is_whole(step_dir: AnyPath) -> bool:
     return (step_dir / _DESCRIPTION).is_file()
 
 
-def begun_steps(folder: Place) -> list[int]:
+def begun_steps(folder: AnyPath) -> list[int]:
     return sorted(int(name) for name in storage.names_in(folder) if name.isdecimal())
 
 
-def saved_steps(folder: Place) -> list[int]:
+def saved_steps(folder: AnyPath) -> list[int]:
     return [step for step in begun_steps(folder) if is_whole(folder / str(step))]
 
 
-def copy(step_dir: Place, target: Place) -> None:
+def copy(step_dir: AnyPath, target: AnyPath) -> None:
     """The copy too is whole or absent."""
     for name in (*read_description(step_dir)["files"], _DESCRIPTION):
         storage.copy(step_dir / name, target / name)
 
 
-def keep_for(step_dir: Place, reason: str) -> None:
+def keep_for(step_dir: AnyPath, reason: str) -> None:
     """Stops the run from ever pruning this checkpoint."""
     earlier = (step_dir / _KEEP).read_bytes() if is_kept(step_dir) else b""
     storage.write(step_dir / _KEEP, earlier + f"{reason}\n".encode(errors="replace"))
 
 
-def is_kept(step_dir: Place) -> bool:
+def is_kept(step_dir: AnyPath) -> bool:
     return (step_dir / _KEEP).is_file()
 
 
-def read_description(step_dir: Place) -> dict[str, Any]:
+def read_description(step_dir: AnyPath) -> dict[str, Any]:
     try:
         stored = storage.read_json(step_dir / _DESCRIPTION)
         description = storage.checked(step_dir, stored, FORMAT_VERSION)
@@ -127,7 +127,7 @@ def read_description(step_dir: Place) -> dict[str, Any]:
     return description | {"config": config}
 
 
-def newest_description(folder: Place) -> dict[str, Any] | None:
+def newest_description(folder: AnyPath) -> dict[str, Any] | None:
     """Returns that of the newest checkpoint that has a sound one."""
     for step in reversed(saved_steps(folder)):
         with contextlib.suppress(DamagedError):  # Whoever resumes from it reports that.
@@ -135,7 +135,7 @@ def newest_description(folder: Place) -> dict[str, Any] | None:
     return None
 
 
-def read_record(step_dir: Place) -> np.ndarray | None:
+def read_record(step_dir: AnyPath) -> np.ndarray | None:
     """Returns the training record, or None for format 1."""
     if not (expected := read_description(step_dir)["files"].get(_RECORD)):
         return None
@@ -145,7 +145,7 @@ def read_record(step_dir: Place) -> np.ndarray | None:
     return np.load(io.BytesIO(data), allow_pickle=False)
 
 
-def read_arrays(step_dir: Place) -> Arrays:
+def read_arrays(step_dir: AnyPath) -> Arrays:
     listing = read_description(step_dir)["files"]
     with storage.for_reading(step_dir) as local, _orbax() as reader:
         for name, expected in listing.items():
@@ -161,11 +161,11 @@ def read_arrays(step_dir: Place) -> Arrays:
     return {path: np.asarray(x) for path, x in traverse_util.flatten_dict(tree).items()}
 
 
-def write_report(step_dir: Place, report: Report) -> None:
+def write_report(step_dir: AnyPath, report: Report) -> None:
     storage.write_json(step_dir / _REPORT, files.with_checksum(report))
 
 
-def read_reports(folder: Place, steps: list[int]) -> dict[int, Report]:
+def read_reports(folder: AnyPath, steps: list[int]) -> dict[int, Report]:
     """Of those checkpoints after which all that was due at their step has been done and written."""
     reports: dict[int, Report] = {}
     for step in steps:

@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vdm import plugins
+from vdm.config import plugins
 from vdm.config.keys import Key
-from vdm.config.loading import flatten
+from vdm.config.layering import flatten
 from vdm.runs.identity import BYTECODE
 
 _NOT_THE_USERS = (

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vdm import storage
 from vdm.errors import UserError
-from vdm.logs import log
+from vdm.io import storage
+from vdm.io.logs import log
+from vdm.io.storage import AnyPath
 from vdm.runs import record
 from vdm.runs.fresh import Marker
 from vdm.runs.identity import Difference, Identity
 from vdm.runs.record import Record
-from vdm.storage import Place
 
 _OVERWRITTEN = ("config.json", "metrics.jsonl", "checkpoints")
 _MOST_DIFFERENCES_SHOWN = 6
@@ -30,13 +30,13 @@ class Choice(NamedTuple):
 class InDirectory:
     """The run is in this very directory."""
 
-    path: Place
+    path: AnyPath
     workdir: None = None
     fresh: bool = False
     launch_id: str = ""
 
     @property
-    def beside(self) -> Place:
+    def beside(self) -> AnyPath:
         """Where other runs are."""
         return self.path.parent
 
@@ -61,7 +61,7 @@ class InDirectory:
             )
         return Choice(found)
 
-    def make(self) -> Place:
+    def make(self) -> AnyPath:
         return self.path
 
     def note_made(self) -> None:
@@ -78,15 +78,15 @@ class InWorkdir:
       marker: Stands for `fresh` until the run exists.
     """
 
-    workdir: Place
+    workdir: AnyPath
     name: Path
     fresh: bool = False
-    named: Place | None = None
+    named: AnyPath | None = None
     launch_id: str = ""
     marker: Marker | None = None
 
     @property
-    def beside(self) -> Place:
+    def beside(self) -> AnyPath:
         return self.workdir
 
     def candidates(self) -> list[Record]:
@@ -122,7 +122,7 @@ class InWorkdir:
         run, changes = min(nearest, key=lambda pair: len(pair[1]))
         return Choice(None, f"differs from {run.run_dir} in {_listed(changes)}")
 
-    def make(self) -> Place:
+    def make(self) -> AnyPath:
         if (self.workdir / "run.json").is_file():
             raise UserError(
                 f"--workdir is {self.workdir}, which is itself a run, and not this command's. Name "
@@ -148,7 +148,7 @@ def _meant(matches: list[tuple[Record, int]], last_step: int) -> Record:
     return max(since, key=lambda match: (match[1], match[0].started))[0]
 
 
-def runs_in(workdir: Place, on_damage: Callable[[str], Any] = log.warning) -> list[Record]:
+def runs_in(workdir: AnyPath, on_damage: Callable[[str], Any] = log.warning) -> list[Record]:
     """Up to two folders down."""
     # In threads, since in a bucket each look is a round trip.
     with concurrent.futures.ThreadPoolExecutor(8) as threads:
@@ -158,18 +158,18 @@ def runs_in(workdir: Place, on_damage: Callable[[str], Any] = log.warning) -> li
         return list(filter(None, threads.map(read, [workdir, *folders, *below])))
 
 
-def is_inside(path: Place, folder: Place) -> bool:
+def is_inside(path: AnyPath, folder: AnyPath) -> bool:
     inner, outer = (os.path.realpath(p) if isinstance(p, Path) else str(p) for p in (path, folder))
     return Path(inner).is_relative_to(outer)
 
 
-def _entries(folder: Place) -> list[Place]:
+def _entries(folder: AnyPath) -> list[AnyPath]:
     if isinstance(folder, Path) and not os.access(folder, os.R_OK | os.X_OK):
         return []  # such as lost+found
     return [folder / name for name in storage.names_in(folder)]
 
 
-def _read_if_possible(path: Place, on_damage: Callable[[str], Any]) -> Record | None:
+def _read_if_possible(path: AnyPath, on_damage: Callable[[str], Any]) -> Record | None:
     if isinstance(path, Path) and not os.access(path, os.R_OK | os.X_OK):
         return None
     try:

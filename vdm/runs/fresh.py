@@ -7,11 +7,10 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from vdm import storage
-from vdm.errors import UserError
-from vdm.logs import log
-from vdm.redaction import redacted
-from vdm.storage import Place
+from vdm.errors import UserError, redacted
+from vdm.io import storage
+from vdm.io.logs import log
+from vdm.io.storage import AnyPath
 
 # A launcher gives every attempt of one `--fresh` command the same id. That also covers an attempt
 # that is killed before it can write anything.
@@ -26,10 +25,10 @@ def launch_id() -> str:
 class Marker:
     """A file in the workdir that says that a command still owes a new run."""
 
-    path: Place
+    path: AnyPath
 
     @classmethod
-    def of(cls, workdir: Place, *command: Any) -> "Marker":
+    def of(cls, workdir: AnyPath, *command: Any) -> "Marker":
         name = hashlib.sha256(ascii(redacted(command)).encode()).hexdigest()[:16]
         return cls(workdir / f".fresh-{name}")
 

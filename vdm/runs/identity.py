@@ -5,13 +5,11 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from vdm import plugins
-from vdm.config import rules
+from vdm.config import plugins, rules
 from vdm.config.keys import Key
-from vdm.config.loading import flatten
-from vdm.errors import UserError
-from vdm.redaction import redacted
-from vdm.training import hosts
+from vdm.config.layering import flatten
+from vdm.errors import UserError, redacted
+from vdm.runtime import hosts
 
 # Paths. What they lead to is compared, as a run's origin.
 STARTING_POINTS = ("ckpt_restore_dir", "training.init_from")
@@ -96,9 +94,9 @@ class Identity:
         }
         ours |= {f"the file that {key} names": digest for key, digest in self.code.items()}
         ours["the data"] = str(self.data_fingerprint)
-        leaders = sorted(hosts.broadcast(ours).items())
-        differs = hosts.most([ours.get(name) != value for name, value in leaders])
-        if names := [name for (name, _), is_odd in zip(leaders, differs, strict=True) if is_odd]:
+        reference = sorted(hosts.broadcast(ours).items())
+        differs = hosts.maximum([ours.get(name) != value for name, value in reference])
+        if names := [name for (name, _), is_odd in zip(reference, differs, strict=True) if is_odd]:
             raise UserError(f"The hosts differ in {', '.join(names)}. All need the same.")
 
 

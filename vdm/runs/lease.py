@@ -22,11 +22,11 @@ from typing import Any
 
 import psutil
 
-from vdm import storage
 from vdm.errors import Interrupted, MachineError, UserError
-from vdm.logs import log
-from vdm.storage import Place
-from vdm.training import signals
+from vdm.io import storage
+from vdm.io.logs import log
+from vdm.io.storage import AnyPath
+from vdm.runtime import signals
 
 _SECONDS_IN_A_BUCKET, _SECONDS_ON_A_MOUNT = 30.0, 150.0
 _SIGNS_PER_LEASE, _MOST_SECONDS_BETWEEN_SIGNS = 6, 5
@@ -38,7 +38,7 @@ class TakenError(UserError):
 
 
 class Lease:
-    def __init__(self, run_dir: Place, seconds: float) -> None:
+    def __init__(self, run_dir: AnyPath, seconds: float) -> None:
         """With 0 `seconds`, the kind of storage decides."""
         seconds = seconds or (
             _SECONDS_ON_A_MOUNT if isinstance(run_dir, Path) else _SECONDS_IN_A_BUCKET
@@ -100,7 +100,7 @@ class Lease:
             self._claim.unlink(missing_ok=True)
         self._file.unlink(missing_ok=True)
 
-    def _outlive(self, file: Place) -> bool:
+    def _outlive(self, file: AnyPath) -> bool:
         """Removes another job's file, unless that job is alive. Returns whether it was there."""
         if (content := _read(file)) is None:
             return False
@@ -147,7 +147,7 @@ class Lease:
 
 
 @contextlib.contextmanager
-def held(run_dir: Place, seconds: float) -> Iterator[Lease]:
+def held(run_dir: AnyPath, seconds: float) -> Iterator[Lease]:
     lease, released = Lease(run_dir, seconds), threading.Event()
     lease._take()
     thread = threading.Thread(target=lease._keep_alive, args=(released,), daemon=True)
@@ -163,7 +163,7 @@ def held(run_dir: Place, seconds: float) -> Iterator[Lease]:
             log.warning(f"Couldn't give up the run's lease: {storage.reason(error)}.")
 
 
-def seems_held(run_dir: Place) -> bool:
+def seems_held(run_dir: AnyPath) -> bool:
     """At a glance, for onlookers. This alone compares two machines' clocks."""
     onlooker = Lease(run_dir, 0)
     for name in storage.names_in(run_dir / "lease"):
@@ -175,7 +175,7 @@ def seems_held(run_dir: Place) -> bool:
     return False
 
 
-def _changes(file: Place, content: bytes, seconds: float) -> bool:
+def _changes(file: AnyPath, content: bytes, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline and (now := _read(file)) is not None:
         if now != content:
@@ -186,7 +186,7 @@ def _changes(file: Place, content: bytes, seconds: float) -> bool:
     return False
 
 
-def _read(file: Place) -> bytes | None:
+def _read(file: AnyPath) -> bytes | None:
     try:
         return file.read_bytes()
     except FileNotFoundError:

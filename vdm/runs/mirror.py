@@ -6,11 +6,11 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from vdm import files, storage
 from vdm.errors import MachineError
-from vdm.logs import log
+from vdm.io import files, storage
+from vdm.io.logs import log
+from vdm.io.storage import AnyPath
 from vdm.runs.lease import Lease
-from vdm.storage import Place
 
 _CONTINUED = ("metrics.jsonl", "train.log")
 _SECONDS_BETWEEN_UPLOADS = 30
@@ -19,7 +19,7 @@ _SECONDS_BETWEEN_UPLOADS = 30
 class Mirror:
     """`local` is the run's directory itself, unless that is in a bucket."""
 
-    def __init__(self, run_dir: Place, local: Path, lease: Lease) -> None:
+    def __init__(self, run_dir: AnyPath, local: Path, lease: Lease) -> None:
         self.local = local
         self._run_dir, self._lease = run_dir, lease
         self._uploaded: dict[str, tuple[int, int]] = {}
@@ -56,7 +56,7 @@ class Mirror:
 
 
 @contextlib.contextmanager
-def mirrored(run_dir: Place, lease: Lease) -> Iterator[Mirror]:
+def mirrored(run_dir: AnyPath, lease: Lease) -> Iterator[Mirror]:
     if isinstance(run_dir, Path):
         yield Mirror(run_dir, run_dir, lease)
         return

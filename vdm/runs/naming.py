@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vdm.config.overrides import Overrides
 from vdm.config.schema import COMMON_KEYS
-from vdm.redaction import redacted
+from vdm.errors import redacted
 
 # File systems allow 255 bytes, but nobody reads that far in TensorBoard's list of runs.
 _LONGEST_NAME = 120

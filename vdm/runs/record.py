@@ -3,29 +3,22 @@
 import dataclasses
 import datetime
 import json
-import platform
-import shutil
-import subprocess
 import sys
 import uuid
 from collections.abc import Mapping
-from importlib import metadata
-from pathlib import Path
 from typing import Any
 
-import vdm
-from vdm import files, storage
 from vdm.config.migration import upgraded
 from vdm.errors import UserError
-from vdm.logs import log
+from vdm.io import files, storage
+from vdm.io.logs import log
+from vdm.io.storage import AnyPath
 from vdm.runs import checkpoints
 from vdm.runs.identity import Difference, Identity, Origin
-from vdm.storage import Place
-from vdm.training import devices
+from vdm.runtime import devices, version
 
 FORMAT_VERSION = 2
 _FACTS, _CONFIG = "run.json", "config.json"
-_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _MALFORMED = (ValueError, KeyError, TypeError)
 
@@ -38,7 +31,7 @@ class Record:
       damaged: The names of its files that are missing, torn or altered, and weren't believed.
     """
 
-    run_dir: Place
+    run_dir: AnyPath
     config: Mapping[str, Any]
     facts: Mapping[str, Any]
     id: str
@@ -61,7 +54,7 @@ class Record:
         return self.newest_step() == self.config["training"]["num_steps_train"] > 0
 
 
-def read(run_dir: Place) -> Record | None:
+def read(run_dir: AnyPath) -> Record | None:
     """Returns None where there is no run. Its checkpoints stand in for a file that is damaged."""
     facts = None
     try:
@@ -81,15 +74,14 @@ def read(run_dir: Place) -> Record | None:
         raise UserError(f"{run_dir} has a damaged run.json or config.json ({error!r}).") from error
 
 
-def create(run_dir: Place, identity: Identity, more: Mapping[str, Any]) -> Record:
+def create(run_dir: AnyPath, identity: Identity, more: Mapping[str, Any]) -> Record:
     """`more` has `started_from`, `is_fresh`, and whatever else the run should remember."""
-    versions = {"vdm": vdm.__version__, "python": platform.python_version()}
     facts = {
         "id": uuid.uuid4().hex,
         "started": datetime.datetime.now().astimezone().isoformat(),
         "command": sys.argv,
-        "versions": versions | {name: metadata.version(name) for name in _LIBRARIES},
-        "git_commit": _git_commit(),
+        "versions": version.versions(),
+        "git_commit": version.git_commit(),
         "devices": devices.describe(),
         "data_fingerprint": identity.data_fingerprint,
         "code": identity.code,
@@ -113,7 +105,7 @@ def rewrite(run: Record, config: Mapping[str, Any]) -> Record:
     return dataclasses.replace(run, config=config, damaged=())
 
 
-def _record(run_dir: Place, stored: Mapping[str, Any], config: Any, *damaged: str) -> Record:
+def _record(run_dir: AnyPath, stored: Mapping[str, Any], config: Any, *damaged: str) -> Record:
     facts = {name: x for name, x in stored.items() if name not in ("format_version", "config")}
     started = datetime.datetime.fromisoformat(facts["started"])
     origin = facts["origin"] and Origin(**facts["origin"])
@@ -129,20 +121,9 @@ def _facts_in_format_1(description: Mapping[str, Any]) -> dict[str, Any]:
     return facts | {"origin": None, "started_from": None, "is_fresh": False}
 
 
-def _parsed(path: Place) -> Any:
+def _parsed(path: AnyPath) -> Any:
     """Returns None for a file that is missing or isn't JSON."""
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
         return None
-
-
-def _git_commit() -> str | None:
-    """The checkout's commit, with `-dirty` after uncommitted changes. A wheel has none."""
-    checkout = Path(vdm.__file__).parents[1]
-    if not ((checkout / ".git").exists() and shutil.which("git")):
-        return None
-    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    return (
-        subprocess.run(command, cwd=checkout, capture_output=True, text=True).stdout.strip() or None
-    )

@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-import vdm
 from vdm.errors import UserError
-from vdm.training import machine, signals
+from vdm.runtime import machine, signals, version
 
 # A trial is known by its id, since its number changes if the config is edited meanwhile.
 TRIAL, _PARENT = "VDM_SWEEP_TRIAL", "VDM_SWEEP_PARENT"
@@ -96,7 +95,7 @@ def stop_with_the_parent() -> None:
 
 
 def _start(flags: Sequence[str], trial: str, slot: Slot) -> subprocess.Popen[bytes]:
-    program = _PROGRAM.format(str(Path(vdm.__file__).parents[1]))
+    program = _PROGRAM.format(str(version.ROOT))
     environment = os.environ | slot.environment | {_PARENT: str(os.getpid()), TRIAL: trial}
     process = subprocess.Popen(
         [sys.executable, "-P", "-c", program, *flags], env=environment, stdout=subprocess.DEVNULL

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from vdm import plugins
-from vdm.config.loading import resolve
+from vdm.config import plugins
+from vdm.loading import resolve
 from vdm.sweeps.space import Trial
 from vdm.tasks import build_task, find_task
 from vdm.tasks.task import Context, batch_spec

@@ -13,13 +13,13 @@ from ml_collections import ConfigDict
 
 from vdm.config import keys
 from vdm.config.keys import Key
-from vdm.config.loading import flatten, keys_of
+from vdm.config.layering import flatten
 from vdm.config.overrides import Overrides
 from vdm.config.schema import COMMON_KEYS
 from vdm.errors import UserError
 from vdm.runs import code
 from vdm.runs.identity import deciding
-from vdm.tasks import find_task
+from vdm.tasks import find_task, keys_of
 
 Setting = dict[str, Any]  # values by key
 _SEED = "training.seed"

@@ -2,7 +2,9 @@
 
 from ml_collections import ConfigDict
 
-from vdm import plugins
+from vdm.config import plugins
+from vdm.config.keys import Key
+from vdm.config.schema import COMMON_KEYS
 from vdm.data.sources import build_source
 from vdm.errors import UserError
 from vdm.tasks.autoencoder import AutoencoderTask
@@ -37,6 +39,10 @@ def find_task(name: str) -> type[Task]:
     return task
 
 
+def keys_of(task: type[Task]) -> dict[str, Key]:
+    return COMMON_KEYS | dict(task.keys)
+
+
 def build_task(config: ConfigDict, task: type[Task] | None = None) -> Task:
-    """The config's task, or one of the class `task`. Reads no data."""
+    """Builds the config's task, or one of the class `task`, without reading any data."""
     return (task or find_task(config.task))(config, build_source(config.data))

@@ -1,4 +1,4 @@
-"""The seam between what is learned and the machinery that trains it."""
+"""`Task`, which says what is learned, and the types that its methods take and return."""
 
 import abc
 import dataclasses
@@ -17,8 +17,7 @@ from vdm.data.dataset import Spec, Split
 from vdm.data.packing import Packing
 from vdm.data.source import Columns, Source
 from vdm.errors import UserError
-from vdm.images import png_bytes, to_picture
-from vdm.tasks.brief import Brief
+from vdm.io.images import png_bytes, to_picture
 
 Tree = Any  # nested dicts of arrays
 Batch = Mapping[str, jax.Array]  # the first axis is the example
@@ -105,20 +104,46 @@ class Curve(NamedTuple):
     y_label: str
 
 
-class Task(abc.ABC):
-    """What is learned: how to initialise, what the loss is, how to sample and show a sample.
+@dataclasses.dataclass(frozen=True)
+class SampleRequest:
+    """What each sample is asked to be, such as its class or its prompt.
 
-    `example_spec`, `init` and `loss` are required. Methods that take JAX arrays run under `jit`.
+    Sample i gets entry i of each field, and a field that runs out starts again.
+
+    Attributes:
+      fields: Arrays, which `Task.sample` receives as keyword arguments.
+      notes: The same in words, such as the prompts, for `samples.jsonl`.
     """
 
-    keys: ClassVar[Mapping[str, Key]] = {}  # the task's own config keys, by dotted name
-    loss_name: ClassVar[str] = "loss"  # logged as train_<name> and eval_<name>
-    # Tasks whose trained models arrive in `frozen`. `model.<name>` names each, if it is wanted.
-    frozen_parts: ClassVar[tuple[str, ...]] = ()
-    # Statistics that fine-tuning takes from `prepare`, and not from the weights' own run.
-    refitted_stats: ClassVar[tuple[str, ...]] = ()
-    # For examples of different sizes. `example_spec` is then the largest's.
-    packing: Packing | None = None
+    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __or__(self, other: "SampleRequest") -> "SampleRequest":
+        return SampleRequest({**self.fields, **other.fields}, {**self.notes, **other.notes})
+
+    def arrays(self, numbers: np.ndarray) -> Columns:
+        return {name: field[numbers % len(field)] for name, field in self.fields.items()}
+
+    def note(self, number: int) -> dict[str, Any]:
+        return {name: entries[number % len(entries)] for name, entries in self.notes.items()}
+
+    def caption(self, number: int) -> str:
+        note = self.note(number)
+        return ", ".join(str(note[name]) for name in ("label", "prompt") if name in note)
+
+
+class Task(abc.ABC):
+    """What is learned. A task needs `example_spec`, `init` and `loss`, and all else is optional.
+
+    Methods that take JAX arrays run under `jit`.
+
+    Attributes:
+      keys: The task's own config keys, by dotted name.
+      loss_name: The loss is logged as `train_<name>` and `eval_<name>`.
+    """
+
+    keys: ClassVar[Mapping[str, Key]] = {}
+    loss_name: ClassVar[str] = "loss"
 
     def __init__(self, config: ConfigDict, source: Source) -> None:
         """Checks the config and builds the parts. `source` has shapes, but has read no data."""
@@ -127,21 +152,17 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def example_spec(self) -> Mapping[str, jax.ShapeDtypeStruct]:
-        """The fields of one example that the loss reads."""
+        """Returns the shapes and types of the fields of one example that the loss reads."""
 
     @abc.abstractmethod
-    def init(self, key: jax.Array) -> Variables: ...
+    def init(self, key: jax.Array) -> Variables:
+        """Returns a new model's arrays."""
 
     @abc.abstractmethod
-    def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss: ...
+    def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
+        """Returns each example's loss."""
 
-    def raw_example_spec(self) -> Spec:
-        """The fields that the source must have, where `encoded_fields` makes the others."""
-        return self.example_spec()
-
-    def encoded_fields(self, variables: Variables, split: Split) -> Mapping[str, Any]:
-        """Columns that frozen models make of a split, such as embeddings. Called at each start."""
-        return {}
+    # These change how it is trained.
 
     def prepare(self, variables: Variables, train: Any) -> Variables:
         """Runs once before step 0, never on resuming: the place to fit statistics.
@@ -150,10 +171,14 @@ class Task(abc.ABC):
         """
         return variables
 
+    def update_stats(self, stats: Tree, sums: Tree) -> Tree:
+        """Returns the statistics after a step, from `Loss.stats` added over the global batch."""
+        return stats
+
     def gradient(
         self, variables: Variables, batch: Batch, context: Context, scale: jax.Array
     ) -> tuple[Tree, Loss]:
-        """The gradient of `scale`·Σ total, and the loss. An override stays linear in `scale`."""
+        """Returns the gradient of `scale`·Σ total, and the loss. It must be linear in `scale`."""
 
         def scaled_total(params: Tree) -> tuple[jax.Array, Loss]:
             loss = self.loss(variables.replace(params=params), batch, context)
@@ -161,79 +186,95 @@ class Task(abc.ABC):
 
         return jax.grad(scaled_total, has_aux=True)(variables.params)
 
-    def update_stats(self, stats: Tree, sums: Tree) -> Tree:
-        """The statistics after a step, from `Loss.stats` added over the global batch."""
-        return stats
-
     def label(self, path: tuple[str, ...]) -> Label:
-        """How to treat the parameter at `path`."""
+        """Returns how to treat the parameter at `path`."""
         return Label(decayed=path[-1] != "bias")
 
-    def describe_evaluation(self) -> Mapping[str, Any]:
-        """What a reader needs to know beside an evaluation's figures, such as T."""
-        return {}
+    # These let it sample.
 
-    def condition_fields(self) -> tuple[str, ...]:
-        """The batch's fields that `training.eval_shuffled` swaps between examples."""
-        return ()
+    def sample(self, variables: Variables, keys: jax.Array, steps: int) -> jax.Array:
+        """Returns one sample per key. `sample_brief`'s fields are further keyword arguments."""
+        raise NotImplementedError(f"{type(self).__name__} doesn't sample.")
 
     def default_sample_steps(self) -> int:
-        """The sampler's steps when the config names none."""
+        """Returns the sampler's steps, for when the config names none."""
         return 1
 
     def sample_brief(
-        self, variables: Variables | None, examples: Split | None, **wishes: Any
-    ) -> Brief:
-        """What samples should be: as the `wishes` of `Model.sample` or the config ask, or else like
-        the `examples`. Before training there are no `variables` yet."""
-        if wishes:
-            raise UserError(f"The task {self.config.task} takes no {next(iter(wishes))}.")
-        return Brief()
-
-    def sample(self, variables: Variables, keys: jax.Array, steps: int) -> jax.Array:
-        """One sample per key, with the brief's fields as further keyword arguments. A task that
-        can't sample leaves this out."""
-        raise NotImplementedError(f"{type(self).__name__} doesn't sample.")
+        self, variables: Variables | None, examples: Split | None, **inputs: Any
+    ) -> SampleRequest:
+        """Returns each sample's conditions: those of `Model.sample`'s `inputs`, of the config, or
+        else of the `examples`. Before training there are no `variables` yet."""
+        if inputs:
+            raise UserError(f"The task {self.config.task} takes no {next(iter(inputs))}.")
+        return SampleRequest()
 
     def sample_with_steps(
         self, variables: Variables, keys: jax.Array, steps: int, **asked: Any
     ) -> tuple[jax.Array, jax.Array | None]:
-        """For `--mode=sample`: the samples, and for each a picture of the way to it, or None."""
+        """Returns the samples, and for each a picture of its intermediate steps, or None."""
         return self.sample(variables, keys, steps, **asked), None
 
     def render(self, samples: np.ndarray) -> np.ndarray:
-        """Samples, or a batch's `images`, as uint8 pictures of shape [n, height, width, 1 or 3]."""
+        """Returns samples, or a batch's `images`, as uint8 of shape [n, height, width, 1 or 3]."""
         return to_picture(samples, self.source.levels)
 
     def sample_files(self, samples: Any) -> Sequence[SampleFiles]:
-        """What `--mode=sample` writes for each of a batch."""
+        """Returns what `--mode=sample` writes for each of a batch."""
         return [SampleFiles({"{}.png": png_bytes(x)}, {}) for x in self.render(samples)]
 
     def snapshot(self, samples: Any, asked: Columns) -> np.ndarray:
-        """A picture of each sample for TensorBoard. `asked` are its brief's fields."""
+        """Returns a picture of each sample for TensorBoard. `asked` are its request's fields."""
         given = [self.render(asked["image"])] if "image" in asked else []
         return np.concatenate([*given, self.render(samples)], axis=2)
+
+    # These add to an evaluation.
+
+    def describe_evaluation(self) -> Mapping[str, Any]:
+        """Returns what a reader needs to know beside an evaluation's figures, such as T."""
+        return {}
+
+    def condition_fields(self) -> tuple[str, ...]:
+        """Returns the batch's fields that `training.eval_shuffled` swaps between examples."""
+        return ()
 
     def curves(
         self, variables: Variables, metrics: Mapping[str, np.ndarray]
     ) -> Mapping[str, Curve]:
-        """From an evaluation's mean metrics. A report lays those of one name over each other."""
+        """Returns curves from an evaluation's mean metrics, for TensorBoard and for reports."""
         return {}
 
     def figures(
         self, variables: Variables, metrics: Mapping[str, np.ndarray]
     ) -> Mapping[str, np.ndarray]:
-        """uint8 pictures for TensorBoard, from an evaluation's mean metrics."""
+        """Returns uint8 pictures for TensorBoard, from an evaluation's mean metrics."""
+        return {}
+
+    # These are for frozen models, and for data that isn't read as it is.
+
+    # The tasks whose trained models arrive in `frozen`. `model.<name>` names each that is wanted.
+    frozen_parts: ClassVar[tuple[str, ...]] = ()
+    # The statistics that fine-tuning takes from `prepare`, and not from the weights' own run.
+    refitted_stats: ClassVar[tuple[str, ...]] = ()
+    # This is for examples of different sizes. `example_spec` is then the largest's.
+    packing: Packing | None = None
+
+    def raw_example_spec(self) -> Spec:
+        """Returns the fields that the source must have, where `encoded_fields` makes the others."""
+        return self.example_spec()
+
+    def encoded_fields(self, variables: Variables, split: Split) -> Mapping[str, Any]:
+        """Returns the columns that frozen models make of a split, such as embeddings."""
         return {}
 
 
 def encoded(task: Task, variables: Variables, split: Split) -> Split:
-    """The split as the loss reads it. `variables` are on the host."""
+    """Returns the split as the loss reads it. `variables` are on the host."""
     return split.with_fields(task.encoded_fields(variables, split), task.example_spec())
 
 
 def digest(tree: Tree) -> str:
-    """Of the arrays' bytes, in the order of their names. Adapters' files depend on it."""
+    """Returns a hash of the arrays, in the order of their names. Adapters' files depend on it."""
     found = hashlib.sha256()
     for array in jax.tree.leaves(tree):
         found.update(np.asarray(array).tobytes())
@@ -245,7 +286,7 @@ def can_sample(task: Task) -> bool:
 
 
 def averages(task: Task, loss: Loss, context: Context) -> dict[str, Average]:
-    """The loss and its metrics by name, each total and count as float arrays of one shape."""
+    """Returns the loss and its metrics by name, with totals and counts of one shape."""
     named = {task.loss_name: Average(loss.total, loss.weight), **loss.metrics}
     result = {}
     for name, (total, count) in named.items():
@@ -262,10 +303,14 @@ def averages(task: Task, loss: Loss, context: Context) -> dict[str, Average]:
 
 
 def batch_spec(task: Task, size: int, rows: int = 0) -> dict[str, jax.ShapeDtypeStruct]:
-    """With `rows`, of a batch that is packed into that many for each example."""
+    """Returns a batch's shapes. With `rows`, it is packed into that many for each example."""
     one = (
         task.packing.spec(task.example_spec(), rows)
         if rows and task.packing
         else task.example_spec()
     )
     return {name: jax.ShapeDtypeStruct((size, *x.shape), x.dtype) for name, x in one.items()}
+
+
+def image_spec(source: Source) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(source.image_shape, np.min_scalar_type(source.levels - 1))

@@ -9,7 +9,7 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from vdm.errors import DivergedError
-from vdm.logs import log
+from vdm.io.logs import log
 from vdm.training.guard import Fault, Health
 
 _FINDINGS = {

@@ -1,6 +1,7 @@
 """An optax optimiser with its schedule. The default is AdamW (Loshchilov and Hutter 2019)."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,9 +10,17 @@ import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
 
-from vdm import plugins
-from vdm.config import rules
+from vdm.config import plugins, rules
+from vdm.config.schema import COMMON_KEYS
+from vdm.errors import UserError
+from vdm.optim.soap import soap
 from vdm.tasks.task import Tree
+
+# Those of optax that need nothing but gradients, and whose state doesn't hold the learning rate.
+OPTIMIZERS = tuple(
+    "adabelief adadelta adafactor adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb lars "
+    "lion novograd radam rmsprop sgd sign_sgd signum sm3 yogi".split()
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +51,11 @@ class Optimizer:
     def _at(self, rate: jax.Array, labels: Tree) -> optax.GradientTransformation:
         decayed = jax.tree.map(lambda label: label.decayed, labels)
         masks = {"mask": decayed, "weight_decay_mask": decayed}
-        return plugins.bind(self.make, "optimizer.args", self.args, **masks)(rate)
+        make = plugins.bind(self.make, "optimizer.args", self.args, **masks)
+        try:
+            return make(rate)
+        except ValueError as error:
+            raise UserError(f"optimizer.args doesn't suit {self.make.__name__}: {error}") from error
 
 
 def build_optimizer(config: ConfigDict) -> Optimizer:
@@ -58,7 +71,24 @@ def build_optimizer(config: ConfigDict) -> Optimizer:
     if warmup:
         rising = optax.linear_schedule(0.0, peak, warmup)
         schedule = optax.join_schedules([rising, schedule], [warmup])
-    return Optimizer(*rules.optimizer(config), schedule)
+    return Optimizer(*find_optimizer(config), schedule)
+
+
+def find_optimizer(config: ConfigDict) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """Returns the function that makes the optimiser, and the config's arguments for it."""
+    ours = {name: getattr(optax, name) for name in OPTIMIZERS} | {"soap": soap}
+    make = plugins.find("optimizer.name", config.optimizer.name, ours)
+    takes, shared = inspect.signature(make).parameters, COMMON_KEYS["optimizer.args"].members
+    args = {
+        arg: value
+        for arg, value in config.optimizer.args.to_dict().items()
+        # Every config has the shared ones, so only a value that the user chose can be a mistake.
+        if arg in takes or arg not in shared or value not in (shared[arg].default, 0)
+    }
+    if "learning_rate" in args:
+        raise UserError("The rate is optimizer.learning_rate, not optimizer.args.learning_rate.")
+    plugins.bind(make, "optimizer.args", args)
+    return make, args
 
 
 def where_trained(tree: Tree, labels: Tree) -> Tree:

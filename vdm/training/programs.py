@@ -9,16 +9,15 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
 from vdm.data.source import Columns
+from vdm.runs.checkpoints import Arrays, arrays_of, filled
+from vdm.runtime import cost, devices, hosts, signals
 from vdm.tasks.task import Average, Batch, batch_spec
-from vdm.training import cost, devices, hosts, signals
-from vdm.training.memory import Plan
-from vdm.training.state import TrainState
-from vdm.training.step import StepRule, Sums
+from vdm.training.planning import Plan
+from vdm.training.step import Sums, TrainState, TrainStep
 
 _MOST_BATCH_BYTES_PER_CALL = 64e6
 # The CPU's default order of operations recomputes every block early, and so saves no memory.
@@ -31,31 +30,37 @@ class Carry(NamedTuple):
     state: TrainState
     metrics: dict[str, Average]  # summed since they were last read
 
+    def arrays(self) -> Arrays:
+        """Returns it as a checkpoint holds it."""
+        sums = {("metrics", *path): x for path, x in arrays_of(self.metrics).items()}
+        return arrays_of(self.state) | sums
+
+    def with_arrays(self, arrays: Arrays) -> "Carry":
+        state = {path: x for path, x in arrays.items() if path[0] != "metrics"}
+        sums = {path[1:]: x for path, x in arrays.items() if path[0] == "metrics"}
+        return Carry(filled(self.state, state), filled(self.metrics, sums))
+
 
 class Program(abc.ABC):
     """Takes up to `capacity` steps in a call."""
 
     capacity = 1
 
-    def __init__(self, rule: StepRule, plan: Plan, deterministic: bool) -> None:
-        self._rule, self._plan, self._deterministic = rule, plan, deterministic
-        self._share = rule.batch_size // devices.count()
+    def __init__(self, train_step: TrainStep, plan: Plan, deterministic: bool) -> None:
+        self._train_step, self._plan, self._deterministic = train_step, plan, deterministic
+        self._share = train_step.batch_size // devices.count()
         self._micro_size = self._share // plan.micro_batches
-        # Traced once, for the shapes here and for the program itself.
-        self._sums = jax.jit(lambda state, batch, place: rule.sums(state, batch, place, plan.remat))
-        place = jax.ShapeDtypeStruct((), jnp.int32)
-        micro_batch = batch_spec(rule.task, self._micro_size)
-        self._sum_shapes = self._sums.eval_shape(rule.shapes, micro_batch, place)
         self._executables: dict[Any, Any] = {}
-        self._metric_shapes = jax.eval_shape(rule.update, rule.shapes, self._sum_shapes)[1]
 
-    def no_metrics(self) -> dict[str, Average]:
-        """On the host."""
-        return _zeros(self._metric_shapes)
+    def blank_carry(self) -> Carry:
+        """Returns the shapes of the state, with metrics that are zero."""
+        return Carry(self._train_step.shapes, _zeros(self._plan.metric_shapes))
 
     def compile(self, carry: Carry, packed_rows: Iterable[int] = (0,)) -> None:
-        """Ahead of time, so that no step's time includes it. A packed batch of another shape than
-        these is compiled when it comes."""
+        """Compiles ahead of time, so that no step's time includes it.
+
+        A packed batch of another shape than these is compiled when it comes.
+        """
         for rows in packed_rows:
             self._compile_for(carry, self.stage([self._blank_batch(rows)]))
 
@@ -71,7 +76,7 @@ class Program(abc.ABC):
         """Starts one step per batch. Gives the carry, and its streak of bad steps once more."""
 
     def _compiled(self, function: Callable[..., Any], batch: Batch, *arguments: Any) -> Any:
-        """Once for each shape of `batch`. The first argument is donated."""
+        """Compiles `function` once for each shape of `batch`. The first argument is donated."""
         key = (function, *(x.shape for x in jax.tree.leaves(batch)))
         if key not in self._executables:
             options = _CPU_REMAT_OPTIONS if self._plan.remat and devices.is_cpu() else None
@@ -82,26 +87,29 @@ class Program(abc.ABC):
         return self._executables[key]
 
     def _micro_sums(self, state: TrainState, batch: Batch, number: Any) -> Sums:
-        return self._sums(state, batch, devices.index() * self._share + number * self._micro_size)
+        first_place = devices.index() * self._share + number * self._micro_size
+        return self._train_step.sums(state, batch, first_place, self._plan.remat)
 
     def _update(self, carry: Carry, sums: Sums) -> Carry:
-        state, metrics = self._rule.update(carry.state, devices.add_over_devices(sums))
+        state, metrics = self._train_step.update(carry.state, devices.add_over_devices(sums))
         return Carry(state, optax.tree.add(carry.metrics, metrics))
 
     def _by_micro_batch(self, batch: Columns) -> Columns:
-        """[this host's examples, …] as [device, micro-batch, example, …]."""
+        """Reshapes [this host's examples, …] to [device, micro-batch, example, …]."""
         layout = (devices.local_count(), self._plan.micro_batches, self._micro_size)
         return {name: x.reshape(*layout, *x.shape[1:]) for name, x in batch.items()}
 
     def _blank_batch(self, rows: int = 0) -> Columns:
-        return _zeros(batch_spec(self._rule.task, self._share * devices.local_count(), rows))
+        return _zeros(batch_spec(self._train_step.task, self._share * devices.local_count(), rows))
 
 
 class WholeSteps(Program):
     """One call takes whole steps. Their number is traced, so that any number shares one program."""
 
-    def __init__(self, rule: StepRule, plan: Plan, deterministic: bool, capacity: int) -> None:
-        super().__init__(rule, plan, deterministic)
+    def __init__(
+        self, train_step: TrainStep, plan: Plan, deterministic: bool, capacity: int
+    ) -> None:
+        super().__init__(train_step, plan, deterministic)
         self.capacity = capacity
 
     def _compile_for(self, carry: Carry, staged: Any) -> Any:
@@ -131,12 +139,12 @@ class WholeSteps(Program):
         def add(i: jax.Array, sums: Sums) -> Sums:
             return optax.tree.add(sums, self._micro_sums(state, _entry(batch, i), i))
 
-        zeros = optax.tree.zeros_like(self._sum_shapes)
+        zeros = optax.tree.zeros_like(self._plan.sum_shapes)
         return jax.lax.fori_loop(0, self._plan.micro_batches, add, zeros)
 
 
 class MicroBatchCalls(Program):
-    """One call per micro-batch, and one for the update."""
+    """Gradient accumulation from the host: one call per micro-batch, and one for the update."""
 
     def _compile_for(self, carry: Carry, staged: Any) -> Any:
         sums, piece = self._no_sums(), staged[0]
@@ -167,19 +175,23 @@ class MicroBatchCalls(Program):
         return devices.put(pieces)
 
     def _no_sums(self) -> Sums:
-        return devices.replicate(_zeros(self._sum_shapes))
+        return devices.replicate(_zeros(self._plan.sum_shapes))
 
 
-def choose_program(rule: StepRule, plan: Plan, deterministic: bool, most_steps: int) -> Program:
+def choose_program(
+    train_step: TrainStep, plan: Plan, deterministic: bool, most_steps: int
+) -> Program:
     if _loops_on_device():
-        batch_bytes = cost.tree_bytes(batch_spec(rule.task, rule.batch_size // hosts.count()))
+        batch_bytes = cost.tree_bytes(
+            batch_spec(train_step.task, train_step.batch_size // hosts.count())
+        )
         fitting = max(1, int(_MOST_BATCH_BYTES_PER_CALL // batch_bytes))
         # Packed batches differ in shape, and so can't be stacked.
-        capacity = 1 if rule.task.packing else min(most_steps, fitting)
-        return WholeSteps(rule, plan, deterministic, capacity)
+        capacity = 1 if train_step.task.packing else min(most_steps, fitting)
+        return WholeSteps(train_step, plan, deterministic, capacity)
     if plan.micro_batches == 1:
-        return WholeSteps(rule, plan, deterministic, 1)
-    return MicroBatchCalls(rule, plan, deterministic)
+        return WholeSteps(train_step, plan, deterministic, 1)
+    return MicroBatchCalls(train_step, plan, deterministic)
 
 
 def _for_each_device(number: int) -> np.ndarray:

@@ -10,21 +10,39 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from flax import traverse_util
+from flax import struct, traverse_util
 from ml_collections import ConfigDict
 
 from vdm.config import rules
 from vdm.data.packing import PLACES
 from vdm.diffusion import noise
+from vdm.diffusion.noise import RandomStream, stream_key
 from vdm.errors import UserError
-from vdm.streams import Stream, stream_key
+from vdm.optim import loss_scale
+from vdm.optim.clipping import Clipper
+from vdm.optim.ema import Ema, MovingAverage, PowerEma
 from vdm.tasks.task import Average, Batch, Context, Label, Task, Tree, Variables, averages
-from vdm.training import loss_scale
-from vdm.training.clipping import Clipper
-from vdm.training.ema import Ema, MovingAverage, PowerEma
-from vdm.training.guard import Fault, Guard
+from vdm.training.guard import Fault, Guard, Health
 from vdm.training.optimizer import Optimizer, build_optimizer, where_trained
-from vdm.training.state import TrainState
+
+
+class TrainState(struct.PyTreeNode):
+    """The field names are the checkpoint's: a change here is a new format."""
+
+    step: Any
+    params: Tree
+    frozen: Tree
+    stats: Tree
+    emas: dict[str, Tree]
+    opt_state: Any
+    clipper: Tree  # empty unless the clipping is adaptive
+    loss_scale: Tree  # empty unless the precision is float16
+    health: Health
+
+    def variables(self, weights: str = "raw") -> Variables:
+        """The model, with the raw parameters or with the EMA of that name."""
+        params = self.params if weights == "raw" else self.emas[weights]
+        return Variables(params, self.frozen, self.stats)
 
 
 class Sums(NamedTuple):
@@ -36,7 +54,9 @@ class Sums(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class StepRule:
+class TrainStep:
+    """`sums` is the forward and backward pass of one micro-batch, and `update` is all the rest."""
+
     task: Task
     optimizer: Optimizer
     clipper: Clipper
@@ -49,7 +69,7 @@ class StepRule:
     layer_stats: bool
 
     def initial_variables(self) -> Variables:
-        return self.task.init(stream_key(self.seed, Stream.WEIGHTS))
+        return self.task.init(stream_key(self.seed, RandomStream.WEIGHTS))
 
     def initial_state(self, variables: Variables) -> TrainState:
         params = variables.params
@@ -66,8 +86,13 @@ class StepRule:
         )
 
     @functools.cached_property
+    def compiled_variables(self) -> Any:
+        """`initial_variables` under `jit`, whose one trace also serves `variable_shapes`."""
+        return jax.jit(self.initial_variables)
+
+    @functools.cached_property
     def variable_shapes(self) -> Variables:
-        return jax.eval_shape(self.initial_variables)
+        return self.compiled_variables.eval_shape()
 
     @functools.cached_property
     def shapes(self) -> TrainState:
@@ -101,7 +126,7 @@ class StepRule:
 
     def sums(self, state: TrainState, batch: Batch, first_place: Any, remat: bool) -> Sums:
         """The sums over `batch`, whose examples start at `first_place` in the global batch."""
-        step_key = jax.random.fold_in(stream_key(self.seed, Stream.TRAINING), state.step)
+        step_key = jax.random.fold_in(stream_key(self.seed, RandomStream.TRAINING), state.step)
         places = batch.get(PLACES, first_place + jnp.arange(len(next(iter(batch.values())))))
         keys, uniforms = jax.vmap(noise.stratified, (None, 0, None))(
             step_key, places, self.batch_size
@@ -161,14 +186,14 @@ class StepRule:
         return state.replace(**moved, clipper=clipper), figures
 
 
-def build_rule(config: ConfigDict, task: Task) -> StepRule:
+def build_train_step(config: ConfigDict, task: Task) -> TrainStep:
     optimizer, training = config.optimizer, config.training
     history = optimizer.clip_history if optimizer.adaptive_clip else 0
     emas: dict[str, MovingAverage] = {
         **{name: Ema(rate, optimizer.ema_warmup) for name, rate in rules.ema_rates(config).items()},
         **{name: PowerEma(width) for name, width in rules.power_widths(config).items()},
     }
-    return StepRule(
+    return TrainStep(
         task,
         build_optimizer(config),
         Clipper(optimizer.gradient_clip_norm, history, optimizer.clip_percentile),

@@ -1,94 +1,275 @@
-"""Keeps the devices fed with steps, and keeps the time."""
+"""The training loop. `Trainer.run` is all of it, and `training/step.py` is what a step computes."""
 
+import dataclasses
+import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
+from ml_collections import ConfigDict
 
-from vdm.data.source import Columns
-from vdm.tasks.task import Average
-from vdm.training import devices
-from vdm.training.programs import Carry, Program
-from vdm.training.state import TrainState
+from vdm.errors import DivergedError, Interrupted, MachineError, Stopped, StoppedEarly
+from vdm.evaluation import estimate
+from vdm.evaluation.evaluator import Evaluator
+from vdm.evaluation.sampling import Sampler, joined
+from vdm.io import images
+from vdm.io.logs import log
+from vdm.io.progress import YEAR, duration, progress
+from vdm.runs.opening import Start
+from vdm.runs.writer import RunWriter
+from vdm.runtime import devices, hosts, signals
+from vdm.tasks.task import Task
+from vdm.training.diagnosis import Diagnosis
+from vdm.training.dispatcher import Dispatcher
 
-# A signal waits for two calls, and a preempted TPU VM has 30 s to save in.
-_SECONDS_PER_CALL = 4
+_Result = TypeVar("_Result")
+_PROFILED_STEPS = 5
+# The speed counts as known after this many steps and seconds, or after ten times the seconds.
+_SETTLED_STEPS, _SETTLED_SECONDS = 5, 2.0
+
+# Early stopping: says from a step's figures on validation data whether the run should end there.
+ShouldStop = Callable[[int, Mapping[str, float]], bool] | None
 
 
+def intervals(config: ConfigDict) -> list[int]:
+    """Returns the numbers of steps at whose multiples something is due."""
+    training = config.training
+    every = [training[f"steps_per_{what}"] for what in ("logging", "save", "eval", "sample")]
+    return [*every, training.keep_every] if training.keep_every else every
+
+
+@dataclasses.dataclass
 class Trainer:
-    """Runs one call ahead of the devices: they never wait for the host, and the queue stays short.
+    """Every host runs it, and they first agree on whatever depends on a clock or on a signal."""
 
-    Attributes:
-      step: The step that the calls made so far will reach.
-      finished_step: The step that the devices are known to have reached.
-      streak: The bad steps in a row up to that one.
-      seconds: The time that the finished steps took, waiting for data included.
-      data_seconds: The time that the host waited for batches.
-    """
+    config: ConfigDict
+    task: Task
+    start: Start
+    dispatcher: Dispatcher
+    evaluator: Evaluator
+    sampler: Sampler | None
+    writer: RunWriter
+    diagnosis: Diagnosis
+    train_examples: int
+    flops_per_step: int
 
-    def __init__(
-        self,
-        program: Program,
-        start: Carry,
-        batches: Iterator[Columns],
-        packed_rows: Iterable[int] = (0,),
-    ) -> None:
-        """`start` is on the host."""
-        self._program, self._batches = program, batches
-        self._carry = devices.replicate(start)
-        program.compile(self._carry, packed_rows)
-        self.first_step = self.step = self.finished_step = int(start.state.step)
-        self.streak = int(start.state.health.streak)
-        self.seconds = self.data_seconds = 0.0
-        self._running: jax.Array | None = None
-        self._clock = 0.0
+    def __post_init__(self) -> None:
+        self._last_step = self.config.training.num_steps_train
+        self._intervals = intervals(self.config)
+        self._logged_step, self._is_complete = self.start.logged_step, self.start.is_complete
+        self._report: dict[str, Any] = {}  # This step's evaluation, for its checkpoint.
+        self._evaluation: dict[str, Any] = {}  # The newest one, for the result.
+        self._saved_at, self._has_forecast = time.monotonic(), False
+        self._check_replicas = devices.ReplicaCheck()
 
     @property
-    def state(self) -> TrainState:
-        """On the devices, and valid until the next `advance`."""
-        return self._carry.state
+    def step(self) -> int:
+        return self.dispatcher.step
 
-    @property
-    def seconds_per_step(self) -> float | None:
-        steps = self.finished_step - self.first_step
-        return self.seconds / steps if steps else None
+    def run(self, should_stop: ShouldStop = None) -> dict[str, Any]:
+        """Trains to the last step, and returns the run's result."""
+        try:
+            with progress("Training", self._last_step, "steps", self.step) as bar:
+                if not self._is_complete:
+                    self._do_what_is_due()
+                while self.step < self._last_step:
+                    self._stop_early_if(should_stop)
+                    self._take_steps()
+                    bar.move_to(self.dispatcher.finished_step)
+                    self._do_what_is_due()
+        except Interrupted:
+            self._save()
+            self.writer.saved_steps()
+            raise Stopped(self._result()) from None
+        except (DivergedError, MachineError):
+            raise
+        except Exception:
+            self._save_after_a_failure()
+            raise
+        self.writer.saved_steps()
+        return self._result()
 
-    @property
-    def steps_per_call(self) -> int:
-        """The most that the next call should take, by this host's clock."""
-        pace = self.seconds_per_step or _SECONDS_PER_CALL
-        return min(self._program.capacity, max(1, int(_SECONDS_PER_CALL / pace)))
+    def _take_steps(self) -> None:
+        """Starts one device call, which ends where the next thing is due at the latest."""
+        dispatcher, training = self.dispatcher, self.config.training
+        self.writer.check()
+        minutes = (time.monotonic() - self._saved_at) / 60
+        reasons = (signals.is_requested(), 0 < training.minutes_per_save <= minutes)
+        if hosts.count() > 1:
+            dispatcher.wait()
+        must_stop, must_save, fewest = hosts.maximum([*reasons, -dispatcher.steps_per_call])
+        if must_stop or must_save:
+            self._check_and_save()
+        if must_stop:
+            raise Interrupted
 
-    def advance(self, count: int) -> None:
-        """Starts one call of `count` steps, and waits for the call before it."""
-        started = time.perf_counter()
-        if self._running is None:
-            self._clock = started
-        batches = [next(self._batches) for _ in range(count)]
-        self.data_seconds += time.perf_counter() - started
+        until_due = (interval - self.step % interval for interval in self._intervals)
+        most = min(self._last_step - self.step, *until_due)
+        if training.profile and self.step == self.start.step + 1:
+            self._profile(min(most, _PROFILED_STEPS))
+        else:
+            dispatcher.advance(min(most, -fewest))
+        self._is_complete, self._report = False, {}
+        self._forecast_once()
 
-        self._carry, streak = self._program(self._carry, self._program.stage(batches))
-        self.wait()
-        self._running = streak
-        self.step += count
-        if (self.seconds_per_step or _SECONDS_PER_CALL) >= _SECONDS_PER_CALL:
-            # The pace is unknown yet, or so slow that running ahead would only delay the news.
-            self.wait()
+    def _do_what_is_due(self) -> None:
+        """Logs, saves, evaluates and samples. Saving comes before the slow work."""
+        step, training = self.step, self.config.training
 
-    def wait(self) -> None:
-        if self._running is not None:
-            self.streak = int(devices.first(self._running.block_until_ready()))
-            now = time.perf_counter()
-            self.seconds += now - self._clock
-            self._running, self._clock, self.finished_step = None, now, self.step
+        def is_due(*every: int) -> bool:
+            return step == self._last_step or any(n and step % n == 0 for n in every)
 
-    def on_host(self) -> Carry:
-        self.wait()
-        return devices.first(self._carry)
+        if is_due(*self._intervals) or hosts.count() > 1:
+            self.dispatcher.wait()
+        self._require_no_divergence()
+        if is_due(training.steps_per_logging) and step > self._logged_step:
+            self._log()
+        if is_due(training.steps_per_save, training.keep_every):
+            self._check_and_save()
+        if is_due(training.steps_per_eval):
+            self._evaluate()
+        if is_due(training.steps_per_sample):
+            self._draw_samples()
+        self._is_complete = True
+        self.writer.report(step, {"is_final": step == self._last_step, **self._report})
 
-    def take_metrics(self) -> dict[str, Average]:
-        """The sums since they were last taken, on the host."""
-        self.wait()
-        sums = devices.first(self._carry.metrics)
-        self._carry = self._carry._replace(metrics=devices.replicate(self._program.no_metrics()))
-        return sums
+    def _log(self) -> None:
+        step, sums = self.step, jax.tree.map(np.float64, self.dispatcher.take_metrics())
+        row = estimate.scalars({name: estimate.mean(average) for name, average in sums.items()})
+        row["skipped_steps"] = skipped = int(sums["skipped_steps"].total)
+        if skipped:
+            self.diagnosis.mention_skipped(skipped, self._logged_step, step)
+        batch_size = self.config.training.batch_size_train
+        row["epoch"] = step * batch_size / self.train_examples
+        steps, seconds, waited = self.dispatcher.take_timings()
+        if steps:  # Otherwise they were taken before a restart.
+            row["images_per_second"] = steps * batch_size / seconds
+            row |= {"steps_per_sec": steps / seconds, "data_wait_seconds": waited}
+        self.writer.write(step, row, {})
+        self._logged_step = step
+
+    def _evaluate(self) -> None:
+        step, variables = self.step, self.dispatcher.state.variables(self.config.weights)
+        evaluation = self._interruptibly(lambda: self.evaluator(variables))
+        subject, scalars = evaluation.subject, evaluation.scalars
+        self.writer.write(step, scalars, evaluation.pictures)
+        self.writer.write_evaluation(step, subject, scalars, evaluation.curves)
+        self._evaluation = {**subject, **scalars}
+        loss = scalars[f"eval_{self.task.loss_name}"]
+        if step == self._last_step and not math.isfinite(loss):
+            bad_from = step - self.dispatcher.streak
+            raise self.diagnosis.of_last_evaluation(bad_from, self.writer.saved_steps())
+
+        # Only validation data may choose the best checkpoint.
+        score = loss if subject["split"] == "validation" and math.isfinite(loss) else None
+        self._report = {"subject": subject, "scalars": scalars, "score": score}
+        if self.writer.would_be_best(step, self._report):
+            self._save()
+
+    def _draw_samples(self) -> None:
+        if (sampler := self.sampler) is not None:
+            variables = self.dispatcher.state.variables(self.config.weights)
+            batches = self._interruptibly(lambda: list(sampler(variables, self.config.sample.seed)))
+            numbers, request = np.arange(sampler.count), sampler.request
+            pictures = self.task.snapshot(joined(batches), request.arrays(numbers))
+            captions = [request.caption(number) for number in range(sampler.count)]
+            grid = images.contact_sheet(pictures, captions)
+            self.writer.write_snapshot(self.step, grid, captions)
+
+    def _check_and_save(self) -> None:
+        self.dispatcher.wait()
+        self._require_no_divergence()
+        self._check_replicas(self.dispatcher.state, self.step)
+        self._save()
+        self._saved_at = time.monotonic()
+
+    def _save(self) -> None:
+        """Starts a checkpoint of this step. That involves no other host."""
+        dispatcher = self.dispatcher
+        dispatcher.wait()
+        self._require_no_divergence()
+        is_new = self.writer.save(
+            self.step,
+            lambda: dispatcher.on_host().arrays(),
+            self._logged_step,
+            not dispatcher.streak,
+        )
+        if is_new and self._is_complete:
+            self.writer.report(self.step, {"is_final": False, **self._report})
+
+    def _save_after_a_failure(self) -> None:
+        """Saves what it can after a failure in the data, in evaluating or in sampling."""
+        try:
+            self._save()
+            if steps := self.writer.saved_steps():
+                log.error(f"Saved step {steps[-1]} after a failure.")
+        except Exception as error:  # noqa: BLE001  (the first failure is the one that is raised)
+            log.error(f"Couldn't save after a failure: {error}")
+
+    def _stop_early_if(self, should_stop: ShouldStop) -> None:
+        if should_stop is None or self._report.get("score") is None:
+            return
+        if hosts.from_process_0(lambda: should_stop(self.step, self._report["scalars"])):
+            self._save()
+            self.writer.saved_steps()
+            raise StoppedEarly(self._result())
+
+    def _interruptibly(self, work: Callable[[], _Result]) -> _Result:
+        """A signal saves at once. Several hosts then finish the batch, so as to stop together."""
+        return signals.watched(work, signals.abandon if hosts.count() == 1 else self._save)
+
+    def _require_no_divergence(self) -> None:
+        if self.dispatcher.streak >= self.config.training.max_bad_steps:
+            self.dispatcher.wait()
+            health = devices.first(self.dispatcher.state.health)
+            raise self.diagnosis.of_streak(health, self.step, self.writer.saved_steps())
+
+    def _profile(self, steps: int) -> None:
+        self.dispatcher.wait()
+        with self.writer.profiling():
+            for _ in range(steps):
+                self.dispatcher.advance(1)
+                self.dispatcher.wait()
+
+    def _forecast_once(self) -> None:
+        """Logs how long the rest of the run will take, once its speed is known."""
+        done, each = self.dispatcher.finished_step, self.dispatcher.seconds_per_step
+        needed = _SETTLED_SECONDS * (1 if done - self.start.step >= _SETTLED_STEPS else 10)
+        if self._has_forecast or each is None or self.dispatcher.seconds < needed:
+            return
+        self._has_forecast, left = True, (self._last_step - done) * each
+        forecast = (
+            f"At {each:.3g} s a step, the rest of the run will take about {duration(left)}, "
+            "evaluation aside."
+        )
+        if left < YEAR:
+            log.info(forecast)
+        else:
+            log.warning(
+                f"{forecast} This recipe needs more or faster accelerators. On this machine, "
+                "--config=cifar10_small or --config=digits takes minutes."
+            )
+
+    def _result(self) -> dict[str, Any]:
+        skipped = int(devices.first(self.dispatcher.state.health.skipped))
+        return {
+            **result_at(self.start, skipped),
+            "step": self.step,
+            "train_seconds": self.dispatcher.seconds,
+            "train_flops": (self.step - self.start.step) * self.flops_per_step,
+            **self._evaluation,
+        }
+
+
+def result_at(start: Start, skipped_steps: int) -> dict[str, Any]:
+    """Returns the result of an attempt that takes no step."""
+    return {
+        "workdir": start.run_dir,
+        "start_step": start.step,
+        "step": start.step,
+        "train_seconds": 0.0,
+        "train_flops": 0,
+        "skipped_steps": skipped_steps,
+    }

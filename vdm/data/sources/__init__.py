@@ -5,7 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from vdm import plugins
+from vdm.config import plugins
 from vdm.config.schema import COMMON_KEYS
 from vdm.data.source import Source
 from vdm.data.sources import adjusted, cifar10, digits, files, imagenet, mnist, shapes, tfds
@@ -41,7 +41,7 @@ def build_source(data: ConfigDict) -> Source:
 
 
 def _in_shape(data: ConfigDict, part: type[Source]) -> Source:
-    settings = {key: data[key] for key in ("path", "url", "ignore_cache")}
+    settings = {key: data[key] for key in ("path", "url", "cache_dir", "ignore_cache")}
     source = plugins.build(part, "data.args", data.args.to_dict(), **settings)
     if not (data.image_size or data.image_width or data.channels or data.levels):
         return source

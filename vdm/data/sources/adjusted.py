@@ -10,8 +10,8 @@ from ml_collections import ConfigDict
 
 from vdm.data import augment
 from vdm.data.dataset import fingerprint
-from vdm.data.entries import Entry, Found
-from vdm.data.pixels import Target
+from vdm.data.ingest.conversion import Target
+from vdm.data.ingest.entries import Entry, Found
 from vdm.data.source import Columns, Source
 from vdm.data.sources.files import Files
 from vdm.errors import UserError

@@ -9,15 +9,17 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from vdm.data import augment
+from vdm.data.ingest.formats import cifar
 from vdm.data.source import Columns, Source
+from vdm.data.sources.download import read_downloaded
 from vdm.errors import UserError
-from vdm.logs import log
+from vdm.io.logs import log
 
 URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
+_SHA256 = "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
 _FILES = {"train": [f"data_batch_{n}.bin" for n in range(1, 6)], "test": ["test_batch.bin"]}
 _NAMES = [name for names in _FILES.values() for name in names]
 _OFFICIAL_SIZES = {"train": 50_000, "test": 10_000}
-_RECORD_BYTES = 1 + 3 * 32 * 32  # a label, then the red, green and blue planes
 _USE_LOCAL_FILES = (
     f"Fetch {URL} where you can, and pass that file, or the folder that it unpacks to, as "
     "--config.data.path=PATH."
@@ -29,6 +31,7 @@ class Cifar10(Source):
     path: str = ""
     url: str = ""
     ignore_cache: bool = False
+    cache_dir: str = ""
 
     image_shape = (32, 32, 3)
     description = "CIFAR-10"
@@ -46,10 +49,8 @@ class Cifar10(Source):
         return splits
 
     def _download(self) -> Mapping[str, Columns]:
-        from vdm.data import download  # imports tensorflow-datasets, which local files don't need
-
-        archive = download.Archive("cifar10", [self.url or URL], self.image_shape, read)
-        return download.prepared(archive, self.ignore_cache, way_out=_USE_LOCAL_FILES)
+        archive = {self.url: None} if self.url else {URL: _SHA256}
+        return read_downloaded(archive, read, self.cache_dir, self.ignore_cache, _USE_LOCAL_FILES)
 
 
 class Cifar10Augmented(Cifar10):
@@ -83,7 +84,10 @@ def read(path: Path) -> dict[str, Columns]:
             f"Python version is pickled, and is never read. {_USE_LOCAL_FILES}"
         )
 
-    records = {name: _records(path / name, contents[name]) for name in _NAMES}
+    records = {
+        name: cifar.records(path / name, np.frombuffer(contents[name], np.uint8), 1)
+        for name in _NAMES
+    }
     shortest, *_, longest = sorted(_FILES["train"], key=lambda name: len(records[name]))
     if len(records[shortest]) != len(records[longest]):
         raise UserError(
@@ -112,18 +116,5 @@ def _read_archive(path: Path) -> dict[str, bytes]:
     return contents
 
 
-def _records(path: Path, content: bytes) -> np.ndarray:
-    if not content or len(content) % _RECORD_BYTES:
-        raise UserError(
-            f"{path} is cut off: its {len(content):,} bytes aren't a whole number of "
-            f"{_RECORD_BYTES:,}-byte images. Fetch it again."
-        )
-    records = np.frombuffer(content, np.uint8).reshape(-1, _RECORD_BYTES)
-    if records[:, 0].max() > 9:
-        raise UserError(f"{path} is damaged or isn't CIFAR-10: it has a label above 9.")
-    return records
-
-
 def _columns(records: np.ndarray) -> Columns:
-    planes = records[:, 1:].reshape(-1, 3, 32, 32)
-    return {"images": planes.transpose(0, 2, 3, 1).copy(), "labels": records[:, 0].copy()}
+    return {"images": cifar.images(records).copy(), "labels": records[:, 0].copy()}

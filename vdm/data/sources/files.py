@@ -8,15 +8,15 @@ from typing import Any, ClassVar
 import numpy as np
 from ml_collections import ConfigDict
 
-from vdm import files
 from vdm.config.migration import UNFETCHED
 from vdm.data.columns import TEXT, Lazy
-from vdm.data.entries import Found, Reading, Skipped
-from vdm.data.pixels import Target
+from vdm.data.ingest.conversion import Target
+from vdm.data.ingest.entries import Found, Reading, Skipped
+from vdm.data.ingest.splitting import Splitting
 from vdm.data.source import Columns, Source
-from vdm.data.splitting import Splitting
 from vdm.errors import UserError
-from vdm.logs import log
+from vdm.io import files
+from vdm.io.logs import log
 
 _SKIPPED_SHOWN = 10
 _RESHAPING = ("resized", "enlarged", "cropped")
@@ -60,10 +60,10 @@ class Files(Source):
         return {name: self._summary[name] for name in names}
 
     def load(self) -> Mapping[str, Columns]:
-        from vdm.data.cache import Cache, cache_folder
+        from vdm.data.ingest.cache import Cache, cache_folder
 
         data = self._data
-        cache = Cache(cache_folder(data, "prepared"), data.cache_gb, data.ignore_cache)
+        cache = Cache(cache_folder(data.cache_dir, "prepared"), data.cache_gb, data.ignore_cache)
         (name, signature), frozen = self._whereabouts(), self._frozen_links()
 
         def is_stale(summary: dict[str, Any], scratch: Path) -> bool:
@@ -74,7 +74,9 @@ class Files(Source):
             dead = {item.link for item in found if isinstance(item, Skipped) and item.link}
             return dead != set(summary["dead_links"])
 
-        splits, self._summary = cache.load(name, signature, self._recipe(), self._read, is_stale)
+        splits, self._summary = cache.load(
+            name, signature, self._cache_builder(), self._read, is_stale
+        )
         data.dead_links = " ".join(self._summary["dead_links"])
         self.is_streamed = self._summary["is_streamed"]
         self.has_official_test = self._is_named and self._summary["is_test_given"]
@@ -83,10 +85,12 @@ class Files(Source):
             return {name: _captioned(columns, data.caption) for name, columns in splits.items()}
         return splits
 
-    def _recipe(self) -> Any:
-        from vdm.data.preparing import Recipe
+    def _cache_builder(self) -> Any:
+        from vdm.data.ingest.preparing import ImageCacheBuilder
 
-        return Recipe(self._target(), self._reading(), self._splitting(), self._data.max_damaged)
+        return ImageCacheBuilder(
+            self._target(), self._reading(), self._splitting(), self._data.max_damaged
+        )
 
     @property
     def _is_named(self) -> bool:
@@ -117,7 +121,7 @@ class Files(Source):
 
     def _whereabouts(self) -> tuple[str, str]:
         """A name for the data, and a signature that changes when it does."""
-        from vdm.data.formats import folders, reading
+        from vdm.data.ingest.formats import folders, reading
 
         names, signatures = [], []
         for key, path in self._paths().items():
@@ -132,12 +136,12 @@ class Files(Source):
         return " ".join(names), " ".join(signatures)
 
     def _read(self, scratch: Path) -> Sequence[Found]:
-        from vdm.data.cache import cache_folder
-        from vdm.data.formats.reading import Reader
-        from vdm.data.formats.urls import Downloader
+        from vdm.data.ingest.cache import cache_folder
+        from vdm.data.ingest.formats.reading import Reader
+        from vdm.data.ingest.formats.urls import Downloader
 
         data = self._data
-        folder, frozen = cache_folder(data, "downloads"), self._frozen_links()
+        folder, frozen = cache_folder(data.cache_dir, "downloads"), self._frozen_links()
         downloader = Downloader(folder, data.download_seconds, data.ignore_cache, frozen)
         return [
             Reader(self._reading(), downloader, scratch).read(p) for p in self._paths().values()

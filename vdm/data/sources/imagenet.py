@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from vdm.data.source import Columns
 from vdm.data.sources.files import Files
 from vdm.errors import UserError
-from vdm.logs import log
+from vdm.io.logs import log
 
 _OFFICIAL_TRAINING_IMAGES = (1_281_149, 1_281_167)  # van den Oord et al., Chrabaszcz et al.
 

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
-from vdm.data.formats import idx
-from vdm.data.formats.folders import File
+from vdm.data.ingest.formats import idx
+from vdm.data.ingest.formats.folders import File
 from vdm.data.source import Columns, Source
+from vdm.data.sources.download import read_downloaded
 from vdm.errors import UserError
 
 _FILES = {
@@ -22,11 +23,18 @@ class Mnist(Source):
     path: str = ""
     url: str = ""
     ignore_cache: bool = False
+    cache_dir: str = ""
 
     image_shape = (28, 28, 1)
     description = "MNIST"
     has_official_test = True
     official: ClassVar[str] = "https://storage.googleapis.com/cvdf-datasets/mnist/"
+    sha256: ClassVar[tuple[str, ...]] = (  # In the order of `_FILES`.
+        "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+        "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+        "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+        "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+    )
 
     def load(self) -> Mapping[str, Columns]:
         way_out = (
@@ -35,16 +43,22 @@ class Mnist(Source):
         )
         if self.path:
             return read(*(_find(Path(self.path), name, way_out) for name in _FILES.values()))
-        from vdm.data import download  # imports tensorflow-datasets, which local files don't need
-
-        urls = [f"{(self.url or self.official).rstrip('/')}/{name}.gz" for name in _FILES.values()]
-        archive = download.Archive("mnist", urls, self.image_shape, read)
-        return download.prepared(archive, self.ignore_cache, way_out)
+        urls = {
+            f"{(self.url or self.official).rstrip('/')}/{name}.gz": None if self.url else sha256
+            for name, sha256 in zip(_FILES.values(), self.sha256, strict=True)
+        }
+        return read_downloaded(urls, read, self.cache_dir, self.ignore_cache, way_out)
 
 
 class FashionMnist(Mnist):
     description = "Fashion-MNIST"
     official = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/"
+    sha256 = (
+        "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
+        "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
+        "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+        "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
+    )
 
 
 def read(*paths: Path) -> dict[str, Columns]:

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from vdm import images
-from vdm.data.entries import Found, Reading
+from vdm.data.ingest.entries import Found, Reading
 from vdm.data.sources.files import Files
 from vdm.errors import UserError
 from vdm.geometry.voxels import Voxels
+from vdm.io import images
 
 _PREVIEWED, _PREVIEW_PIXELS = 64, 96
 
 
 class Shapes(Files):
     def __init__(self, data: ConfigDict) -> None:
-        from vdm.data.formats.shapes import Grid
+        from vdm.data.ingest.formats.shapes import Grid
 
         if "resolution" not in data:
             raise UserError("data.dataset=shapes is for the tasks of docs/shapes.md.")
@@ -45,18 +45,20 @@ class Shapes(Files):
             "sizes": images.histogram(sizes, "voxels", "shapes"),
         }
 
-    def _recipe(self) -> Any:
-        from vdm.data.shape_cache import ShapeRecipe
+    def _cache_builder(self) -> Any:
+        from vdm.data.ingest.shape_cache import ShapeCacheBuilder
 
-        return ShapeRecipe(self.grid, self._reading(), self._splitting(), self._data.max_damaged)
+        return ShapeCacheBuilder(
+            self.grid, self._reading(), self._splitting(), self._data.max_damaged
+        )
 
     def _read(self, scratch: Path) -> Sequence[Found]:
-        from vdm.data.formats.shapes import found_in
+        from vdm.data.ingest.formats.shapes import found_in
 
         reading, features = self._reading(), self.grid.features
         return [found_in(path, reading, features) for path in self._paths().values()]
 
     def _reading(self) -> Reading:
-        from vdm.data.formats.shapes import ShapeReading
+        from vdm.data.ingest.formats.shapes import ShapeReading
 
         return ShapeReading(**vars(super()._reading()))

@@ -1,6 +1,5 @@
 """`tfds:NAME`: an image data set of tensorflow-datasets."""
 
-import functools
 import importlib.util
 import sys
 from collections.abc import Sequence
@@ -8,10 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from absl import logging as absl_logging
 
-from vdm.data.entries import SPLIT_WORDS, Classes, Entry, Found, Note, facts_in
+from vdm.data.ingest.entries import SPLIT_WORDS, Classes, Entry, Found, Note, facts_in
+from vdm.data.sources.download import SECONDS_TO_ANSWER
 from vdm.data.sources.files import Files
 from vdm.errors import UserError
+from vdm.io.logs import log
+
+# The library warns of a missing dataset_info.json before every first download.
+absl_logging.get_absl_logger().addFilter(
+    lambda line: "no dataset_info.json" not in line.getMessage()
+)
 
 
 class Tfds(Files):
@@ -21,7 +28,7 @@ class Tfds(Files):
         return self._data.dataset
 
     def _whereabouts(self) -> tuple[str, str]:
-        from vdm.data.formats import folders
+        from vdm.data.ingest.formats import folders
 
         folder = Path(self._prepared_builder().data_dir)
         return str(folder), folders.signature(folder, "data.path")
@@ -31,9 +38,9 @@ class Tfds(Files):
 
     def _prepared_builder(self) -> Any:
         """`data.path` is TFDS's data_dir, and `data.args` go to the builder."""
-        from vdm.data import download
+        import tensorflow_datasets as tfds  # It takes seconds to import.
 
-        name, tfds = self._data.dataset.removeprefix("tfds:"), download.tfds
+        name = self._data.dataset.removeprefix("tfds:")
         needs_tensorflow = UserError(
             f"tensorflow-datasets can't prepare {name} without TensorFlow. Install it with "
             "`pip install '.[tfds]'` in the checkout; once the data is prepared, it isn't needed."
@@ -47,7 +54,7 @@ class Tfds(Files):
                 if uses_tensorflow and not importlib.util.find_spec("tensorflow"):
                     raise needs_tensorflow
                 builder = tfds.builder(name, **options, file_format="array_record")
-                download.prepare_with_own_builder(builder)
+                _prepare(builder)
         except tfds.core.DatasetNotFoundError as error:
             raise UserError(f"tensorflow-datasets has no data set {name}.") from error
         except ImportError as error:
@@ -72,6 +79,8 @@ class Tfds(Files):
         return builder
 
     def _entries(self, builder: Any) -> Found:
+        from vdm.data.ingest.formats.tfds import records
+
         features, folder = builder.info.features, str(builder.data_dir)
         roles = self._reading().columns(features.keys(), self._name())
         if "image" not in roles or len(getattr(features[roles["image"]], "shape", ())) not in (
@@ -89,7 +98,7 @@ class Tfds(Files):
             if split not in SPLIT_WORDS and len(builder.info.splits) > 1:
                 yield Note(f"The split {split} isn't used.", "info")
                 continue
-            source = _source(folder, split)
+            source = records(folder, split)
             for i in range(len(source)):
                 record = {
                     k: v.decode(errors="replace") if isinstance(v, bytes) else v
@@ -102,12 +111,17 @@ class Tfds(Files):
                 )
 
 
-def fetch(folder: str, split: str, column: str, i: int) -> np.ndarray:
-    return np.atleast_3d(_source(folder, split)[i][column])
+def _prepare(builder: Any) -> None:
+    """Its downloads are kept, since they can be large."""
+    import requests
+    import tensorflow_datasets as tfds
 
-
-@functools.cache
-def _source(folder: str, split: str) -> Any:
-    from vdm.data import download
-
-    return download.tfds.builder_from_directory(folder).as_data_source(split)
+    # Without a network this fails within seconds, where the library would retry for minutes.
+    for url in (url for url in list(builder.url_infos or ())[:1] if url.startswith("http")):
+        with requests.get(url, stream=True, timeout=SECONDS_TO_ANSWER) as response:
+            response.raise_for_status()
+    log.info("Preparing %s into %s", builder.name, builder.data_dir)
+    tfds.display_progress_bar(sys.stderr.isatty())
+    builder.download_and_prepare(
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+    )

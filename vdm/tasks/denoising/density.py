@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from vdm.diffusion import steering, times
-from vdm.diffusion.bins import Bins
+from vdm.diffusion import guidance, times
 from vdm.diffusion.density import Density
-from vdm.diffusion.processes import Process
+from vdm.diffusion.discretisation import DdpmLevels
+from vdm.diffusion.fixed_schedules import FixedSchedule
 from vdm.diffusion.schedules import Denoiser, VariancePreserving, time_of
 from vdm.errors import UserError
 
@@ -22,21 +22,21 @@ _EARLIEST = 1e-6
 
 
 def density(
-    denoiser: Denoiser, process: Process, levels: int, sample: ConfigDict, timesteps: int
+    denoiser: Denoiser, process: FixedSchedule, levels: int, sample: ConfigDict, timesteps: int
 ) -> Density:
     """The decoder's call of the network counts as one of the `timesteps`, as in DDPM."""
     if timesteps == 1 or 0 < process.steps < timesteps:
         most = f" and at most its own {process.steps}" if process.steps else ""
         raise UserError(f"T is {timesteps}, but must be at least 2{most} for this model.")
     if sample.threshold != "none":
-        denoiser = steering.clipped(denoiser, process)
+        denoiser = guidance.clipped(denoiser, process)
 
     def predict_noise(z: jax.Array, gamma: jax.Array) -> jax.Array:
         t = time_of(process, gamma)
         alpha, sigma, _ = process(t).against(z)
         return denoiser(z * jnp.hypot(alpha, sigma), t).eps
 
-    decoder = Bins(levels)
+    decoder = DdpmLevels(levels)
     is_stepped = bool(process.steps and timesteps)
     smooth = _own_gamma(process) if is_stepped else _linear_gamma(process, decoder)
 
@@ -54,12 +54,12 @@ def is_wide(sample: ConfigDict) -> bool:
     return sample.sampler == "ddpm_large"
 
 
-def _own_gamma(process: Process) -> Callable[[jax.Array], jax.Array]:
+def _own_gamma(process: FixedSchedule) -> Callable[[jax.Array], jax.Array]:
     """From its first step to its last."""
     return lambda t: process((1 + t * (process.steps - 1)) / process.steps).gamma
 
 
-def _linear_gamma(process: Process, decoder: Bins) -> Callable[[jax.Array], jax.Array]:
+def _linear_gamma(process: FixedSchedule, decoder: DdpmLevels) -> Callable[[jax.Array], jax.Array]:
     first, last = process(jnp.array([1 / process.steps if process.steps else _EARLIEST, 1])).gamma
     if not process.steps:
         first = jnp.maximum(first, 2 * math.log(_LEAST_NOISE * decoder.spacing))

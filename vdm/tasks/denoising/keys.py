@@ -1,15 +1,11 @@
 """The denoising task's config keys, and what they must mean together. The defaults are DDPM's."""
 
-from functools import partial
-
 from ml_collections import ConfigDict
 
-from vdm.config.keys import Key
+from vdm.config.keys import Key, Setting
 from vdm.diffusion.predictions import PREDICTIONS
 from vdm.errors import UserError
-from vdm.tasks import adapters, condition_keys, solver
-
-_Setting = partial(Key, changes_weights=False)
+from vdm.tasks.common import adapters, condition_keys, sampler
 
 KEYS = {
     "model.schedule": Key(
@@ -82,19 +78,19 @@ KEYS = {
     ),
     **condition_keys.KEYS,
     **adapters.KEYS,
-    **solver.keys("ddpm"),
-    "sample.threshold": _Setting(
+    **sampler.keys("ddpm"),
+    "sample.threshold": Setting(
         "none", "How x̂ is kept within the pixels' range.", choices=("none", "static", "dynamic")
     ),
-    "sample.threshold_percentile": _Setting(99.5, "That of `dynamic`.", above=0, at_most=100),
-    "sample.image_size": _Setting(0, "The samples' height and width. 0 is training's.", at_least=0),
-    "sample.image_width": _Setting(0, "Their width, if it differs.", at_least=0),
-    "sample.image": _Setting("", "A picture or a folder to start from: `--input`.", is_path=True),
-    "sample.strength": _Setting(1.0, "The time that it is noised to.", above=0, at_most=1),
-    "sample.mask": _Setting(
+    "sample.threshold_percentile": Setting(99.5, "That of `dynamic`.", above=0, at_most=100),
+    "sample.image_size": Setting(0, "The samples' height and width. 0 is training's.", at_least=0),
+    "sample.image_width": Setting(0, "Their width, if it differs.", at_least=0),
+    "sample.image": Setting("", "A picture or a folder to start from: `--input`.", is_path=True),
+    "sample.strength": Setting(1.0, "The time that it is noised to.", above=0, at_most=1),
+    "sample.mask": Setting(
         "", "A picture or a folder. Only its white parts are drawn.", is_path=True
     ),
-    "sample.keep_steps": _Setting(
+    "sample.keep_steps": Setting(
         0, "Steps on the way that `--mode=sample` also saves.", at_least=0
     ),
 }

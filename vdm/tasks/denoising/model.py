@@ -7,36 +7,38 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from vdm import plugins
+from vdm.config import plugins
 from vdm.config.keys import Key, checked
 from vdm.data.source import Source
+from vdm.diffusion.fixed_schedules import FIXED_SCHEDULES, Custom, FixedSchedule
 from vdm.diffusion.predictions import Network, Parametrisation
-from vdm.diffusion.processes import PROCESSES, Custom, Process
 from vdm.diffusion.schedules import Denoiser
 from vdm.errors import UserError
-from vdm.nets.pyramid import PyramidUNet
+from vdm.nets.ddpm_unet import DdpmUNet
 from vdm.nets.transformers import DiT, UViT
-from vdm.tasks import adapters, modules
-from vdm.tasks.conditions import Conditions
+from vdm.tasks.common import adapters, modules
+from vdm.tasks.common.conditions import Conditions
 from vdm.tasks.denoising.spaces import Latents, Pixels
 from vdm.tasks.task import Batch, Context, Tree, Variables
 
-_NETWORKS = {"unet": PyramidUNet, "dit": DiT, "uvit": UViT}
+_NETWORKS = {"unet": DdpmUNet, "dit": DiT, "uvit": UViT}
 _SETTINGS = (
     *("width", "depth", "multipliers", "attention_levels", "patch_size"),
     *("head_width", "favor_features", "classes", "dropout"),
 )
 
 
-class Model:
+class DenoisingModel:
     def __init__(self, config: ConfigDict, source: Source) -> None:
         self._model = model = config.model
         self.space = Latents(config, source) if model.autoencoder else Pixels(source)
         self.conditions = Conditions(config, source)
         self.schedule = _build_schedule(model)
-        self.parametrisation = Parametrisation(
-            model.prediction, self.schedule, model.sigma_data or self.space.deviation
-        )
+        deviation = model.sigma_data or self.space.deviation
+        try:
+            self.parametrisation = Parametrisation(model.prediction, self.schedule, deviation)
+        except ValueError as error:
+            raise UserError(f"model.prediction doesn't suit model.schedule. {error}") from error
         network = self._build(remat=False, dtype=jnp.float32)
         # Of an image's height and width.
         self.size_multiple = self.space.factor * getattr(network, "size_multiple", 1)
@@ -87,22 +89,22 @@ class Model:
         )
 
 
-def _build_schedule(model: ConfigDict) -> Process:
-    part = plugins.find("model.schedule", model.schedule, PROCESSES)
+def _build_schedule(model: ConfigDict) -> FixedSchedule:
+    part = plugins.find("model.schedule", model.schedule, FIXED_SCHEDULES)
     args, bind = (
         model.schedule_args.to_dict(),
         functools.partial(plugins.bind, part, "model.schedule_args"),
     )
-    if model.schedule not in PROCESSES:
-        return Custom(function=bind(args), shift=model.shift)
-    bind(args)
-    limits = {"steps": Key(1, "", at_least=1), "mean": Key(0.0, "")}
-    limits |= {} if model.schedule == "flow" else {"sigma_min": Key(1.0, "", above=0)}
-    args = {
-        name: checked(f"model.schedule_args.{name}", limits.get(name, Key(0.0, "", at_least=0)), x)
-        for name, x in args.items()
-    }
+    function = bind(args)
+    if model.schedule in FIXED_SCHEDULES:
+        limits = {"steps": Key(1, "", at_least=1), "mean": Key(0.0, "")}
+        limits |= {} if model.schedule == "flow" else {"sigma_min": Key(1.0, "", above=0)}
+        usual = Key(0.0, "", at_least=0)
+        args = {n: checked(f"model.schedule_args.{n}", limits.get(n, usual), args[n]) for n in args}
+        make = bind(args)
+    else:
+        make = functools.partial(Custom, function=function)
     try:
-        return bind(args, shift=model.shift)()
+        return make(shift=model.shift)
     except (ArithmeticError, ValueError) as error:
         raise UserError(f"model.schedule_args gives no valid schedule: {error}") from error

@@ -9,32 +9,31 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from vdm.data.source import Source
-from vdm.diffusion import noise, steering
+from vdm.diffusion import guidance, noise
 from vdm.diffusion.predictions import spread
 from vdm.diffusion.schedules import Denoiser, Prediction
 from vdm.errors import UserError
-from vdm.tasks import adapters, repainting
-from vdm.tasks.autoencoder import require_multiple
-from vdm.tasks.brief import Brief
-from vdm.tasks.denoising.model import Model
-from vdm.tasks.solver import Solver
-from vdm.tasks.task import Batch, Tree, Variables
+from vdm.tasks.common import adapters, inpainting
+from vdm.tasks.common.autoencoders import require_multiple
+from vdm.tasks.common.sampler import ConfiguredSampler
+from vdm.tasks.denoising.model import DenoisingModel
+from vdm.tasks.task import Batch, SampleRequest, Tree, Variables
 
 _PRIOR, _SAMPLER = range(2)
 
 
 class Sampling:
-    def __init__(self, sample: ConfigDict, source: Source, model: Model) -> None:
+    def __init__(self, sample: ConfigDict, source: Source, model: DenoisingModel) -> None:
         self._sample, self._source, self._model = sample, source, model
-        self._solver = Solver(sample)
+        self._sampler = ConfiguredSampler(sample)
         height, width, channels = source.image_shape
         width = sample.image_width or sample.image_size or width
         self._shape = (sample.image_size or height, width, channels)
         require_multiple(self._shape, model.size_multiple, "sample.image_size")
         self._require_steps(sample.steps)
 
-    def brief(self, wishes: dict[str, Any]) -> Brief:
-        return repainting.brief(self._sample, wishes, self._shape, self._source.levels)
+    def sample_request(self, inputs: dict[str, Any]) -> SampleRequest:
+        return inpainting.sample_request(self._sample, inputs, self._shape, self._source.levels)
 
     def __call__(
         self, variables: Variables, keys: jax.Array, steps: int, asked: Batch, kept: int = 0
@@ -47,19 +46,19 @@ class Sampling:
         if "image" in asked:
             known = space.encode(variables, asked["image"])
             if "mask" in asked:
-                is_open = repainting.is_open(asked["mask"], space.factor)
-                denoiser = steering.inpainting(denoiser, schedule, known, is_open)
+                is_open = inpainting.is_open(asked["mask"], space.factor)
+                denoiser = guidance.inpainting(denoiser, schedule, known, is_open)
                 known = jnp.where(is_open & (self._sample.strength == 1), 0, known)
             z += start.alpha * known
         if kept:
             shown = times[np.unique(np.linspace(0, len(times) - 2, kept).round().astype(int))]
             frames = jax.new_ref(jnp.zeros((len(shown), 2, *z.shape)))
-            denoiser = steering.recording(denoiser, shown, frames)
+            denoiser = guidance.recording(denoiser, shown, frames)
 
-        x = self._solver.run(denoiser, schedule, times, z, noise.fold_in(keys, _SAMPLER))
+        x = self._sampler.run(denoiser, schedule, times, z, noise.fold_in(keys, _SAMPLER))
         samples = space.decode(variables, x)
         if "mask" in asked:  # an autoencoder would blur what is known
-            samples = jnp.where(repainting.is_white(asked["mask"]), samples, asked["image"])
+            samples = jnp.where(inpainting.is_white(asked["mask"]), samples, asked["image"])
         return samples, self._strips(variables, frames[...], shown) if kept else None
 
     def _times(self, steps: int) -> jax.Array:
@@ -68,7 +67,7 @@ class Sampling:
         schedule, start = self._model.schedule, self._sample.strength
         if schedule.steps:
             start = math.ceil(round(start * schedule.steps, 6)) / schedule.steps
-        return self._solver.times(schedule, math.ceil(round(steps * start, 6)), start)
+        return self._sampler.times(schedule, math.ceil(round(steps * start, 6)), start)
 
     def _require_steps(self, steps: int) -> None:
         if 0 < (most := self._model.schedule.steps) < steps:
@@ -76,12 +75,11 @@ class Sampling:
 
     def _denoiser(self, variables: Variables, asked: Batch, count: int) -> Denoiser:
         model, sample = self._model, self._sample
-        absent = model.conditions.absent(variables.stats, count)
-        condition = {name: asked.get(name, nothing) for name, nothing in absent.items()}
+        condition, absent = model.conditions.for_sampling(variables.stats, asked, count)
         guided = model.denoiser(variables, condition)
-        if absent.keys() & asked.keys():
+        if absent is not None:
             without = model.denoiser(variables, absent)
-            guided = steering.guided(guided, without, sample.guidance, sample.guidance_interval)
+            guided = guidance.guided(guided, without, sample.guidance, sample.guidance_interval)
 
         def denoiser(z: jax.Array, t: jax.Array) -> Prediction:
             def predict(adapter: Tree | None) -> Prediction:
@@ -90,9 +88,9 @@ class Sampling:
             return adapters.styled(sample, variables, predict, lambda: guided(z, t))
 
         if sample.threshold == "static":
-            return steering.clipped(denoiser, model.schedule)
+            return guidance.clipped(denoiser, model.schedule)
         if sample.threshold == "dynamic":
-            return steering.thresholded(denoiser, model.schedule, sample.threshold_percentile)
+            return guidance.thresholded(denoiser, model.schedule, sample.threshold_percentile)
         return denoiser
 
     def _strips(self, variables: Variables, frames: jax.Array, times: jax.Array) -> jax.Array:

@@ -8,10 +8,11 @@ from ml_collections import ConfigDict
 from vdm.data.columns import Lazy
 from vdm.data.dataset import Split
 from vdm.data.source import Source
+from vdm.diffusion.discretisation import DdpmLevels
 from vdm.errors import UserError
-from vdm.tasks import autoencoder, pixels
-from vdm.tasks.encoding import FrozenAutoencoder
-from vdm.tasks.task import Batch, Tree, Variables
+from vdm.tasks.common import autoencoders
+from vdm.tasks.common.autoencoders import FrozenAutoencoder
+from vdm.tasks.task import Batch, Tree, Variables, image_spec
 
 _IMAGES_FITTED = 2048
 
@@ -27,7 +28,7 @@ class Pixels:
         return image_shape[0] // self.factor, image_shape[1] // self.factor, self.channels
 
     def spec(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return {"images": pixels.spec(self._source)}
+        return {"images": image_spec(self._source)}
 
     def blank(self) -> Variables:
         return Variables({})
@@ -42,10 +43,10 @@ class Pixels:
         return self.encode(variables, batch["images"])
 
     def encode(self, variables: Variables, images: jax.Array) -> jax.Array:
-        return pixels.to_values(images, self._source)
+        return DdpmLevels(self._source.levels).values(images)
 
     def decode(self, variables: Variables, x: jax.Array) -> jax.Array:
-        return pixels.to_levels(x, self._source)
+        return DdpmLevels(self._source.levels).nearest(x)
 
 
 class Latents(Pixels):
@@ -95,7 +96,7 @@ class Latents(Pixels):
         moments = (
             batch["moments"] if is_cached else self._moments(variables.frozen, batch["images"])
         )
-        return _standardised(autoencoder.draw(moments, keys), variables.stats)
+        return _standardised(autoencoders.draw(moments, keys), variables.stats)
 
     def encode(self, variables: Variables, images: jax.Array) -> jax.Array:
         mean = self._moments(variables.frozen, images)[..., : self.channels]

@@ -4,43 +4,51 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from vdm import plugins
+from vdm.config import plugins
 from vdm.config.keys import Key, checked
 from vdm.data.dataset import Split
 from vdm.data.source import Columns, Source
-from vdm.diffusion import noise
+from vdm.diffusion import noise, times
 from vdm.diffusion.density import Density
 from vdm.diffusion.objectives import ERRORS, OBJECTIVES, Objective, Weighted
 from vdm.diffusion.predictions import Parametrisation
 from vdm.diffusion.schedules import time_of
 from vdm.errors import UserError
-from vdm.tasks import adapters, conditions, pixels
-from vdm.tasks.autoencoder import require_multiple
-from vdm.tasks.brief import Brief
+from vdm.tasks.common import adapters, conditions
+from vdm.tasks.common.autoencoders import require_multiple
 from vdm.tasks.denoising.density import density, is_wide
 from vdm.tasks.denoising.keys import KEYS, check
-from vdm.tasks.denoising.model import Model
+from vdm.tasks.denoising.model import DenoisingModel
 from vdm.tasks.denoising.sampling import Sampling
-from vdm.tasks.task import Average, Batch, Context, Curve, Label, Loss, Task, Variables
+from vdm.tasks.task import (
+    Average,
+    Batch,
+    Context,
+    Curve,
+    Label,
+    Loss,
+    SampleRequest,
+    Variables,
+    image_spec,
+)
 
 _TIME_BINS, _CONTINUOUS_SAMPLE_STEPS = 10, 50
 # The uses of an example's key.
 _LATENT, _EPS, _CONDITION, _DROPOUT = range(4)
 
 
-class DenoisingTask(Task):
+class DenoisingTask(conditions.ConditionalTask):
     keys = KEYS
     frozen_parts = ("autoencoder",)
-    refitted_stats = conditions.STATS
 
     def __init__(self, config: ConfigDict, source: Source) -> None:
         super().__init__(config, source)
         check(config)
-        self.model = Model(config, source)
+        self.model = DenoisingModel(config, source)
+        self.conditions = self.model.conditions
         require_multiple(source.image_shape, self.model.size_multiple, "data.image_size")
         self._sampling = Sampling(config.sample, source, self.model)
         self._objective = _build_objective(config.model, self.model.parametrisation)
@@ -50,28 +58,27 @@ class DenoisingTask(Task):
         self.timesteps = self.model.schedule.steps
 
     def raw_example_spec(self) -> dict[str, Any]:
-        return {"images": pixels.spec(self.source), **self.model.conditions.raw_spec()}
+        return {"images": image_spec(self.source), **self.conditions.raw_spec()}
 
     def example_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return self.model.space.spec() | self.model.conditions.spec()
+        return self.model.space.spec() | self.conditions.spec()
 
     def image_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The fields that `density` needs."""
         return self.model.space.spec()
 
     def encoded_fields(self, variables: Variables, split: Split) -> dict[str, Any]:
-        embeddings = self.model.conditions.encoded(variables.stats, split)
-        return embeddings | self.model.space.encoded(variables, split)
+        return super().encoded_fields(variables, split) | self.model.space.encoded(variables, split)
 
     def init(self, key: jax.Array) -> Variables:
         return self.model.init(key, self.source.image_shape)
 
     def prepare(self, variables: Variables, train: Any) -> Variables:
-        stats = self.model.conditions.fitted_stats(train)
+        stats = self.conditions.fitted_stats(train)
         return variables.replace(stats=stats | self.model.space.fitted_stats(variables, train))
 
     def label(self, path: tuple[str, ...]) -> Label:
-        return Label(averaged=False) if path[0] == adapters.OWN else super().label(path)
+        return adapters.label(path, super().label(path))
 
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
         model, keys = self.model, context.keys
@@ -91,18 +98,15 @@ class DenoisingTask(Task):
         total = self._objective.weight_on_output(t) * error
         if context.training:
             return Loss(total)
-        member = jax.nn.one_hot(jnp.minimum(t * _TIME_BINS, _TIME_BINS - 1).astype(int), _TIME_BINS)
+        member = times.in_bins(t, _TIME_BINS)
         return Loss(total, metrics={"loss_by_time": Average(member * total[:, None], member)})
 
     def describe_evaluation(self) -> dict[str, Any]:
         model = self.config.model
         return {key: model[key] for key in ("schedule", "prediction", "objective", "error")}
 
-    def condition_fields(self) -> tuple[str, ...]:
-        return tuple(self.model.conditions.spec())
-
     def curves(self, variables: Variables, metrics: Mapping[str, np.ndarray]) -> dict[str, Curve]:
-        t = (np.arange(_TIME_BINS) + 0.5) / _TIME_BINS
+        t = times.bin_centres(_TIME_BINS)
         return {"loss_by_time": Curve(t, metrics["loss_by_time"], "t", "loss")}
 
     def noise_inputs(self, variables: Variables, z: np.ndarray, conditioning: Any) -> Columns:
@@ -116,15 +120,15 @@ class DenoisingTask(Task):
             raise UserError(
                 f"conditioning has {np.size(conditioning)} values for {len(z)} examples."
             )
-        wish = "prompt" if np.asarray(conditioning).dtype.kind in "UO" else "label"
-        brief = self.model.conditions.brief(variables.stats, None, {wish: conditioning})
-        field = "text" if wish == "prompt" else "labels"
-        return {field: brief.arrays(np.arange(len(z)))[field]}
+        name = "prompt" if np.asarray(conditioning).dtype.kind in "UO" else "label"
+        request = self.conditions.sample_request(variables.stats, None, {name: conditioning})
+        field = "text" if name == "prompt" else "labels"
+        return {field: request.arrays(np.arange(len(z)))[field]}
 
     def predict_noise(
         self, variables: Variables, z: jax.Array, gamma: jax.Array, asked: Batch
     ) -> jax.Array:
-        absent = self.model.conditions.absent(variables.stats, len(z))
+        absent = self.conditions.absent(variables.stats, len(z))
         denoiser = self.model.denoiser(variables, {**absent, **asked}, adapters.own(variables))
         return denoiser(z, time_of(self.model.schedule, gamma)).eps
 
@@ -152,10 +156,12 @@ class DenoisingTask(Task):
         return self.model.schedule.steps or _CONTINUOUS_SAMPLE_STEPS
 
     def sample_brief(
-        self, variables: Variables | None, examples: Split | None, **wishes: Any
-    ) -> Brief:
+        self, variables: Variables | None, examples: Split | None, **inputs: Any
+    ) -> SampleRequest:
         stats = None if variables is None else variables.stats
-        return self._sampling.brief(wishes) | self.model.conditions.brief(stats, examples, wishes)
+        return self._sampling.sample_request(inputs) | self.conditions.sample_request(
+            stats, examples, inputs
+        )
 
     def sample(self, variables: Variables, keys: jax.Array, steps: int, **asked: Any) -> jax.Array:
         return self._sampling(variables, keys, steps, asked)[0]

@@ -8,18 +8,25 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from vdm.config.keys import Key
+from vdm.config.keys import Key, Setting
 from vdm.data.dataset import Split
 from vdm.data.source import Source
 from vdm.diffusion import masking, noise
 from vdm.errors import UserError
 from vdm.nets.transformers import TokenUViT
-from vdm.tasks import adapters, condition_keys, conditions, pixels, repainting
-from vdm.tasks.brief import Brief
-from vdm.tasks.masked.tokens import Codes, Levels
-from vdm.tasks.task import Average, Batch, Context, Label, Loss, Task, Tree, Variables
-
-_Setting = functools.partial(Key, changes_weights=False)
+from vdm.tasks.common import adapters, condition_keys, conditions, inpainting
+from vdm.tasks.masked.tokens import CodebookTokens, PixelTokens
+from vdm.tasks.task import (
+    Average,
+    Batch,
+    Context,
+    Label,
+    Loss,
+    SampleRequest,
+    Tree,
+    Variables,
+    image_spec,
+)
 
 KEYS = {
     "model.width": Key(768, "The transformer's channels.", at_least=4),
@@ -39,23 +46,22 @@ KEYS = {
         name: key for name, key in condition_keys.KEYS.items() if name != "sample.guidance_interval"
     },
     **adapters.KEYS,
-    "sample.order": _Setting(
+    "sample.order": Setting(
         "confidence", "Which tokens are settled first.", choices=("confidence", "random")
     ),
-    "sample.order_noise": _Setting(4.5, "How much that blurs confidence at first.", at_least=0),
-    "sample.temperature": _Setting(1.0, "Divides the logits.", above=0),
-    "sample.image": _Setting("", "A picture or a folder to fill in: `--input`.", is_path=True),
-    "sample.mask": _Setting("", "A picture or a folder, white where to draw.", is_path=True),
+    "sample.order_noise": Setting(4.5, "How much that blurs confidence at first.", at_least=0),
+    "sample.temperature": Setting(1.0, "Divides the logits.", above=0),
+    "sample.image": Setting("", "A picture or a folder to fill in: `--input`.", is_path=True),
+    "sample.mask": Setting("", "A picture or a folder, white where to draw.", is_path=True),
 }
 _MOST_SAMPLE_STEPS = 36
 # The uses of an example's key.
 _MASK, _CONDITION, _DROPOUT = range(3)
 
 
-class MaskedTask(Task):
+class MaskedTask(conditions.ConditionalTask):
     keys = KEYS
     frozen_parts = ("autoencoder",)
-    refitted_stats = conditions.STATS
 
     def __init__(self, config: ConfigDict, source: Source) -> None:
         super().__init__(config, source)
@@ -63,24 +69,22 @@ class MaskedTask(Task):
         if model.width % math.lcm(4, model.head_width or 1):
             raise UserError("model.width must be a multiple of 4, and of model.head_width.")
         adapters.check(config, is_supported=True)
-        self.tokens = Codes(config, source) if model.autoencoder else Levels(source)
+        self.tokens = CodebookTokens(config, source) if model.autoencoder else PixelTokens(source)
         self.conditions = conditions.Conditions(config, source)
         self._mask_id, self._places = self.tokens.choices, math.prod(self.tokens.shape)
         settings = {name: model[name] for name in ("head_width", "classes", "dropout")}
         self._network = TokenUViT(model.width, model.depth, 1, **settings, choices=self._mask_id)
 
     def raw_example_spec(self) -> dict[str, Any]:
-        return {"images": pixels.spec(self.source), **self.conditions.raw_spec()}
+        return {"images": image_spec(self.source), **self.conditions.raw_spec()}
 
     def example_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
         return self.tokens.spec() | self.conditions.spec()
 
     def encoded_fields(self, variables: Variables, split: Split) -> dict[str, Any]:
-        embeddings = self.conditions.encoded(variables.stats, split)
-        return embeddings | self.tokens.encoded(variables.frozen, split)
-
-    def condition_fields(self) -> tuple[str, ...]:
-        return tuple(self.conditions.spec())
+        return super().encoded_fields(variables, split) | self.tokens.encoded(
+            variables.frozen, split
+        )
 
     def init(self, key: jax.Array) -> Variables:
         stats = self.conditions.blank_stats()
@@ -94,7 +98,7 @@ class MaskedTask(Task):
         return variables.replace(stats=self.conditions.fitted_stats(train))
 
     def label(self, path: tuple[str, ...]) -> Label:
-        return Label(averaged=False) if path[0] == adapters.OWN else super().label(path)
+        return adapters.label(path, super().label(path))
 
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
         """The cross-entropy of a masked token, in nats."""
@@ -124,7 +128,7 @@ class MaskedTask(Task):
         adapter: Tree | None,
         training: Context | None = None,
     ) -> jax.Array:
-        """Of [n, places] tokens."""
+        """Returns the logits for [n, places] tokens."""
         settings = {"remat": training.remat, "dtype": training.dtype} if training else {}
         inputs = (self._grid(tokens), self.conditions.for_network(condition))
         base, keys = {"params": adapters.base_of(variables)["network"]}, training and training.keys
@@ -135,40 +139,42 @@ class MaskedTask(Task):
         return min(self._places, _MOST_SAMPLE_STEPS)
 
     def sample_brief(
-        self, variables: Variables | None, examples: Split | None, **wishes: Any
-    ) -> Brief:
+        self, variables: Variables | None, examples: Split | None, **inputs: Any
+    ) -> SampleRequest:
         stats, source = None if variables is None else variables.stats, self.source
-        given = repainting.brief(self.config.sample, wishes, source.image_shape, source.levels)
-        return given | self.conditions.brief(stats, examples, wishes)
+        given = inpainting.sample_request(
+            self.config.sample, inputs, source.image_shape, source.levels
+        )
+        return given | self.conditions.sample_request(stats, examples, inputs)
 
     def sample(self, variables: Variables, keys: jax.Array, steps: int, **asked: Any) -> jax.Array:
         sample, frozen = self.config.sample, variables.frozen
         tokens = jnp.full((len(keys), *self.tokens.shape), self._mask_id)
         if "mask" in asked:
-            is_open = repainting.is_open(asked["mask"], self.tokens.factor)
+            is_open = inpainting.is_open(asked["mask"], self.tokens.factor)
             tokens = jnp.where(is_open, tokens, self.tokens.encode(frozen, asked["image"]))
         order_noise = sample.order_noise if sample.order == "confidence" else None
         drawn = masking.decode(
-            functools.partial(self._steered, variables, asked),
+            functools.partial(self._guided_logits, variables, asked),
             *(tokens.reshape(len(keys), -1), self._mask_id, keys, steps),
             *(sample.temperature, order_noise),
         )
         images = self.tokens.decode(frozen, drawn.reshape(tokens.shape))
         if "mask" in asked:  # an autoencoder would blur what is known
-            return jnp.where(repainting.is_white(asked["mask"]), images, asked["image"])
+            return jnp.where(inpainting.is_white(asked["mask"]), images, asked["image"])
         return images
 
-    def _steered(
+    def _guided_logits(
         self, variables: Variables, asked: Batch, tokens: jax.Array, done: jax.Array
     ) -> jax.Array:
-        """Guidance rises from 1, since at first it would only take away variety."""
-        sample, absent = self.config.sample, self.conditions.absent(variables.stats, len(tokens))
-        condition = {name: asked.get(name, nothing) for name, nothing in absent.items()}
+        """Classifier-free guidance rises from 1, since at first it would only cost variety."""
+        sample = self.config.sample
+        condition, absent = self.conditions.for_sampling(variables.stats, asked, len(tokens))
         predict = functools.partial(self.logits, variables, tokens, condition)
 
         def guided() -> jax.Array:
             plain = predict(None)
-            if sample.guidance == 1 or not absent.keys() & asked.keys():
+            if sample.guidance == 1 or absent is None:
                 return plain
             without = self.logits(variables, tokens, absent, None)
             return plain + done * (sample.guidance - 1) * (plain - without)

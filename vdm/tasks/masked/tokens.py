@@ -10,13 +10,11 @@ from vdm.data.dataset import Split
 from vdm.data.source import Source
 from vdm.errors import UserError
 from vdm.nets import codebook
-from vdm.tasks import pixels
-from vdm.tasks.autoencoder import require_multiple
-from vdm.tasks.encoding import FrozenAutoencoder
-from vdm.tasks.task import Batch, Tree
+from vdm.tasks.common.autoencoders import FrozenAutoencoder, require_multiple
+from vdm.tasks.task import Batch, Tree, image_spec
 
 
-class Levels:
+class PixelTokens:
     """Tokens are [n, *shape], and each is below `choices`."""
 
     factor = 1
@@ -25,7 +23,7 @@ class Levels:
         self._source, self.shape, self.choices = source, source.image_shape, source.levels
 
     def spec(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return {"images": pixels.spec(self._source)}
+        return {"images": image_spec(self._source)}
 
     def blank(self) -> Tree:
         return {}
@@ -40,10 +38,10 @@ class Levels:
         return images.astype(jnp.int32)
 
     def decode(self, frozen: Tree, tokens: jax.Array) -> jax.Array:
-        return tokens.astype(pixels.spec(self._source).dtype)
+        return tokens.astype(image_spec(self._source).dtype)
 
 
-class Codes(Levels):
+class CodebookTokens(PixelTokens):
     def __init__(self, config: ConfigDict, source: Source) -> None:
         self._source, self._coder = source, FrozenAutoencoder(config, source, self.encode)
         self.choices, self.factor = self._coder.codebook_size, self._coder.network.factor

@@ -13,10 +13,9 @@ from vdm.data.dataset import Split
 from vdm.data.source import Source
 from vdm.errors import UserError
 from vdm.nets.voxel_autoencoder import VoxelAutoencoder
-from vdm.tasks.autoencoder import divergence, draw
-from vdm.tasks.brief import Brief
+from vdm.tasks.common.autoencoders import divergence, draw
 from vdm.tasks.shapes import base
-from vdm.tasks.task import Average, Batch, Context, Loss, Variables
+from vdm.tasks.task import Average, Batch, Context, Loss, SampleRequest, Variables
 
 _ARCHITECTURE = {
     "latent_channels": Key(8, "Channels of the latent.", at_least=1),
@@ -70,13 +69,15 @@ class VoxelAutoencoderTask(base.ShapeTask):
         return Loss(dice + self.config.model.kl_weight * kl, metrics=metrics)
 
     def sample_brief(
-        self, variables: Variables | None, examples: Split | None, **wishes: Any
-    ) -> Brief:
+        self, variables: Variables | None, examples: Split | None, **inputs: Any
+    ) -> SampleRequest:
         if examples is None:
             raise UserError(
                 "A voxel autoencoder draws nothing. Name it in model.voxel_autoencoder."
             )
-        return Brief({f"true_{n}": examples.column(n) for n in ("coords", "sizes", "occupancy")})
+        return SampleRequest(
+            {f"true_{n}": examples.column(n) for n in ("coords", "sizes", "occupancy")}
+        )
 
     def sample(self, variables: Variables, keys: jax.Array, steps: int, **asked: Any) -> Any:
         own = {"params": variables.params["network"]}

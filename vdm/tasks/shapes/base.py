@@ -17,8 +17,8 @@ from vdm.data.sources.shapes import Shapes
 from vdm.errors import UserError
 from vdm.geometry import voxels
 from vdm.geometry.voxels import Voxels
-from vdm.images import png_bytes, resized
-from vdm.logs import log
+from vdm.io.images import png_bytes, resized
+from vdm.io.logs import log
 from vdm.nets.sparse import MOST_RESOLUTION
 from vdm.tasks.task import SampleFiles, Task
 

@@ -12,13 +12,12 @@ from vdm.data.packing import STARTS, Packing
 from vdm.data.source import Source
 from vdm.diffusion import noise
 from vdm.errors import UserError
-from vdm.logs import log
+from vdm.io.logs import log
 from vdm.nets.sparse import Sparse
-from vdm.tasks.brief import Brief
 from vdm.tasks.shapes import flow, standardising
 from vdm.tasks.shapes.base import Samples
 from vdm.tasks.shapes.structure import StructureTask
-from vdm.tasks.task import Average, Batch, Context, Loss, Variables
+from vdm.tasks.task import Average, Batch, Context, Loss, SampleRequest, Variables
 
 FIRST_STAGE = "structure"
 
@@ -46,7 +45,7 @@ class SparseFlowTask(flow.FlowTask):
         super().__init__(config, source)
         self.packing = Packing(("coords", "feats"), self.layout.rows)
 
-    def _layout(self) -> flow.Layout:
+    def _layout(self) -> flow.VoxelLayout:
         grid, model = self.grid, self.config.model
         if grid.most_voxels % model.window:
             raise UserError(
@@ -54,7 +53,7 @@ class SparseFlowTask(flow.FlowTask):
                 f"({model.window})."
             )
         is_windowed = model.attention == "windowed"
-        return flow.Layout(
+        return flow.VoxelLayout(
             grid.resolution, grid.channels, model.window, grid.most_voxels, is_windowed
         )
 
@@ -113,13 +112,13 @@ class TwoStages(SparseFlowTask):
         if ours.path != theirs.path:
             log.warning(f"The first stage was trained on {theirs.path}, and this on {ours.path}.")
 
-    def sample_brief(self, variables: Any, examples: Any, **wishes: Any) -> Brief:
-        own, wishes = super().sample_brief(variables, None, **wishes), self._wishes(wishes)
-        taken = {name: wish for name, wish in wishes.items() if self._first.conditions.takes(name)}
-        for name in wishes.keys() - taken.keys():
+    def sample_brief(self, variables: Any, examples: Any, **inputs: Any) -> SampleRequest:
+        own, inputs = super().sample_brief(variables, None, **inputs), self._inputs(inputs)
+        taken = {name: x for name, x in inputs.items() if self._first.conditions.takes(name)}
+        for name in inputs.keys() - taken.keys():
             log.warning(f"The first stage takes no {name}, so that decides only the features.")
         first = self._first.conditions.only_of(variables.frozen[FIRST_STAGE].stats, taken)
-        return own | Brief({f"{FIRST_STAGE}/{name}": x for name, x in first.fields.items()})
+        return own | SampleRequest({f"{FIRST_STAGE}/{name}": x for name, x in first.fields.items()})
 
     def _shapes(self, variables: Variables, keys: jax.Array, asked: Batch) -> Samples:
         first, prefix = self._first, f"{FIRST_STAGE}/"

@@ -13,17 +13,16 @@ from ml_collections import ConfigDict
 from vdm.config.keys import Key
 from vdm.data.dataset import Split
 from vdm.data.source import Source
-from vdm.diffusion import noise, objectives, steering
+from vdm.diffusion import guidance, noise, objectives, times
+from vdm.diffusion.fixed_schedules import Flow
 from vdm.diffusion.predictions import Parametrisation
-from vdm.diffusion.processes import Flow
 from vdm.diffusion.schedules import Denoiser
 from vdm.errors import UserError
 from vdm.nets.sparse import Sparse
 from vdm.nets.sparse_transformer import SparseTransformer
-from vdm.tasks import condition_keys, conditions, solver
-from vdm.tasks.brief import Brief
+from vdm.tasks.common import condition_keys, conditions, sampler
 from vdm.tasks.shapes import base
-from vdm.tasks.task import Average, Batch, Context, Curve, Loss, Tree, Variables
+from vdm.tasks.task import Average, Batch, Context, Curve, Loss, SampleRequest, Tree, Variables
 
 KEYS = {
     **base.KEYS,
@@ -39,7 +38,7 @@ KEYS = {
     "model.time_mean": Key(1.0, "The mean of t's logit.", changes_loss=True),
     "model.time_deviation": Key(1.0, "Its deviation.", above=0, changes_loss=True),
     **condition_keys.KEYS,
-    **solver.keys("euler"),
+    **sampler.keys("euler"),
     "sample.image": Key(
         "", "`--input`, which here is `sample.reference`.", changes_weights=False, is_path=True
     ),
@@ -50,7 +49,7 @@ _NOISE, _CONDITION, _SAMPLER, FIRST_FREE_USE = range(4)
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class VoxelLayout:
     """Of what a stage's network sees. `most` rows of an object make whole blocks of `rows`."""
 
     resolution: int
@@ -60,8 +59,7 @@ class Layout:
     is_windowed: bool = False
 
 
-class FlowTask(base.ShapeTask):
-    refitted_stats = conditions.STATS
+class FlowTask(base.ShapeTask, conditions.ConditionalTask):
     _shown: tuple[str, ...]  # the data's fields that a snapshot has as the truth
 
     def __init__(self, config: ConfigDict, source: Source) -> None:
@@ -72,9 +70,9 @@ class FlowTask(base.ShapeTask):
                 f"model.head_width is {model.head_width}, which doesn't divide model.width "
                 f"({model.width})."
             )
-        self.conditions, self._solver = (
+        self.conditions, self._sampler = (
             conditions.Conditions(config, source),
-            solver.Solver(config.sample),
+            sampler.ConfiguredSampler(config.sample),
         )
         self._flow = flow = Parametrisation("flow", Flow(sigma_min=model.sigma_min))
         self._objective = (
@@ -88,7 +86,7 @@ class FlowTask(base.ShapeTask):
         )
 
     @abc.abstractmethod
-    def _layout(self) -> Layout: ...
+    def _layout(self) -> VoxelLayout: ...
 
     def init(self, key: jax.Array) -> Variables:
         layout, stats = self.layout, self.conditions.blank_stats()
@@ -99,12 +97,6 @@ class FlowTask(base.ShapeTask):
         stats |= {"mean": jnp.zeros(layout.channels), "scale": jnp.ones(layout.channels)}
         return Variables({"network": params}, stats=stats)
 
-    def encoded_fields(self, variables: Variables, split: Split) -> dict[str, Any]:
-        return self.conditions.encoded(variables.stats, split)
-
-    def condition_fields(self) -> tuple[str, ...]:
-        return tuple(self.conditions.spec())
-
     def describe_evaluation(self) -> dict[str, Any]:
         return {"times": self.config.model.times}
 
@@ -112,22 +104,22 @@ class FlowTask(base.ShapeTask):
         return _SAMPLE_STEPS
 
     def sample_brief(
-        self, variables: Variables | None, examples: Split | None, **wishes: Any
-    ) -> Brief:
+        self, variables: Variables | None, examples: Split | None, **inputs: Any
+    ) -> SampleRequest:
         stats = None if variables is None else variables.stats
-        brief = self.conditions.brief(stats, examples, self._wishes(wishes))
+        request = self.conditions.sample_request(stats, examples, self._inputs(inputs))
         if examples is None:
-            return brief
-        has_own_picture = "reference" in brief.fields and "reference" not in brief.notes
+            return request
+        has_own_picture = "reference" in request.fields and "reference" not in request.notes
         shown = (*self._shown, *["images"] * has_own_picture)
-        return brief | Brief({f"true_{name}": examples.column(name) for name in shown})
+        return request | SampleRequest({f"true_{name}": examples.column(name) for name in shown})
 
-    def _wishes(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _inputs(self, given: dict[str, Any]) -> dict[str, Any]:
         if "mask" in given:
             raise UserError(f"The task {self.config.task} takes no mask.")
         picture = {"image": self.config.sample.image} if self.config.sample.image else {}
-        wishes = self.conditions.configured_wishes() | picture | given
-        return {"reference" if name == "image" else name: wish for name, wish in wishes.items()}
+        inputs = self.conditions.configured_inputs() | picture | given
+        return {"reference" if name == "image" else name: x for name, x in inputs.items()}
 
     def _flow_loss(
         self, variables: Variables, sparse: Sparse, x: jax.Array, batch: Batch, context: Context
@@ -146,13 +138,13 @@ class FlowTask(base.ShapeTask):
         errors = jnp.square(output - self._flow.target(level, x, eps)).mean(axis=-1)
         total, size = sparse.sums(errors)[:, 0], sparse.sums(sparse.is_real)[:, 0]
 
-        member = jax.nn.one_hot((t * _TIME_BINS).astype(int), _TIME_BINS).T
+        member = times.in_bins(t, _TIME_BINS).T
         by_time = {f"loss_by_time/{i}": Average(m * total, m * size) for i, m in enumerate(member)}
         return Loss(total, size, by_time)
 
     def curves(self, variables: Variables, metrics: Mapping[str, np.ndarray]) -> dict[str, Curve]:
         losses = [metrics[f"loss_by_time/{i}"] for i in range(_TIME_BINS)]
-        t = (np.arange(_TIME_BINS) + 0.5) / _TIME_BINS
+        t = times.bin_centres(_TIME_BINS)
         return {"loss_by_time": Curve(t, losses, "t", "loss")}
 
     def _drawn(
@@ -173,14 +165,15 @@ class FlowTask(base.ShapeTask):
                 lambda z, time: self._apply(variables, z, sparse, time, condition).reshape(z.shape)
             )
 
-        absent = self.conditions.absent(variables.stats, len(keys))
-        steered = denoiser({name: asked.get(name, nothing) for name, nothing in absent.items()})
-        if absent.keys() & asked.keys():
-            guidance = (sample.guidance, sample.guidance_interval)
-            steered = steering.guided(steered, denoiser(absent), *guidance)
+        condition, absent = self.conditions.for_sampling(variables.stats, asked, len(keys))
+        guided = denoiser(condition)
+        if absent is not None:
+            guided = guidance.guided(
+                guided, denoiser(absent), sample.guidance, sample.guidance_interval
+            )
         z = sparse.noise(noise.fold_in(keys, _NOISE), self.layout.channels)
-        z, times = z.reshape(*coords.shape[:2], -1), self._solver.times(schedule, steps)
-        x = self._solver.run(steered, schedule, times, z, noise.fold_in(keys, _SAMPLER))
+        z, grid = z.reshape(*coords.shape[:2], -1), self._sampler.times(schedule, steps)
+        x = self._sampler.run(guided, schedule, grid, z, noise.fold_in(keys, _SAMPLER))
         return x * variables.stats["scale"] + variables.stats["mean"]
 
     def _apply(

@@ -12,7 +12,7 @@ from vdm.diffusion import noise
 from vdm.nets.features import from_cubes, to_cubes
 from vdm.nets.sparse import Sparse
 from vdm.nets.voxel_autoencoder import VoxelAutoencoder
-from vdm.tasks.autoencoder import draw
+from vdm.tasks.common.autoencoders import blank_weights, draw
 from vdm.tasks.shapes import autoencoder, base, flow, standardising
 from vdm.tasks.task import Batch, Context, Loss, Tree, Variables
 
@@ -42,12 +42,14 @@ class StructureTask(flow.FlowTask):
         model = self.config.model
         return autoencoder.build(model.voxel_autoencoder_args) if model[_PART] else None
 
-    def _layout(self) -> flow.Layout:
+    def _layout(self) -> flow.VoxelLayout:
         coder = self._autoencoder
         patch = coder.patch_size if coder else self.config.model.patch_size
         base.require_divides(patch, self.grid.resolution)
         side = self.grid.resolution // patch
-        return flow.Layout(side, coder.latent_channels if coder else patch**3, side**3, side**3)
+        return flow.VoxelLayout(
+            side, coder.latent_channels if coder else patch**3, side**3, side**3
+        )
 
     def raw_example_spec(self) -> dict[str, Any]:
         return {**autoencoder.spec(self.grid.resolution), **self.conditions.raw_spec()}
@@ -58,9 +60,7 @@ class StructureTask(flow.FlowTask):
     def init(self, key: jax.Array) -> Variables:
         if self._autoencoder is None:
             return super().init(key)
-        blank = jnp.zeros((1, *[self.grid.resolution] * 3))
-        shapes = jax.eval_shape(self._autoencoder.init, key, blank)["params"]
-        frozen = {_PART: {"network": jax.tree.map(jnp.zeros_like, shapes)}}
+        frozen = {_PART: blank_weights(self._autoencoder, (self.grid.resolution,) * 3)}
         return super().init(key).replace(frozen=frozen)
 
     def prepare(self, variables: Variables, train: Any) -> Variables:

@@ -5,8 +5,8 @@ from ml_collections import ConfigDict
 from vdm.config.keys import Key, checked
 from vdm.data.source import Source
 from vdm.errors import UserError
-from vdm.logs import log
-from vdm.tasks import solver
+from vdm.io.logs import log
+from vdm.tasks.common import sampler
 
 KEYS = {
     "model_type": Key("model_vdm", "As in google-research/vdm.", choices=("model_vdm",)),
@@ -74,7 +74,7 @@ KEYS = {
         "End sampling with a draw from the decoder, in place of its most likely level.",
         changes_weights=False,
     ),
-    **solver.keys("ancestral"),
+    **sampler.keys("ancestral"),
 }
 
 

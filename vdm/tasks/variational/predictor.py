@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from vdm import plugins
+from vdm.config import plugins
 from vdm.diffusion import noise, spectrum
-from vdm.diffusion.levels import Levels
+from vdm.diffusion.discretisation import VdmLevels
 from vdm.errors import UserError
-from vdm.logs import log
+from vdm.io.logs import log
 from vdm.nets.features import with_fourier_features
 from vdm.nets.gated import GatedNet
-from vdm.nets.linear_start import LinearStart, Start
+from vdm.nets.linear_start import LinearGuess, LinearStart
 from vdm.nets.unet import UNet
-from vdm.tasks import modules
+from vdm.tasks.common import modules
 from vdm.tasks.task import Context, Tree, Variables
 
 _NETWORKS = {"unet": UNet, "gated": GatedNet}
@@ -32,7 +32,7 @@ class Predictor:
         """`dropout_use` is folded into an example's key for its dropout."""
         self._model = model = config.model
         self._shape, self._dropout_use = tuple(image_shape), dropout_use
-        self._levels = Levels(model.vocab_size)
+        self._levels = VdmLevels(model.vocab_size)
         self._linear: Any = LinearStart(model.gamma_min, model.gamma_max)
         self._is_ours = model.network in _NETWORKS
         wants_parts = model.linear_start or model.level_grid
@@ -102,7 +102,7 @@ class Predictor:
             return output
         return _channels_last(self._finished(variables, _planes(z), gamma, start, _planes(output)))
 
-    def _start(self, variables: Variables, z: jax.Array, gamma: jax.Array) -> Start | None:
+    def _start(self, variables: Variables, z: jax.Array, gamma: jax.Array) -> LinearGuess | None:
         if not self._has_start:
             return None
         if z.shape[1:] != self._shape:
@@ -112,7 +112,7 @@ class Predictor:
         return self._linear.apply(own, y, gamma, variables.stats["spectrum"])
 
     def _inputs(
-        self, z: jax.Array, conditioning: jax.Array, start: Start | None
+        self, z: jax.Array, conditioning: jax.Array, start: LinearGuess | None
     ) -> tuple[jax.Array, jax.Array]:
         if self._is_bare:
             return z, conditioning
@@ -129,7 +129,7 @@ class Predictor:
         variables: Variables,
         z: jax.Array,
         gamma: jax.Array,
-        start: Start | None,
+        start: LinearGuess | None,
         output: jax.Array,
     ) -> jax.Array:
         """ε̂ from the network's output. All are planes."""

@@ -15,12 +15,12 @@ from vdm.data.source import Source
 from vdm.diffusion import noise, times
 from vdm.diffusion.bound import Bound, variational_bound
 from vdm.diffusion.density import Density
-from vdm.diffusion.gamma import GAMMAS
-from vdm.diffusion.levels import Levels
+from vdm.diffusion.discretisation import VdmLevels
+from vdm.diffusion.learned_schedules import LEARNED_SCHEDULES
 from vdm.diffusion.schedules import VariancePreserving, noise_denoiser
 from vdm.errors import UserError
-from vdm.tasks import modules
-from vdm.tasks.solver import Solver
+from vdm.tasks.common import modules
+from vdm.tasks.common.sampler import ConfiguredSampler
 from vdm.tasks.task import Average, Batch, Context, Curve, Loss, Task, Tree, Variables
 from vdm.tasks.variational.keys import KEYS, check
 from vdm.tasks.variational.predictor import Predictor
@@ -45,13 +45,13 @@ class VariationalTask(Task):
         super().__init__(config, source)
         model = config.model
         check(model, source)
-        self._levels = Levels(model.vocab_size)
+        self._levels = VdmLevels(model.vocab_size)
         ends = {"gamma_min": model.gamma_min, "gamma_max": model.gamma_max}
-        self._gamma = modules.build(model, "gamma_type", "gamma_args", GAMMAS, **ends)
+        self._gamma = modules.build(model, "gamma_type", "gamma_args", LEARNED_SCHEDULES, **ends)
         self.predict_noise = Predictor(config, source.image_shape, _DROPOUT)
         # With T steps the shape moves the bound itself, and trains on that.
         self._shape_is_free = model.gamma_type == "learnable_pinned" and not model.sm_n_timesteps
-        self._solver = Solver(config.sample)
+        self._sampler = ConfiguredSampler(config.sample)
         self.timesteps: int = model.sm_n_timesteps
 
     def example_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
@@ -220,8 +220,8 @@ class VariationalTask(Task):
         unaugmented = jnp.zeros(len(keys))
         predict = functools.partial(self.predict_noise, variables, conditioning=unaugmented)
         z_1 = noise.normal(noise.fold_in(keys, _PRIOR), self.source.image_shape)
-        times = self._solver.times(schedule, steps)
-        z_0 = self._solver.run(
+        times = self._sampler.times(schedule, steps)
+        z_0 = self._sampler.run(
             noise_denoiser(predict, schedule), schedule, times, z_1, noise.fold_in(keys, _SAMPLER)
         )
 
@@ -259,7 +259,7 @@ def bound_noise(keys: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, jax
 
 def _binned_by_time(t: jax.Array, gamma: jax.Array, density: jax.Array) -> dict[str, Average]:
     """γ and ½‖ε − ε̂‖², whose integral over γ is the diffusion term, in bins of t."""
-    member = jax.nn.one_hot(jnp.minimum(t * _TIME_BINS, _TIME_BINS - 1).astype(int), _TIME_BINS)
+    member = times.in_bins(t, _TIME_BINS)
     return {
         "gamma_by_time": Average(member * gamma[:, None], member),
         "density_by_time": Average(member * density[:, None], member),

@@ -1,0 +1,88 @@
+"""The command line in a process of its own, forked from one that has imported the libraries.
+
+That saves the seconds of importing in each of the many tests that need real signals, kills, exit
+codes or other numbers of devices. `support.new_interpreter` starts `python main.py` itself.
+"""
+
+import concurrent.futures
+import multiprocessing
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+_ROOT = Path(__file__).parents[2]
+_CONTEXT = multiprocessing.get_context("forkserver")
+# Importing these starts neither JAX nor a thread, so the server is safe to fork.
+_CONTEXT.set_forkserver_preload(
+    [__name__, "vdm.cli.train", "vdm.cli.eval", "sklearn.datasets", "matplotlib.figure"]
+)
+
+
+class Forked:
+    """Has the part of `subprocess.Popen`'s interface that the tests use."""
+
+    def __init__(self, arguments, environment):
+        pipes = [_CONTEXT.Pipe(duplex=False) for _ in range(2)]
+        ends = [writing for _, writing in pipes]
+        self._process = _CONTEXT.Process(target=_run, args=(arguments, environment, ends))
+        self._process.start()
+        self.pid = self._process.pid
+        self.stdout, self.stderr = (os.fdopen(os.dup(reading.fileno())) for reading, _ in pipes)
+        for end in (end for pipe in pipes for end in pipe):
+            end.close()
+
+    @property
+    def returncode(self):
+        return self._process.exitcode
+
+    def poll(self):
+        return self.returncode
+
+    def wait(self):
+        self._process.join()
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+    def communicate(self, timeout):
+        with concurrent.futures.ThreadPoolExecutor(2) as threads:
+            texts = [threads.submit(stream.read) for stream in (self.stdout, self.stderr)]
+            self._process.join(timeout)
+            if self.poll() is None:
+                self.kill()
+                raise subprocess.TimeoutExpired("main.py", timeout)
+        with self.stdout, self.stderr:
+            return [text.result() for text in texts]
+
+
+def _run(arguments, environment, ends):
+    import jax
+
+    for number, end in enumerate(ends, 1):
+        os.dup2(end.fileno(), number)
+        end.close()
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(_ROOT)
+    if devices := environment.get("JAX_NUM_CPU_DEVICES"):  # JAX has read its variables already.
+        jax.config.update("jax_num_cpu_devices", int(devices))
+    if offline := environment["PYTHONPATH"]:
+        runpy.run_path(f"{offline}/sitecustomize.py")
+    sys.argv = ["main.py", *arguments]
+    try:
+        runpy.run_path("main.py", run_name="__main__")
+    except Exception:  # noqa: BLE001
+        traceback.print_exc()
+        sys.exit(1)

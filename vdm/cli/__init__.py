@@ -1,0 +1,195 @@
+"""Flags in, one line of JSON and an exit code out."""
+
+# Slow imports wait inside functions, so that --help and a mistake in the config come back quickly.
+
+import contextlib
+import functools
+import gc
+import importlib
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from absl.flags import FlagValues
+
+from vdm.cli import flags
+from vdm.config.overrides import Overrides
+from vdm.errors import DivergedError, Interrupted, MachineError, Stopped, UserError, redacted
+from vdm.io import files, logs, storage
+from vdm.io.logs import log
+from vdm.runs.fresh import Marker
+from vdm.runtime import cluster, machine, signals
+
+if TYPE_CHECKING:
+    from vdm.cli.command import Command
+
+_Mode = Callable[["Command"], dict[str, Any]]
+_TRAINING = ("train", "sweep")
+# With Python's 700, importing and tracing spend much of their time looking for cycles.
+OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_FAILED, _MISTAKE, _DIVERGED, _STOPPED = 1, 2, 3, 75
+
+
+def run() -> NoReturn:
+    machine.restart_tuned_for_cpu()
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    # Libraries in C, such as gloo, print on stdout too. The result keeps the real one to itself.
+    sys.stdout = open(os.dup(1), "w", encoding="utf-8")  # noqa: SIM115
+    os.dup2(2, 1)
+    sys.unraisablehook = _show_unraisable
+    with signals.handled() as received:
+        try:
+            exit_code = main(sys.argv[1:])
+        except Exception as error:
+            if not cluster.is_joined():
+                raise
+            if type(error).__name__ == "JaxRuntimeError":  # how a lost host often shows first
+                _report(f"error: The devices, or the links between them, failed: {error}", _FAILED)
+            else:
+                traceback.print_exc()
+            exit_code = _FAILED
+        if received or cluster.is_joined():
+            cluster.leave(exit_code)
+    sys.exit(exit_code)
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Runs one command line, and returns its exit code."""
+    may_relaunch = False
+    with signals.handled() as received:
+        try:
+            options, overrides = flags.parse(arguments)
+            if options.help:
+                print(flags.help_text())
+                return 0
+            logs.log_to_console(options.log_level)
+            may_relaunch = options.mode in _TRAINING and not options.dry_run
+            marker = _marker(options, overrides)
+            with (
+                marker.placed() if marker and options.fresh else contextlib.nullcontext(),
+                # Whatever a library or the user's code prints must not get into the result.
+                contextlib.redirect_stdout(sys.stderr),
+            ):
+                result = _run_mode(options, overrides)
+        except UserError as error:
+            return _report(f"error: {error}", _MISTAKE)
+        except DivergedError as error:
+            return _report(f"error: {error}", _DIVERGED)
+        except MachineError as error:
+            return _report(f"error: {error}", _FAILED)
+        except Stopped as stop:
+            with contextlib.suppress(OSError):  # the same signal may have ended our reader
+                _print_result(stop.result)
+            return _report(str(stop), _STOPPED)
+        except KeyboardInterrupt as stop:
+            if isinstance(stop, Interrupted) and may_relaunch:
+                return _report("Stopped by a signal, before taking any step.", _STOPPED)
+            return _report("Interrupted.", 128 + (received[0] if received else signal.SIGINT))
+    _print_result(result)
+    return 0
+
+
+def _marker(options: FlagValues, overrides: Overrides) -> Marker | None:
+    if options.mode != "train" or options.dry_run:
+        return None
+    workdir = storage.as_path(options.workdir or storage.DEFAULT_WORKDIR)
+    return Marker.of(workdir, options.config, options.checkpoint, sorted(overrides.items()))
+
+
+def _run_mode(options: FlagValues, overrides: Overrides) -> dict[str, Any]:
+    if options.mode == "report":  # which needs neither a config nor a device
+        return signals.watched(lambda: _report_on(options))
+    command, mode = signals.watched(lambda: _set_up(options, overrides))
+    if options.mode in _TRAINING and not options.dry_run:
+        return mode(command)  # it has something to save before it stops
+    return signals.watched(lambda: mode(command))
+
+
+def _report_on(options: FlagValues) -> dict[str, Any]:
+    machine.leave_accelerators_alone()
+    from vdm.cli import report
+
+    runs = options.input or options.checkpoint or options.workdir
+    return report.run(runs, options.output, options.overwrite)
+
+
+def _set_up(options: FlagValues, overrides: Overrides) -> tuple["Command", _Mode]:
+    hosts_flags = (options.coordinator_address, options.num_processes, options.process_id)
+    if not options.dry_run and (settings := cluster.settings(*hosts_flags, os.environ)):
+        cluster.join(settings, options.host_timeout)
+        from vdm.runtime import devices
+
+        devices.connect()
+    if options.mode == "sweep":
+        return _set_up_sweep(options, overrides)
+    command = _command(options, overrides)
+    _start_devices(command.config.training, options.log_level)
+    if options.dry_run:
+        return command, importlib.import_module("vdm.cli.train").dry_run
+    return command, importlib.import_module(f"vdm.cli.{options.mode}").run
+
+
+def _set_up_sweep(options: FlagValues, overrides: Overrides) -> tuple["Command", _Mode]:
+    if overrides.get("sweep.trial", "-1") == "-1" and "SLURM_ARRAY_TASK_ID" in os.environ:
+        overrides = overrides | {"sweep.trial": os.environ["SLURM_ARRAY_TASK_ID"]}
+    is_whole = options.dry_run or overrides.get("sweep.trial", "-1") == "-1"
+    if is_whole:
+        machine.leave_accelerators_alone()  # before the user's files can touch them
+    command = _command(options, overrides)
+    from vdm.cli import sweep
+
+    if is_whole:
+        return command, sweep.describe if options.dry_run else sweep.run
+    trial = sweep.own_trial(command, command.config.sweep.trial)
+    _start_devices(trial.config.training, options.log_level)
+    return command, functools.partial(sweep.run_one, trial=trial)
+
+
+def _start_devices(training: Any, log_level: str) -> None:
+    from vdm.runtime import devices, hosts
+
+    pieces = max(training.micro_batches, 1)
+    batch_sizes = (training.batch_size_train // pieces, training.batch_size_eval)
+    machine.divide_cpu(training.cpu_devices, batch_sizes)
+    devices.announce()
+    if not hosts.is_process_0() and log_level == "info":
+        logs.log_to_console("warning")
+    _keep_compiled_code()
+
+
+def _print_result(result: dict[str, Any]) -> None:
+    from vdm.runtime import hosts
+
+    if hosts.is_process_0():
+        print(files.json_line(result), flush=True)
+
+
+def _command(options: FlagValues, overrides: Overrides) -> "Command":
+    from vdm.cli.command import Command
+
+    return Command.of(options, overrides, _marker(options, overrides))
+
+
+def _keep_compiled_code() -> None:
+    """Turns on JAX's persistent cache, unless JAX_COMPILATION_CACHE_DIR has done so."""
+    import jax
+
+    if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
+        jax.config.update("jax_compilation_cache_dir", str(files.cache_dir() / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def _show_unraisable(event: Any) -> None:
+    """When a save fails, which has its own message, orbax leaves one of these for every array."""
+    if repr(event.exc_value) != "RuntimeError('Event loop is closed')":
+        sys.__unraisablehook__(event)
+
+
+def _report(message: str, exit_code: int) -> int:
+    log.debug(traceback.format_exc())
+    with contextlib.suppress(BrokenPipeError):  # a signal may have ended our reader
+        print(redacted(message), file=sys.stderr, flush=True)
+    return exit_code

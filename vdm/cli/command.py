@@ -1,0 +1,94 @@
+"""What a command line asks for, with its config resolved."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+from absl.flags import FlagValues
+from ml_collections import ConfigDict
+
+from vdm import loading
+from vdm.config.files import config_name
+from vdm.config.overrides import Overrides
+from vdm.errors import UserError
+from vdm.io.storage import DEFAULT_WORKDIR, AnyPath
+from vdm.runs.fresh import Marker
+from vdm.runtime import cluster, hosts
+from vdm.tasks import find_task
+from vdm.tasks.common import adapters
+
+if TYPE_CHECKING:
+    from vdm.runs.models import Checkpoint
+
+_DEFAULT_RECIPE = "digits"
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    """The flags, of which `source` is `--config` or what stands for it."""
+
+    config: ConfigDict
+    source: str
+    overrides: Overrides
+    checkpoint: "Checkpoint | None"
+    marker: Marker | None
+    workdir: str | None
+    input: str | None
+    output: str | None
+    fresh: bool
+    overwrite: bool
+    trust_code: bool
+    log_level: str
+
+    @classmethod
+    def of(cls, options: FlagValues, overrides: Overrides, marker: Marker | None) -> "Command":
+        trust = {"trust_code": options.trust_code}
+        if options.checkpoint:
+            is_training = options.mode == "train"
+            checkpoint = _find_checkpoint(options, overrides)
+            config = loading.with_checkpoint(
+                checkpoint, options.config, overrides, for_training=is_training, **trust
+            )
+            run_dir = checkpoint.run_dir
+            source = options.config or (f"{run_dir.parent.name}.py" if run_dir else "checkpoint")
+        else:
+            checkpoint, source = None, options.config or _DEFAULT_RECIPE
+            config = loading.resolve(source, overrides, **trust)
+        if options.mode not in ("sample", "data") and not options.dry_run:
+            adapters.require_none_named(config)
+        plain = ("workdir", "input", "output", "fresh", "overwrite", "trust_code", "log_level")
+        values: dict[str, Any] = {name: options[name].value for name in plain}
+        return cls(config, source, overrides, checkpoint, marker, **values)
+
+    @property
+    def config_name(self) -> str:
+        return config_name(self.source)
+
+    @property
+    def loaded(self) -> loading.LoadedConfig:
+        task = find_task(self.config.task)
+        return loading.LoadedConfig(self.config, task, frozenset(self.overrides))
+
+    def writable_workdir(self) -> AnyPath:
+        return hosts.writable_dir(self.workdir or DEFAULT_WORKDIR, "--workdir")
+
+    def results_dir(self, must_not_hold: tuple[str, ...] = (), what: str = "") -> AnyPath:
+        """Returns `--output`, or else the checkpoint's run, or else the workdir."""
+        if not self.output:
+            run_dir = self.checkpoint.run_dir if self.checkpoint else None
+            return hosts.writable_dir(run_dir, "--output") if run_dir else self.writable_workdir()
+        folder = hosts.writable_dir(self.output, "--output")
+        if hosts.from_process_0(lambda: any((folder / name).exists() for name in must_not_hold)):
+            raise UserError(f"{folder} already holds {what}. Choose another --output.")
+        return folder
+
+
+def _find_checkpoint(options: FlagValues, overrides: Overrides) -> "Checkpoint":
+    from vdm.runs import locating  # This imports the checkpoint library, which is slow.
+
+    if options.mode == "eval" and overrides.get("eval.checkpoints") == "follow":
+        from vdm.evaluation.checkpoints import wait_for_a_checkpoint
+
+        wait_for_a_checkpoint(options.checkpoint)
+    # Counting the hosts would start JAX, before the config has said how.
+    find = locating.find_on_process_0 if cluster.is_joined() else locating.find_checkpoint
+    return find(options.checkpoint, for_training=options.mode == "train")

@@ -1,0 +1,119 @@
+"""`--mode=compress`: from a folder of images to one file."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vdm.cli.command import Command
+from vdm.compression import container
+from vdm.compression.codec import Codec
+from vdm.compression.folders import Folder
+from vdm.config import rules
+from vdm.errors import MachineError, UserError
+from vdm.io import storage
+from vdm.io.logs import log
+from vdm.model import Model
+from vdm.runs import checkpoints
+from vdm.runtime import devices, hosts
+from vdm.tasks.likelihood import with_density
+
+_TIMESTEPS = 250  # for a model in continuous time
+
+
+def run(command: Command) -> dict[str, Any]:
+    assert command.input and command.output
+    settings, target = command.config.compress, storage.as_path(command.output)
+    _require_free(target, command.overwrite)
+    _keep_the_weights(command, target)
+    codec, timesteps = open_codec(command, settings.timesteps, is_portable=True)
+    try:
+        folder = Folder(Path(command.input).expanduser(), codec.tiling)
+    except OSError as error:
+        raise UserError(f"Can't read {error.filename}: {storage.reason(error)}.") from error
+    log.info(f"{len(folder.layouts):,} images make {len(folder.tiles):,} tiles. T is {timesteps}")
+
+    # On a CPU a larger batch leaves the cache, and takes longer for each tile.
+    batch_size = settings.batch_size or (2 if devices.is_cpu() else 64)
+    archive, growth = codec.compress(folder.tiles, folder.layouts, batch_size)
+    data = container.to_bytes(archive)
+    if settings.verify:
+        try:
+            codec.decompress(container.from_bytes(data, "The file"), "Verifying")
+        except UserError as error:
+            raise MachineError(
+                "The file didn't decode, and isn't written. The network must give the same bits "
+                "each time that it is called, and here it doesn't."
+            ) from error
+    _require_free(target, command.overwrite)
+    try:
+        storage.write(target, data)
+    except OSError as error:
+        raise MachineError(f"Couldn't write {target}: {storage.reason(error)}.") from error
+
+    result = {"output": str(target), "images": len(folder.layouts), "tiles": len(folder.tiles)}
+    result |= _rates(folder, codec, len(data), growth, bool(archive.stream.primer_bytes))
+    result |= {"timesteps": timesteps, "verified": settings.verify, "skipped": folder.skipped}
+    return result | seconds(codec)
+
+
+def open_codec(command: Command, timesteps: int, is_portable: bool) -> tuple[Codec, int]:
+    """With its T. A `timesteps` of 0 leaves that to the model."""
+    assert command.checkpoint is not None
+    if hosts.count() > 1:
+        raise UserError("Compressing and decompressing take one process.")
+    model = Model(command.config, command.checkpoint, command.trust_code)
+    task = with_density(model._task, "Compression")
+    timesteps = timesteps or task.timesteps or _TIMESTEPS
+    name = f"{command.config.weights} of step {model.step}"
+    return Codec(task, model._variables, timesteps, name, is_portable), timesteps
+
+
+def seconds(codec: Codec) -> dict[str, float]:
+    return {"network_seconds": codec.network.seconds, "coder_seconds": codec.coder_seconds}
+
+
+def _keep_the_weights(command: Command, target: storage.AnyPath) -> None:
+    """The file needs them for as long as it exists, and a live run may prune them at any time."""
+    checkpoint = command.checkpoint
+    if checkpoint is None or checkpoint.step_dir is None:
+        return
+    if rules.is_posthoc(command.config.weights):
+        raise UserError(
+            f"weights={command.config.weights} is rebuilt each time, with other last bits on "
+            "another machine. Export those weights, and compress with the export."
+        )
+    if checkpoint.step_dir.name == str((checkpoint.config or {})["training"]["num_steps_train"]):
+        return  # No run prunes a step at which it finished.
+    try:
+        checkpoints.keep_for(checkpoint.step_dir, f"{target} was compressed with this step.")
+    except OSError as error:
+        raise UserError(
+            f"Can't mark {checkpoint.location} to be kept: {storage.reason(error)}. Its run may "
+            "delete it, so export it, and compress with the export."
+        ) from error
+
+
+def _require_free(target: storage.AnyPath, overwrite: bool) -> None:
+    storage.writable_dir(target.parent, "--output")
+    if target.is_dir():
+        raise UserError(f"--output is the folder {target}. Name a file, such as images.vdm.")
+    if target.exists() and not overwrite:
+        raise UserError(f"{target} exists. Choose another --output, or add --overwrite.")
+
+
+def _rates(folder: Folder, codec: Codec, size: int, growth: int, is_primed: bool) -> dict[str, Any]:
+    """Over the images' own values, so the filling of tiles costs bits and counts for none."""
+    first, values = folder.layouts[0], sum(layout.values for layout in folder.layouts)
+    in_first_tile = np.minimum(first[1:3], codec.tiling.shape[:2]).prod() * first.channels
+    net = float(growth / (values - is_primed * in_first_tile))
+    rates = {"bytes": size, "bpd": 8 * size / values, "net_bpd": net}
+    # What the file costs once, over the values of a mean image.
+    once = (rates["bpd"] - net) * len(folder.layouts)
+    fewest = 1 if codec.tiling.count(first) > 1 or not is_primed else 2  # a lone tile has no primer
+    for name, rival in folder.rivals().items():
+        rates[f"{name}_bpd"] = rate = 8 * rival / values
+        wins_from = max(math.floor(once / (rate - net)) + 1, fewest) if rate > net else math.nan
+        rates[f"images_to_beat_{name}"] = wins_from
+    return rates

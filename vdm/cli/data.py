@@ -1,0 +1,119 @@
+"""`--mode=data`: what the model will see."""
+
+import collections
+import io
+import math
+import re
+import time
+from typing import Any
+
+import numpy as np
+
+from vdm.cli.command import Command
+from vdm.data import held_out
+from vdm.data.dataset import Dataset, Split
+from vdm.errors import UserError
+from vdm.experiment import Experiment
+from vdm.io import images, storage
+from vdm.io.logs import log
+from vdm.io.storage import AnyPath
+from vdm.runtime import hosts
+
+_MOST_EXAMPLES, _MOST_PICTURES, _CLASSES_SHOWN = 1000, 100, 20
+_SUMMARY = "preview.json"
+
+
+def run(command: Command) -> dict[str, Any]:
+    folder = command.results_dir()
+    is_others = command.output and not (folder / _SUMMARY).exists()
+    for name in storage.names_in(folder) if is_others else ():
+        if re.fullmatch(r"examples\.npz|preview(-.*)?\.png", name):
+            raise UserError(f"{folder} already holds a {name}. Choose another --output.")
+    experiment = Experiment(command.loaded)
+    task, dataset = experiment.task, experiment.dataset
+    if not command.output:
+        folder = folder / "data" / f"{command.config_name}-{time.strftime('%Y%m%d-%H%M%S')}"
+
+    facts, counts = dict(task.source.facts()), {n: len(s) for n, s in dataset.splits.items()}
+    labels = _label_counts(dataset, facts.pop("classes", []))
+    seen = held_out.seen(dataset, held_out.record_of(dataset))
+    held_out.without(dataset, seen)  # For its lines in the log.
+    result = {
+        "dataset": task.source.description,
+        "train_examples": counts["train"],
+        "eval_examples": counts.get("test", 0),
+        "validation_examples": counts.get("validation", 0),
+        "excluded": {name: int(mask.sum()) for name, mask in seen.items()},
+        "shape": task.source.image_shape,
+        "levels": task.source.levels,
+        "labels": labels,
+        "skipped": [],
+        **facts,
+        "fingerprint": dataset.fingerprint,
+        "output": str(folder),
+    }
+    _describe(result)
+    if hosts.is_process_0():
+        _write(folder, result, _examples(dataset), task.render)
+        splits = [{n: split.column(n) for n in split.columns} for split in dataset.splits.values()]
+        for name, picture in task.source.previews(splits).items():
+            storage.write(folder / f"preview-{name}.png", images.png_bytes(picture))
+    return result
+
+
+def _label_counts(dataset: Dataset, classes: list[str]) -> dict[str, int]:
+    counts = collections.Counter[int]()
+    for split in dataset.splits.values():
+        if "labels" in split.columns and split.columns["labels"].ndim == 1:
+            counts.update(split.columns["labels"][split.rows].tolist())
+    names = {-1: "(none)", **dict(enumerate(classes))}
+    return {names.get(label, str(label)): count for label, count in sorted(counts.items())}
+
+
+def _describe(result: dict[str, Any]) -> None:
+    def listed(counts: dict[str, int]) -> str:
+        shown = [f"{name} ({count:,})" for name, count in list(counts.items())[:_CLASSES_SHOWN]]
+        return ", ".join(shown + ["…"] * (len(counts) > _CLASSES_SHOWN)) or "none"
+
+    log.info(f"Shape: {'×'.join(map(str, result['shape']))}, with {result['levels']} levels")
+    log.info(f"Labels: {listed(result['labels'])}")
+    if "changes" in result:
+        log.info(f"Captions: {result['captioned']:,}")
+        log.info(f"Images changed: {listed(result['changes'])}")
+        log.info(f"Other files and arrays: {listed(result['ignored'])}")
+
+
+def _examples(dataset: Dataset) -> dict[str, np.ndarray]:
+    """The first of each split, which gets its share of the room, in the order of their names."""
+    room, left, parts = _MOST_EXAMPLES, sum(map(len, dataset.splits.values())), []
+    for name, split in sorted(dataset.splits.items(), key=lambda pair: len(pair[1])):
+        count = min(len(split), math.ceil(room * len(split) / left))
+        parts.append(_first(name, split, count))
+        room, left = room - count, left - len(split)
+    joined = {field: np.concatenate([part[field] for part in parts]) for field in parts[0]}
+    order = np.argsort(joined["names"], kind="stable")
+    return {field: values[order] for field, values in joined.items()}
+
+
+def _first(name: str, split: Split, count: int) -> dict[str, np.ndarray]:
+    rows = split.rows[:count]
+    fields = {"names": [f"{name}[{row:09}]" for row in rows], "splits": [name] * count}
+    for field in {"names", "images", "labels", "captions"} & split.columns.keys():
+        values = split.columns[field][rows]
+        fields[field] = values.tolist() if values.dtype == object else values
+    # Text as NumPy's own strings: an array of objects would be pickled.
+    return {field: np.asarray(values) for field, values in fields.items()}
+
+
+def _write(
+    folder: AnyPath, result: dict[str, Any], examples: dict[str, np.ndarray], render: Any
+) -> None:
+    storage.write_json(folder / _SUMMARY, result)
+    buffer = io.BytesIO()
+    np.savez(buffer, allow_pickle=False, **examples)
+    storage.write(folder / "examples.npz", buffer.getvalue())
+    if "images" in examples:
+        count = min(len(examples["images"]), _MOST_PICTURES)
+        pictures = render(examples["images"][np.arange(count) * len(examples["images"]) // count])
+        storage.write(folder / "preview.png", images.png_bytes(images.whole_sheet(pictures)))
+        log.info(f"Look at {folder / 'preview.png'}")

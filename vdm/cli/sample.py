@@ -1,0 +1,83 @@
+"""`--mode=sample`: a folder of pictures, and `samples.jsonl` to say how each was drawn."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from vdm.cli.command import Command
+from vdm.config.layering import flatten
+from vdm.data import pictures
+from vdm.evaluation.ranking import Ranking
+from vdm.evaluation.sample_writer import SampleWriter
+from vdm.evaluation.sampling import sample_steps
+from vdm.io import files, images, storage
+from vdm.io.logs import log
+from vdm.model import Model
+from vdm.runs.identity import Identity
+from vdm.runtime import hosts
+from vdm.tasks.common import adapters
+from vdm.tasks.task import SampleFiles, Task, digest
+
+_PICTURES = ("sample.image", "sample.mask", "sample.reference")
+
+
+def run(command: Command) -> dict[str, Any]:
+    assert command.checkpoint is not None
+    config, count = command.config, command.config.sample.count
+    folder = command.results_dir()
+    model = Model(config, command.checkpoint, command.trust_code, command.workdir)._drawing
+    task, request = model._task, model._task.sample_brief(model._variables, None)
+    if (asked := max(map(len, request.fields.values()), default=0)) > count:
+        log.warning(f"sample.count is {count}, so only that many of the {asked} given are used.")
+    drawn = {"seed": config.sample.seed, "steps": sample_steps(config, task)}
+    settings = _settings(model) | {"checkpoint": command.checkpoint.id.partition("@")[0]}
+    given = ascii([settings.get(f"the content of {key}") for key in _PICTURES])
+    given += ascii(list(request.notes.get("prompt", ())))
+    Identity(config.to_dict(), model._schema, model._hashes, given).require_same_on_all_hosts()
+    sampler = model._sampler_for(count, None, request, with_steps=True)
+    ranking = Ranking(config, task.source) if config.sample.rank_by else None
+    writer = SampleWriter(
+        json.loads(files.json_line(settings)), count, lambda i: drawn | request.note(i)
+    )
+    output, done = hosts.from_process_0(lambda: writer.open(folder, is_own=bool(command.output)))
+
+    try:
+        for first, batch in sampler.numbered(model._on_devices, config.sample.seed, request, done):
+            if hosts.is_process_0():
+                writer.add(first, _files(task, *batch))
+    finally:
+        writer.write_index()
+    summary = {
+        "count": count,
+        "output": output,
+        "step": model.step,
+        "already_there": min(done, count),
+        "problems": sum("problem" in line for line in writer.lines()),
+    }
+    if ranking and hosts.is_process_0():
+        summary["best"] = ranking.write(storage.as_path(output), writer.lines())
+    return summary | {"weights": config.weights, **drawn}
+
+
+def _files(task: Task, samples: Any, strips: Any) -> Sequence[SampleFiles]:
+    each = task.sample_files(samples)
+    for sample, strip in zip(each, task.render(strips), strict=True) if strips is not None else ():
+        sample.files[f"{pictures.STEPS_FOLDER}/{{}}.png"] = images.png_bytes(strip)
+    return each
+
+
+def _settings(model: Model) -> dict[str, Any]:
+    """All that the samples depend on, beside the checkpoint."""
+    keys, source = flatten(model.config.to_dict(), model._schema), model._task.source
+    settings = {key: x for key, x in keys.items() if key.startswith(("model.", "sample."))}
+    for key in ("sample.count", "sample.rank_by", "sample.keep_best"):
+        del settings[key]
+    if keys.get("sample.adapter"):
+        settings["the adapters' content"] = digest(model._variables.frozen[adapters.LOADED])
+    for key in filter(keys.get, _PICTURES):
+        settings[f"the content of {key}"] = pictures.digest(keys[key], key)
+    settings |= {f"the file that {key} names": x for key, x in model._hashes.items()}
+    settings["the data's shape and levels"] = (*source.image_shape, source.levels)
+    if first := model._first_stage:
+        settings["the first stage"] = (first._checkpoint.id.partition("@")[0], first.step)
+    return settings | {"step": model.step, "weights": model.config.weights}

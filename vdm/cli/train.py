@@ -1,0 +1,36 @@
+"""`--mode=train`: resumes the command's run in the workdir, or starts one. Also `--dry_run`."""
+
+from typing import Any
+
+from vdm.cli.command import Command
+from vdm.experiment import Experiment
+from vdm.io import storage
+from vdm.io.logs import log
+from vdm.runs import fresh
+from vdm.runs.finding import InWorkdir, is_inside
+from vdm.runs.naming import run_name
+from vdm.runtime import hosts
+from vdm.training.trainer import ShouldStop
+
+
+def run(command: Command, should_stop: ShouldStop = None) -> dict[str, Any]:
+    checkpoint, sweep = command.checkpoint, command.config.sweep
+    if sweep.grid or sweep.choice or sweep.uniform or sweep.log_uniform or sweep.seeds:
+        log.warning(
+            "The config names a sweep, but this is one run of it as it stands. Add --mode=sweep."
+        )
+    named = checkpoint.run_dir if checkpoint and checkpoint.is_whole_run else None
+    if named and command.workdir and not is_inside(named, storage.as_path(command.workdir)):
+        named = None  # a workdir that the user gave is never written outside of
+    name = run_name(command.config_name, command.overrides, command.config.exp_name)
+    marker, launch_id = command.marker, fresh.launch_id()
+    is_fresh = command.fresh or bool(
+        launch_id or (marker and hosts.from_process_0(marker.is_there))
+    )
+    destination = InWorkdir(command.writable_workdir(), name, is_fresh, named, launch_id, marker)
+    experiment = Experiment(command.loaded.for_run(destination, checkpoint))
+    return experiment.train(destination, checkpoint, should_stop)
+
+
+def dry_run(command: Command) -> dict[str, Any]:
+    return Experiment(command.loaded).dry_run()

@@ -1,0 +1,88 @@
+"""Reads a config from a Python file, a stored `config.json`, or a shipped recipe."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from ml_collections import ConfigDict
+
+from vdm.config import plugins
+from vdm.errors import UserError, suggestion
+from vdm.io import storage
+
+# A config itself, the path of its file, or the name of a shipped recipe.
+ConfigLike: TypeAlias = ConfigDict | Mapping[str, Any] | str | os.PathLike[str]
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds the recipes inside the package, and a checkout beside it.
+RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def is_recipe(name: str) -> bool:
+    return name in (file.stem for file in RECIPES.glob("*.py"))
+
+
+def config_name(config: str | os.PathLike[str]) -> str:
+    return Path(_split_argument(str(config))[0]).stem
+
+
+def is_json(config: ConfigLike | None) -> bool:
+    return isinstance(config, str | os.PathLike) and _split_argument(str(config))[0].endswith(
+        ".json"
+    )
+
+
+def read(config: ConfigLike | None) -> ConfigDict:
+    """Returns the config as it was given, without defaults or checks."""
+    if isinstance(config, str | os.PathLike):
+        return _read_file(str(config))
+    if isinstance(config, ConfigDict):
+        config = config.to_dict()
+    return ConfigDict(config or {}, type_safe=False, allow_dotted_keys=True)
+
+
+def _read_file(name: str) -> ConfigDict:
+    if is_json(name):
+        return _read_stored(name)
+    name, arguments = _split_argument(name)
+    path = _find_file(name)
+    module = plugins.import_file(path)
+    if not hasattr(module, "get_config"):
+        raise UserError(f"{path} has no function get_config().")
+    try:
+        config = module.get_config(*arguments)
+    except Exception as error:
+        raise plugins.failure_in(path, error) from error
+    if not isinstance(config, ConfigDict | Mapping):
+        raise UserError(f"get_config() in {path} must return the config, but returned {config!r}.")
+    # A ConfigDict is kept as it is, so that its references follow the overrides.
+    return config if isinstance(config, ConfigDict) else read(config)
+
+
+def _read_stored(name: str) -> ConfigDict:
+    """The `config.json` of a run or of an export."""
+    try:
+        return ConfigDict(storage.read_json(storage.as_path(name)), type_safe=False)
+    except (OSError, ValueError, AttributeError, TypeError) as error:
+        raise UserError(f"Can't read the config {name}: {storage.reason(error)}.") from error
+
+
+def _split_argument(name: str) -> tuple[str, tuple[str, ...]]:
+    """ml_collections passes the `text` of `file.py:text` to `get_config`."""
+    file, colon, text = name.partition(".py:")
+    return (file + ".py", (text,)) if colon else (name, ())
+
+
+def _find_file(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.suffix == ".py" and path.is_file():
+        return path
+    recipes = {file.stem: file for file in sorted(RECIPES.glob("*.py"))}
+    # `configs/cifar10.py` and the original's `vdm/configs/cifar10.py` work from any directory.
+    spellings = (path.stem, f"configs/{path.stem}.py", f"vdm/configs/{path.stem}.py")
+    if path.stem in recipes and path.as_posix() in spellings:
+        return recipes[path.stem]
+    raise UserError(
+        f"There is no config {name}.{suggestion(path.stem, recipes)} Give the path of a .py file, "
+        f"or one of {', '.join(recipes)}."
+    )

@@ -1,0 +1,125 @@
+"""What preparing some data found that its user should know."""
+
+import collections
+import math
+from typing import Any
+
+from vdm.data.ingest.conversion import Prepared
+from vdm.data.ingest.entries import Classes, Note, Skipped, Window
+from vdm.errors import UserError, redacted
+
+# Reading stops early if none of this many images can be used.
+_HOPELESS = 200
+_CASES_SHOWN = 5
+_LITTLE_OF_A_RANGE = 1 / 4
+_EVENTS = {
+    "enlarged": "{} were smaller than the model's size, and were enlarged.",
+    "frames": "{} have several frames or pages, of which only the first is used.",
+    "clipped": "{} have values outside data.value_range, which were clipped.",
+    "colourless": "{} have no colours, and are grey.",
+}
+
+
+class Findings:
+    def __init__(self, max_damaged: float, noun: str = "image") -> None:
+        self.noun = noun
+        self.class_names: list[str] = []
+        self._max_damaged = max_damaged
+        self._skipped: list[Skipped] = []
+        self._notes = collections.Counter[Note]()
+        self._events = collections.Counter[str]()
+        self._extremes: dict[Window, tuple[float, float]] = {}
+        self._images = self._damaged = 0
+
+    def add(self, found: Note | Classes) -> None:
+        if isinstance(found, Classes):
+            self.class_names = found.names
+        else:
+            self._notes[found] += 1
+
+    def warn(self, text: str) -> None:
+        self.add(Note(text))
+
+    def warn_of(self, cases: list[str], what: str) -> None:
+        if cases:
+            self.warn(f"{len(cases):,} {self.noun}s {what}: {'; '.join(cases[:_CASES_SHOWN])}.")
+
+    def tell(self, text: str) -> None:
+        self.add(Note(text, "info"))
+
+    def skip(self, skipped: Skipped) -> None:
+        self._skipped.append(skipped._replace(file=redacted(skipped.file)))
+        self._damaged += skipped.is_damaged
+        if self._damaged >= _HOPELESS and not self._images and self._max_damaged < 1:
+            self.require_few_damaged(0)
+
+    def excuse(self, files: set[str]) -> None:
+        """They stay reported, but no longer count as damaged."""
+        self._skipped = [
+            s._replace(is_damaged=False) if s.file in files else s for s in self._skipped
+        ]
+        self._damaged = sum(skipped.is_damaged for skipped in self._skipped)
+
+    def see(self, prepared: Prepared) -> None:
+        (low, high), (least, most) = prepared.window, prepared.extremes
+        seen = self._extremes.get(prepared.window, (math.inf, -math.inf))
+        self._extremes[prepared.window] = (min(seen[0], least), max(seen[1], most))
+        slack = (high - low) / 1000
+        self.count(prepared.events + ["clipped"] * (least < low - slack or most > high + slack))
+
+    def count(self, events: list[str]) -> None:
+        """One usable example, and what happened to it."""
+        self._events.update(events)
+        self._images += 1
+
+    def require_few_damaged(self, good: int) -> None:
+        total = good + self._damaged
+        if good and self._damaged <= max(self._max_damaged * total, self._max_damaged > 0):
+            return
+        worst = [skipped for skipped in self._skipped if skipped.is_damaged] or self._skipped
+        listed = "".join(f"\n  {file}: {reason}" for file, reason, *_ in worst[:5])
+        if not good:
+            raise UserError(f"The data has no {self.noun} that can be used.{listed}")
+        raise UserError(
+            f"{self._damaged:,} of {total:,} {self.noun}s can't be used, which is more than "
+            f"data.max_damaged ({self._max_damaged:g}). Mend them, or raise that:{listed}"
+        )
+
+    def summary(self) -> dict[str, Any]:
+        notes = collections.defaultdict[str, dict[str, int]](dict)
+        for note, count in self._notes.items():
+            notes[note.level][note.text] = count
+        return {
+            "skipped": [{"file": file, "reason": reason} for file, reason, *_ in self._skipped],
+            "dead_links": sorted({skipped.link for skipped in self._skipped} - {""}),
+            "warnings": [*notes["warning"], *self._warnings()],
+            "remarks": [*notes["info"]],
+            "ignored": notes["ignored"],
+            "names": [*notes["name"]],
+            "changes": dict(self._events),
+        }
+
+    def _warnings(self) -> list[str]:
+        found = [
+            text.format(f"{count:,} of {self._images:,} {self.noun}s")
+            for event, text in _EVENTS.items()
+            if (count := self._events[event])
+        ]
+        if self._events["grey"] == self._images:
+            found.append(
+                "Every image is grey, and was repeated in three channels. Set data.channels=1."
+            )
+        for (low, high), (least, most) in self._extremes.items():
+            if most - least <= _LITTLE_OF_A_RANGE * (high - low):
+                found.append(
+                    f"The images whose range is {low:g} to {high:g} use only {least:g} to {most:g} "
+                    "of it, and so few of the model's levels. Set the true range, as in "
+                    f'--config.data.value_range="{_likely_range(least, most)}".'
+                )
+        return found
+
+
+def _likely_range(least: float, most: float) -> str:
+    if least >= 0 and most >= 1 and most == int(most):
+        return f"(0, {2 ** int(most).bit_length() - 1})"
+    return f"({least:g}, {most:g})"

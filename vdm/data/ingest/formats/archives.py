@@ -1,0 +1,161 @@
+"""zip and tar archives, WebDataset's shards among them. Images are read without unpacking."""
+
+import contextlib
+import functools
+import lzma
+import posixpath
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from vdm.data.ingest import kinds
+from vdm.data.ingest.entries import Found, Reading, Skipped, split_in, tidy
+from vdm.data.ingest.formats import loose
+from vdm.data.ingest.formats.folders import File
+from vdm.errors import UserError
+
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, OSError)
+_MEMBERS_TO_JUDGE_BY = 200
+
+
+class _Stored(NamedTuple):
+    name: str
+    size: int
+    open: Callable[[], IO[bytes]] | None  # None for a link
+    address: Sequence[Any] | None
+
+
+def read(file: File, reading: Reading, prefix: str) -> Found:
+    facts = split_in(file.name)
+    with _members(file.path) as members:
+        for stored in members:
+            if problem := _problem(stored):
+                yield Skipped(prefix + stored.name, problem)
+                continue
+            assert stored.open is not None
+            try:
+                with stored.open() as opened:
+                    head = opened.read(kinds.HEAD_BYTES)
+                    kind = kinds.of_content(stored.name, head, stored.size)
+                    whole = functools.partial(_rest, head, opened)
+                    member = loose.Member(stored.name, kind, stored.size, whole, stored.address)
+                    yield from loose.found_in(member, reading, None, prefix, facts)
+            except (zipfile.BadZipFile, zlib.error) as error:
+                if not (stored.address and stored.address[0] == "zip"):
+                    raise  # a tar can't be read on past its damage
+                yield Skipped(prefix + stored.name, f"it is damaged ({error})")
+
+
+def first_kinds(path: Path) -> list[str]:
+    """What the first members that are data are."""
+    found: list[str] = []
+    with _members(path) as members:
+        for stored in members:
+            if stored.open and not _problem(stored):
+                with (
+                    contextlib.suppress(zipfile.BadZipFile),
+                    stored.open() as opened,
+                ):  # `read` reports it
+                    found += filter(
+                        None,
+                        [kinds.of_content(stored.name, opened.read(kinds.HEAD_BYTES), stored.size)],
+                    )
+            if len(found) == _MEMBERS_TO_JUDGE_BY:
+                break
+    return found
+
+
+def unpack(path: Path, folder: Path) -> Found:
+    """For an archive of other formats than images, whose readers need files."""
+    with _members(path) as members:
+        for stored in members:
+            if problem := _problem(stored):
+                yield Skipped(stored.name, problem)
+            elif stored.open:
+                (folder / stored.name).parent.mkdir(parents=True, exist_ok=True)
+                with stored.open() as source, (folder / stored.name).open("wb") as target:
+                    shutil.copyfileobj(source, target)
+
+
+def fetch_from_zip(path: str, name: str) -> bytes:
+    return _open_zip(path).read(name)
+
+
+def fetch_span(path: str, offset: int, size: int) -> bytes:
+    with open(path, "rb") as file:
+        file.seek(offset)
+        return file.read(size)
+
+
+def _rest(head: bytes, opened: IO[bytes]) -> bytes:
+    return head + opened.read()
+
+
+def _problem(stored: _Stored) -> str | None:
+    if loose.is_outside(stored.name):
+        return "its name leads outside the archive"
+    return None if stored.open else "it is a link. Make the archive with tar --dereference"
+
+
+@functools.lru_cache(maxsize=64)
+def _open_zip(path: str) -> zipfile.ZipFile:
+    return zipfile.ZipFile(path)
+
+
+@contextlib.contextmanager
+def _members(path: Path) -> Iterator[Iterator[_Stored]]:
+    with path.open("rb") as file:
+        is_zip = file.read(2) == b"PK"
+    members = _zip_members(path) if is_zip else _tar_members(path)
+    try:
+        with contextlib.closing(members):  # type: ignore[type-var]
+            yield (stored for stored in members if not kinds.is_systems(stored.name))
+    except _DAMAGE as error:
+        if getattr(error, "errno", None):
+            raise  # the disk's fault, and not the archive's
+        reason = str(error).splitlines()[0].rstrip(":")
+        raise UserError(f"{path} is cut off or damaged ({reason}). Fetch it again.") from error
+    except NotImplementedError as error:
+        raise UserError(f"Can't read {path}: {error}. Unpack it, and name the folder.") from error
+
+
+def _zip_members(path: Path) -> Iterator[_Stored]:
+    with zipfile.ZipFile(path) as archive:
+        members = sorted(archive.infolist(), key=lambda member: member.filename)
+        kinds.require_modest_expansion(path, sum(member.file_size for member in members))
+        for member in members:
+            if member.flag_bits & 1:
+                raise UserError(f"{path} has a password. Unpack it, and name the folder.")
+            if not member.is_dir():
+                address = ("zip", str(path), member.filename)
+                opener = functools.partial(archive.open, member)
+                yield _Stored(_name(member.filename), member.file_size, opener, address)
+
+
+def _tar_members(path: Path) -> Iterator[_Stored]:
+    with path.open("rb") as file, tarfile.open(fileobj=file) as archive:
+        stream, expanded = archive.fileobj, 0
+        while member := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]  # or memory would grow with each
+            kinds.require_modest_expansion(path, expanded := expanded + member.size)
+            if member.isfile():
+                is_seekable = stream is file and not member.issparse()
+                address = ("span", str(path), member.offset_data, member.size)
+                opener: Any = functools.partial(archive.extractfile, member)
+                yield _Stored(
+                    _name(member.name), member.size, opener, address if is_seekable else None
+                )
+            elif not member.isdir():
+                yield _Stored(_name(member.name), 0, None, None)
+        # tarfile takes an archive that is cut between two members for a whole one.
+        ending = stream.read(2**20)
+        if len(ending) < tarfile.BLOCKSIZE or any(ending):
+            raise EOFError("it doesn't end as a tar does")
+
+
+def _name(stored: str) -> str:
+    return posixpath.normpath(tidy(stored))

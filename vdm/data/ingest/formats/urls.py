@@ -1,0 +1,135 @@
+"""A list of URLs. Each is fetched once, and kept."""
+
+import collections
+import concurrent.futures
+import dataclasses
+import functools
+import hashlib
+import itertools
+import threading
+import time
+from pathlib import Path
+
+import requests
+import urllib3
+
+from vdm.config.migration import UNFETCHED
+from vdm.data.ingest import kinds
+from vdm.data.ingest.entries import Entry, Found, Skipped, Unusable
+from vdm.data.ingest.formats import loose, tables
+from vdm.errors import redacted
+from vdm.io import files
+from vdm.runtime.version import __version__
+
+_THREADS, _AHEAD, _TRIES = 32, 1024, 3
+_FIRST_PAUSE = 0.5
+_FORMAT_1 = ""  # Its downloads have no ending.
+# Worth another try: too many requests, and the server's own failures.
+_PASSING = (408, 429, 500, 502, 503, 504)
+_sessions = threading.local()
+
+
+class _TryAgain(Unusable):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Downloader:
+    """`dead_links` are the ids of links that aren't tried, since a run began without them."""
+
+    folder: Path
+    timeout: float
+    ignore_cache: bool
+    dead_links: frozenset[str]
+
+    def read(self, records: tables.TableRecords) -> Found:
+        """In the list's order, however the answers arrive."""
+        first = list(itertools.islice(records, _AHEAD))
+        # Format 1 kept no list of dead links, but its downloads show which were alive.
+        is_as_fetched = UNFETCHED in self.dead_links and any(
+            self._path(record.image, _FORMAT_1).exists() for record in first
+        )
+        threads = concurrent.futures.ThreadPoolExecutor(_THREADS)
+        under_way: collections.deque[concurrent.futures.Future[Entry | Skipped]]
+        under_way = collections.deque()
+        try:
+            for record in itertools.chain(first, records):
+                under_way.append(threads.submit(self._outcome, record, is_as_fetched))
+                if len(under_way) > _AHEAD:
+                    yield under_way.popleft().result()
+            while under_way:
+                yield under_way.popleft().result()
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _outcome(self, record: tables.TableRecord, is_as_fetched: bool) -> Entry | Skipped:
+        url, shown = record.image, redacted(record.image)
+        name = shown if shown == url else f"{shown} (line {record.line})"
+        link = hashlib.sha256(ascii((shown, record.line)).encode()).hexdigest()[:10]
+        try:
+            if link in self.dead_links or (
+                is_as_fetched and not self._path(url, _FORMAT_1).exists()
+            ):
+                raise Unusable("dead link: it was dead when the run began")
+            path = self._kept(url)
+        except Unusable as error:
+            return Skipped(name or f"line {record.line}", str(error), link=link)
+        read = functools.partial(loose.read_file, path)
+        return Entry(name, read, (), record.facts, ("file", str(path)))
+
+    def _path(self, url: str, ending: str = ".image") -> Path:
+        digest = hashlib.sha256(url.encode()).hexdigest()
+        return self.folder / digest[:2] / f"{digest[2:32]}{ending}"
+
+    def _kept(self, url: str) -> Path:
+        path, earlier = self._path(url), self._path(url, _FORMAT_1)
+        if not self.ignore_cache and files.is_intact(path):
+            return path
+        if not self.ignore_cache and earlier.exists():
+            return earlier
+        data = self._with_retries(url)
+        if kinds.of_content("", data[: kinds.HEAD_BYTES], len(data)) != "image":
+            raise Unusable("dead link: the answer isn't an image")
+        with files.atomic(path) as temporary:
+            temporary.write_bytes(data)
+        files.record_checksum(path)
+        return path
+
+    def _with_retries(self, url: str) -> bytes:
+        if not tables.is_url(url):
+            raise Unusable("dead link: it isn't an http or https address")
+        for attempt in range(_TRIES - 1):
+            try:
+                return self._get(url)
+            except _TryAgain:
+                time.sleep(_FIRST_PAUSE * 4**attempt)
+        return self._get(url)
+
+    def _get(self, url: str) -> bytes:
+        if not hasattr(_sessions, "session"):
+            _sessions.session = requests.Session()
+            _sessions.session.headers["User-Agent"] = f"vdm/{__version__}"
+        too_slow = _TryAgain(f"dead link: no whole answer in {self.timeout:g} s")
+        too_large = Unusable(f"it is over {kinds.MOST_BYTES_PER_DOWNLOAD:,} bytes")
+        deadline, data = time.monotonic() + self.timeout, bytearray()
+        try:
+            with _sessions.session.get(url, stream=True, timeout=self.timeout) as response:
+                if not response.ok:
+                    kind = _TryAgain if response.status_code in _PASSING else Unusable
+                    raise kind(f"dead link: HTTP {response.status_code}")
+                if (response.raw.length_remaining or 0) > kinds.MOST_BYTES_PER_DOWNLOAD:
+                    raise too_large
+                # read1 returns what has come, so a server that trickles can't outlast the deadline.
+                while piece := response.raw.read1(2**16, decode_content=True):
+                    data += piece
+                    if len(data) > kinds.MOST_BYTES_PER_DOWNLOAD:
+                        raise too_large
+                    if time.monotonic() > deadline:
+                        raise too_slow
+        except (requests.Timeout, urllib3.exceptions.TimeoutError) as error:
+            raise too_slow from error
+        except (requests.ConnectionError, urllib3.exceptions.ProtocolError) as error:
+            raise _TryAgain("dead link: no connection, or a broken one") from error
+        except (requests.RequestException, urllib3.exceptions.HTTPError, ValueError) as error:
+            raise Unusable(f"dead link: {type(error).__name__}") from error
+        return bytes(data)

@@ -1,0 +1,162 @@
+"""From a catalog to the index of a cache: each split's examples, in order, with their labels.
+
+A split is in the order of its images' hashes. So batches depend on the images alone, and not on
+their names or on the format that they came in.
+"""
+
+import hashlib
+import sqlite3
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vdm.data import signatures
+from vdm.data.ingest import labelling, splitting
+from vdm.data.ingest.catalog import Catalog, Described
+from vdm.data.ingest.entries import Skipped
+from vdm.data.ingest.findings import Findings
+from vdm.data.ingest.splitting import SPLITS, Splitting
+from vdm.data.source import NO_LABEL
+from vdm.errors import UserError
+
+SIGNATURES = "signatures.npy"
+_IS_FOR_EVALUATION = "part OR (split != 'train' AND mark IS NOT NULL AND mark != 'train')"
+_SCHEMA = """
+CREATE TABLE kept.examples (
+    slot INTEGER PRIMARY KEY, name, caption, address, digest, key, part, mark, folders, label, split
+);
+"""
+
+
+def write_index(
+    catalog: Catalog,
+    described: Iterable[Described | Skipped],
+    folder: Path,
+    options: Splitting,
+    findings: Findings,
+    named_roles: Sequence[str],
+) -> dict[str, Any]:
+    """Writes the table `kept.examples` and an array for each split. Returns their summary."""
+    database, by_slot = catalog.database, catalog.signatures()
+    database.executescript(_SCHEMA)
+    database.executemany(
+        "INSERT INTO examples VALUES (?,?,?,?,?,?,?,?,?,?,NULL)",
+        _rows(described, by_slot, options, findings),
+    )
+    findings.require_few_damaged(_count(database, "1"))
+    for role in named_roles:
+        if not _count(database, f"{role} IS NOT NULL"):
+            raise UserError(f"data.{role}_column is set, but no example has a column of that name.")
+    np.save(folder / SIGNATURES, by_slot)
+    is_test_given = _assign_splits(database, options, findings)
+    numbers, classes = _assign_labels(database, findings)
+
+    fingerprints, order = {}, "name" if options.keep_order else "digest, label, caption, name"
+    for split in SPLITS:
+        query = f"SELECT slot, digest, key, label FROM examples WHERE split = ? ORDER BY {order}"
+        rows = (
+            (*row[:3], numbers.get(row[3], NO_LABEL)) for row in database.execute(query, (split,))
+        )
+        index = np.fromiter(rows, np.dtype((np.int64, 4)), _count(database, f"split = '{split}'"))
+        if len(index):
+            np.save(folder / f"{split}.npy", index)
+            fingerprints[split] = hashlib.sha256(index[:, 1].tobytes()).hexdigest()
+    captioned = _count(database, "caption IS NOT NULL AND split IS NOT NULL")
+    summary = {"fingerprints": fingerprints, "classes": classes, "captioned": captioned}
+    return summary | {"is_test_given": is_test_given}
+
+
+def _rows(
+    described: Iterable[Described | Skipped],
+    by_slot: np.ndarray,
+    options: Splitting,
+    findings: Findings,
+) -> Iterable[Sequence[Any]]:
+    """Also enters each example's group into its signature."""
+    if options.split_by or options.on_prepared or not len(by_slot):
+        keys = by_slot[:, signatures.GROUP if options.split_by else signatures.PREPARED]
+    else:
+        keys = splitting.keys_of_copies(by_slot)
+    for image in described:
+        if isinstance(image, Skipped):
+            findings.skip(image)
+            continue
+        facts = image.facts
+        if options.split_by and not facts.get("group"):
+            raise UserError(
+                f"data.split_by is {options.split_by}, but {image.name} has no value for it. Name "
+                "a column that every example has, or `folder`."
+            )
+        if options.split_by:
+            by_slot[image.slot, signatures.GROUP] = signatures.digest(facts["group"].encode())
+        texts = (image.name, facts.get("caption"), image.address)
+        marks = (image.part, facts.get("split"), "/".join(image.folders), facts.get("label"))
+        yield image.slot, *texts, image.digest, int(keys[image.slot]), *marks
+
+
+def _assign_splits(database: sqlite3.Connection, options: Splitting, findings: Findings) -> bool:
+    """Returns whether the data itself names its test split."""
+    counts = dict(
+        database.execute("SELECT mark, count(*) FROM examples WHERE part = 0 GROUP BY mark")
+    )
+    meanings = splitting.meanings(counts, has_eval_path=_count(database, "part = 1") > 0)
+    database.execute("UPDATE examples SET split = 'test' WHERE part = 1")
+    for mark, split in meanings.items():
+        database.execute(
+            "UPDATE examples SET split = ? WHERE part = 0 AND mark IS ?", (split, mark)
+        )
+    for name, mark in database.execute("SELECT name, mark FROM examples WHERE split IS NULL"):
+        reason = "data.eval_path takes its split's place" if mark else "it is in none of the splits"
+        findings.skip(Skipped(name, reason, is_damaged=False))
+    if meanings.get(None) == "train" and len(meanings) > 1:
+        findings.warn(
+            f"Some {findings.noun}s are held out for their folder's or file's name, though nothing "
+            "is named train. If that name is a label, set --config.data.use_splits=False."
+        )
+    if options.split_by:
+        (groups,) = database.execute("SELECT count(DISTINCT key) FROM examples").fetchone()
+        findings.tell(f"data.split_by={options.split_by} gives {groups:,} groups.")
+    if meanings.get("validation") == "test":
+        findings.tell("The validation split serves as the test split, since there is no other.")
+
+    if "hash" not in meanings.values():
+        return True
+    limit = splitting.held_out_below(options.test_share)
+    if not _count(database, f"split = 'hash' AND key >= {limit}"):
+        limit = 0  # so few that none would be left to train on
+    database.execute(
+        f"UPDATE examples SET split = CASE WHEN key < {limit} THEN 'test' ELSE 'train' END "
+        "WHERE split = 'hash'"
+    )
+    # Equal images in two groups.
+    twins = "split != 'train' AND digest IN (SELECT digest FROM examples WHERE split = 'train')"
+    for (name,) in database.execute(f"SELECT name FROM examples WHERE {twins}"):
+        findings.skip(Skipped(name, "it is held out, but a copy is trained on", is_damaged=False))
+    database.execute(f"UPDATE examples SET split = NULL WHERE {twins}")
+    return False
+
+
+def _assign_labels(database: sqlite3.Connection, findings: Findings) -> tuple[Any, list[str]]:
+    if not _count(database, "label IS NOT NULL"):
+        paths = database.execute(
+            f"SELECT DISTINCT {_IS_FOR_EVALUATION}, folders FROM examples WHERE split IS NOT NULL"
+        )
+        by_folder = labelling.of_folders(paths.fetchall())
+        if by_folder:
+            database.create_function("label_of", 2, lambda *key: by_folder.get(key))
+            database.execute(f"UPDATE examples SET label = label_of({_IS_FOR_EVALUATION}, folders)")
+    found = database.execute("SELECT DISTINCT label FROM examples WHERE label IS NOT NULL")
+    labels = [label for (label,) in found]
+    if (
+        0
+        < len(odd := [label for label in labels if not labelling.is_number(label)])
+        < len(labels) / 2
+    ):
+        findings.warn(f"The label {odd[0]!r} is no class number, so all labels are taken as names.")
+    return labelling.numbered(labels, findings.class_names)
+
+
+def _count(database: sqlite3.Connection, condition: str) -> int:
+    return database.execute(f"SELECT count(*) FROM examples WHERE {condition}").fetchone()[0]

@@ -1,0 +1,182 @@
+"""Decodes every image once, in threads, and writes a cache's files."""
+
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import math
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from vdm.data.columns import Lazy, Table
+from vdm.data.ingest import indexing, streaming
+from vdm.data.ingest.catalog import Catalog, Described
+from vdm.data.ingest.conversion import Target
+from vdm.data.ingest.entries import Entry, Found, Reading, Row, Sidecar, Skipped, Unusable
+from vdm.data.ingest.findings import Findings
+from vdm.data.ingest.splitting import Splitting
+from vdm.errors import UserError
+from vdm.io.logs import log
+from vdm.io.progress import progress
+from vdm.runtime import machine
+
+_PIXELS, DATABASE = "pixels.bin", "examples.sqlite"
+_THREADS = min(32, len(machine.cores()))
+# A thread gets this many images at a time, or as many as make this many bytes.
+_CHUNK, _CHUNK_BYTES = 32, 2**23
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageCacheBuilder:
+    """All that decides what a cache holds, the files aside."""
+
+    target: Target
+    reading: Reading
+    splitting: Splitting
+    max_damaged: float
+
+    def prepare(self, parts: Sequence[Found], folder: Path, most_bytes: float) -> dict[str, Any]:
+        """Past `most_bytes`, no pixels are kept, and the data will be streamed."""
+        findings = Findings(self.max_damaged)
+        with (
+            catalog_in(folder, self) as catalog,
+            (folder / _PIXELS).open("wb") as file,
+            progress("Preparing", None, "images") as bar,
+        ):
+            pixels = _Pixels(file, most_bytes)
+            found = usable(parts, self.target.prepare_with_signature, catalog, findings)
+            for part, entry, (prepared, signature) in found:
+                catalog.add_image(pixels.count, part, entry, signature)
+                pixels.add(entry, prepared.image.tobytes())
+                findings.see(prepared)
+                bar.advance(1)
+            summary = index(catalog, catalog.described(), folder, self, findings)
+        summary |= {"slots": pixels.count, "is_streamed": pixels.is_streamed}
+        return summary | findings.summary()
+
+    def columns(
+        self, folder: Path, summary: dict[str, Any], table: Table, split: str, slots: np.ndarray
+    ) -> dict[str, Any]:
+        target = self.target
+        fetch: Callable[[np.ndarray], np.ndarray]
+        shape = (summary["slots"], *target.shape)
+        if not summary["is_streamed"]:
+            fetch = np.asarray(
+                np.memmap(folder / _PIXELS, target.dtype, "r", shape=shape)
+            ).__getitem__
+        else:
+            fetch = streaming.StreamedImages(table, target, _THREADS)
+            if split == "train":
+                size = math.prod(shape) * target.dtype.itemsize
+                log.info(f"The prepared data would take {size / 1e9:.3g} GB, so it is streamed.")
+        fingerprint = summary["fingerprints"][split]
+        return {"images": Lazy(fetch, slots, target.shape, target.dtype, fingerprint)}
+
+
+@contextlib.contextmanager
+def catalog_in(folder: Path, builder: Any) -> Iterator[Catalog]:
+    """Of which only the index is kept."""
+    with contextlib.closing(sqlite3.connect(folder / "catalog.sqlite")) as database:
+        database.execute("ATTACH ? AS kept", (str(folder / DATABASE),))
+        database.executescript("PRAGMA journal_mode = OFF; PRAGMA main.synchronous = OFF;")
+        yield Catalog(database, builder.reading, builder.splitting)
+        database.commit()
+    (folder / "catalog.sqlite").unlink()
+
+
+def usable(
+    parts: Sequence[Found], prepare: Callable[..., Any], catalog: Catalog, findings: Findings
+) -> Iterator[tuple[int, Entry, Any]]:
+    """Each entry with its part, and what `prepare` makes of it. All else is noted."""
+    for part, found in enumerate(parts):
+        for entry, outcome in _decoded(_entries_only(found, part, catalog, findings), prepare):
+            if isinstance(outcome, Unusable):
+                findings.skip(Skipped(entry.name, str(outcome)))
+                catalog.add_unusable(part, entry.name)
+            else:
+                yield part, entry, outcome
+
+
+def index(
+    catalog: Catalog,
+    described: Iterable[Described | Skipped],
+    folder: Path,
+    builder: Any,
+    findings: Findings,
+) -> dict[str, Any]:
+    findings.excuse(catalog.unusable_but_unlisted())
+    named = [role for role in ("label", "caption") if getattr(builder.reading, f"{role}_column")]
+    return indexing.write_index(catalog, described, folder, builder.splitting, findings, named)
+
+
+class _Pixels:
+    def __init__(self, file: IO[bytes], most_bytes: float) -> None:
+        self.count, self.is_streamed = 0, False
+        self._file, self._most_bytes = file, most_bytes
+        self._unreachable: str | None = None
+
+    def add(self, entry: Entry, data: bytes) -> None:
+        self.count += 1
+        self._unreachable = self._unreachable or (None if entry.address else entry.name)
+        if self.count * len(data) <= self._most_bytes:
+            self._file.write(data)
+        elif self._unreachable:
+            raise UserError(
+                f"The data is too large for a cache of {self._most_bytes / 1e9:.3g} GB, and can't "
+                f"be streamed, since {self._unreachable} is in a compressed file. Unpack that, "
+                "raise data.cache_gb, or set data.cache_dir to a larger disk."
+            )
+        elif not self.is_streamed:
+            self.is_streamed = True
+            self._file.truncate(0)
+
+
+def _entries_only(found: Found, part: int, catalog: Catalog, findings: Findings) -> Iterator[Entry]:
+    for item in found:
+        if isinstance(item, Entry):
+            yield item
+        elif isinstance(item, Row):
+            if repeated := catalog.add_row(part, item):
+                findings.skip(repeated)
+        elif isinstance(item, Sidecar):
+            catalog.add_sidecar(part, item)
+        elif isinstance(item, Skipped):
+            findings.skip(item)
+            catalog.add_unusable(part, item.file)
+        else:
+            findings.add(item)
+
+
+def _decoded(entries: Iterable[Entry], prepare: Callable[..., Any]) -> Iterator[tuple[Entry, Any]]:
+    """In order, with only a few chunks in memory."""
+
+    def decode(entry: Entry) -> tuple[Entry, Any]:
+        try:
+            content = entry.content() if callable(entry.content) else entry.content
+            return entry, prepare(entry.name, content, entry.window)
+        except Unusable as error:
+            return entry, error.with_traceback(None)
+
+    under_way: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
+    with concurrent.futures.ThreadPoolExecutor(_THREADS) as threads:
+        for chunk in _chunks(entries):
+            under_way.append(threads.submit(lambda some: [*map(decode, some)], chunk))
+            if len(under_way) > _THREADS:
+                yield from under_way.popleft().result()
+        while under_way:
+            yield from under_way.popleft().result()
+
+
+def _chunks(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    chunk, size = [], 0
+    for entry in entries:
+        chunk.append(entry)
+        size += len(entry.content) if isinstance(entry.content, bytes) else 0
+        if len(chunk) == _CHUNK or size > _CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    yield chunk

@@ -1,0 +1,1 @@
+"""Local and bucket paths, pictures, tables, logs, progress, and the writers of metrics."""

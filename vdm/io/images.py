@@ -1,0 +1,121 @@
+"""Pictures for people: levels as bytes, grids and plots."""
+
+import io
+import math
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+_LEAST_CELL_PIXELS, _LETTER_PIXELS, _LINE_PIXELS = 48, 5, 12
+_MOST_MARKED_POINTS = 32
+
+
+def to_picture(images: np.ndarray, levels: int) -> np.ndarray:
+    """[n, height, width, channels] in 0…levels − 1 as uint8 with 1 or 3 channels.
+
+    Any other number of channels is laid side by side, in grey.
+    """
+    pictures = np.rint(np.asarray(images) * (255 / (levels - 1))).clip(0, 255).astype(np.uint8)
+    if pictures.shape[-1] in (1, 3):
+        return pictures
+    return np.concatenate(np.moveaxis(pictures, -1, 0), axis=2)[..., None]
+
+
+def square_grid(images: Any) -> Any:
+    """The first k² of [n, height, width, channels] images, in k rows of k."""
+    count, height, width, channels = images.shape
+    side = math.isqrt(count)
+    cells = images[: side**2].reshape(side, side, height, width, channels)
+    return cells.swapaxes(1, 2).reshape(side * height, side * width, channels)
+
+
+def contact_sheet(pictures: np.ndarray, captions: Sequence[str] = ()) -> np.ndarray:
+    """A square grid with gaps, enlarged here because a browser would blur it as it scales it."""
+    cells = labelled_cells(pictures, captions)
+    return square_grid(np.pad(cells, ((0, 0), (2, 2), (2, 2), (0, 0)), constant_values=128))
+
+
+def whole_sheet(pictures: np.ndarray, captions: Sequence[str] = ()) -> np.ndarray:
+    """The same, with blanks in place of leaving pictures out."""
+    missing = math.ceil(len(pictures) ** 0.5) ** 2 - len(pictures)
+    blanks = np.full((missing, *pictures.shape[1:]), 128, np.uint8)
+    return contact_sheet(np.concatenate([pictures, blanks]), [*captions, *[""] * missing])
+
+
+def labelled_cells(pictures: np.ndarray, captions: Sequence[str]) -> np.ndarray:
+    """The pictures enlarged, each above the start of its caption."""
+    longest = max(map(len, captions), default=0)
+    least = _LEAST_CELL_PIXELS * (2 if longest * _LETTER_PIXELS > _LEAST_CELL_PIXELS else 1)
+    factor = math.ceil(least / max(pictures.shape[1:3]))
+    cells = pictures.repeat(factor, axis=1).repeat(factor, axis=2)
+    if not longest:
+        return cells
+    _, _, width, channels = cells.shape
+    letters = max(width // _LETTER_PIXELS, 4)
+    wrapped = [textwrap.wrap(text, letters, max_lines=2, placeholder="...") for text in captions]
+    labels = []
+    for lines in wrapped:
+        label = Image.new("L", (width, _LINE_PIXELS * max(map(len, wrapped)) + 2), 255)
+        ImageDraw.Draw(label).text((2, 0), "\n".join(lines), 0, spacing=2)
+        labels.append(np.asarray(label)[..., None].repeat(channels, axis=-1))
+    return np.concatenate([cells, np.stack(labels)], axis=1)
+
+
+def to_pillow(picture: np.ndarray) -> Image.Image:
+    return Image.fromarray(picture[..., 0] if picture.shape[-1] == 1 else picture)
+
+
+def png_bytes(picture: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    to_pillow(picture).save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def resized(pictures: np.ndarray, size: int) -> np.ndarray:
+    """Square colour pictures, at another size."""
+    return np.array([Image.fromarray(picture).resize((size, size)) for picture in pictures])
+
+
+def line_plot(x: np.ndarray, y: np.ndarray, x_label: str, y_label: str) -> np.ndarray:
+    style = "o-" if len(x) <= _MOST_MARKED_POINTS else "-"
+    return plot(lambda axes: axes.plot(x, y, style), x_label, y_label)
+
+
+def histogram(values: np.ndarray, x_label: str, y_label: str) -> np.ndarray:
+    return plot(lambda axes: axes.hist(values, bins=40), x_label, y_label)
+
+
+def plot(draw: Callable[[Any], Any], x_label: str, y_label: str) -> np.ndarray:
+    """A picture of what `draw` puts on matplotlib's axes."""
+    # Fixed margins, since fitting them takes longer than a small model's evaluation does.
+    whole = figure(4.8, 3.6, layout=None)
+    whole.subplots_adjust(left=0.16, right=0.96, bottom=0.14, top=0.94)
+    draw(labelled_axes(whole, x_label, y_label))
+    return drawn(whole)
+
+
+def figure(width: float, height: float, layout: Any = "constrained") -> Any:
+    """In hundreds of pixels."""
+    # Imported here: it is slow to import, and checking a config doesn't need it.
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(width, height), dpi=100, layout=layout)
+
+
+def labelled_axes(whole: Any, x_label: str, y_label: str) -> Any:
+    axes = whole.add_subplot()
+    axes.set_xlabel(x_label, parse_math=False)
+    axes.set_ylabel(y_label, parse_math=False)
+    axes.grid(alpha=0.3)
+    return axes
+
+
+def drawn(whole: Any) -> np.ndarray:
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    canvas = FigureCanvasAgg(whole)
+    canvas.draw()
+    return np.array(canvas.buffer_rgba())[..., :3]

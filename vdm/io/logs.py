@@ -1,0 +1,117 @@
+"""The project's logger, and where its lines go."""
+
+import contextlib
+import logging
+import logging.handlers
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from absl import logging as absl_logging
+from tqdm import tqdm
+
+from vdm.errors import redacted
+
+# A child of absl's logger: it follows absl's verbosity in a user's program, while the command line
+# can show our INFO lines without orbax's hundreds.
+log = absl_logging.get_absl_logger().getChild("vdm")
+
+
+def _redact(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redacted(record.getMessage()), ()
+    return True
+
+
+log.addFilter(_redact)
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        return f"{self.formatTime(record, self.datefmt)} {level}{record.getMessage()}"
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            tqdm.write(self.format(record), file=sys.stderr)
+        except OSError:
+            # Ctrl-C also ends the `tee` behind us. That must not stop the save; train.log goes on.
+            self.handleError(record)
+
+
+class _ToFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """One line in place of a traceback for each. The next save reports a full disk in full."""
+        self.addFilter(lambda _: False)
+        log.warning(f"{Path(self.baseFilename).name} ends here: {sys.exception()}")
+
+    def close(self) -> None:
+        try:
+            super().close()
+        except OSError:
+            if not self.filters:  # or it is the same failure again
+                raise
+
+
+class _ToParent(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        absl_logging.get_absl_logger().callHandlers(record)
+
+
+def log_to_console(level: str) -> None:
+    """Sends our lines of at least `level` to stderr, and only warnings from libraries."""
+    handler = _AboveProgressBar(level.upper())
+    handler.setFormatter(_Formatter(datefmt="%H:%M:%S"))
+    log.handlers = [handler]
+    log.propagate = False
+    log.setLevel(min(handler.level, logging.INFO))
+    is_quiet = handler.level > logging.DEBUG
+    absl_logging.set_verbosity("warning" if is_quiet else "info")
+    if is_quiet:
+        absl_logging.get_absl_logger().addFilter(_is_not_raised_too)
+
+
+def _is_not_raised_too(record: logging.LogRecord) -> bool:
+    """orbax logs a failed save's traceback, and also raises it for us to report."""
+    return not (record.exc_info and "orbax" in Path(record.pathname).parts)
+
+
+def console_level() -> int:
+    levels = [handler.level for handler in log.handlers if isinstance(handler, _AboveProgressBar)]
+    return min(levels, default=logging.INFO)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Callable[[Path], None]]:
+    """Keeps our lines, whatever the console shows, and yields a function that names their file.
+
+    A run's directory is made only once all checks have passed, which is after its first lines.
+    """
+    memory = logging.handlers.MemoryHandler(capacity=1)
+    with contextlib.ExitStack() as stack:
+
+        def append_to(path: Path) -> None:
+            file = _ToFile(path, encoding="utf-8", errors="backslashreplace")
+            file.setFormatter(_Formatter(datefmt="%Y-%m-%d %H:%M:%S"))
+            stack.callback(file.close)
+            memory.setTarget(file)
+            memory.flush()
+
+        stack.callback(log.setLevel, log.level)
+        stack.callback(setattr, log, "handlers", log.handlers)
+        stack.callback(setattr, log, "propagate", log.propagate)
+        # The level drops for the file's sake; a user's own handlers keep the one that they had.
+        shown = log.getEffectiveLevel()
+        log.handlers = [*log.handlers, memory, *([_ToParent(shown)] if log.propagate else [])]
+        log.propagate = False
+        log.setLevel(min(shown, logging.INFO))
+        yield append_to
+
+
+def log_to_file_alone(message: str) -> None:
+    """Adds a line to what `recording` keeps, for a message that the caller will show itself."""
+    line = log.makeRecord(log.name, logging.INFO, "", 0, redacted(message), (), None)
+    for handler in log.handlers:
+        if isinstance(handler, logging.handlers.MemoryHandler):
+            handler.handle(line)

@@ -1,0 +1,173 @@
+"""Files of a run, on a disk or in a bucket. Nothing here counts on renaming a folder atomically."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from vdm.errors import UserError, redacted
+from vdm.io import files
+from vdm.io.buckets import BucketPath
+
+AnyPath: TypeAlias = Path | BucketPath
+AnyPathLike: TypeAlias = str | os.PathLike[str] | BucketPath
+DEFAULT_WORKDIR = "runs"
+
+
+def as_path(name: AnyPathLike) -> AnyPath:
+    if isinstance(name, BucketPath):
+        return name
+    text = os.fspath(name)
+    if text.startswith("gs://"):
+        return BucketPath.parse(text)
+    if "://" in text:
+        raise UserError(f"{text} must be a local folder or file, or begin with gs://.")
+    return Path(text).expanduser().absolute()
+
+
+def writable_dir(name: AnyPathLike, flag: str) -> AnyPath:
+    """The folder, once a probe shows that it can be written. Creates nothing."""
+    folder = as_path(name)
+    try:
+        if isinstance(folder, Path):
+            existing = next(p for p in (folder, *folder.parents) if p.exists())
+            tempfile.TemporaryFile(dir=existing).close()
+        else:
+            probe = folder / f".probe-{uuid.uuid4().hex}"
+            probe.write_bytes(b"")
+            probe.unlink()
+    except OSError as error:
+        raise UserError(
+            f"Can't write to {folder}: {reason(error)}. Choose another folder with {flag}."
+        ) from error
+    return folder
+
+
+def new_dir(path: AnyPath) -> AnyPath:
+    """Claims `path`, or `path-2`, `path-3`… if it is taken."""
+    candidate, number = path, 1
+    while True:
+        with contextlib.suppress(FileExistsError):
+            if isinstance(candidate, Path):
+                candidate.mkdir(parents=True)
+                return candidate
+            if not candidate.exists():
+                return candidate
+        number += 1
+        candidate = path.parent / f"{path.name}-{number}"
+
+
+def names_in(folder: AnyPath) -> list[str]:
+    """Of a folder's entries, hidden ones aside. There are none in what isn't a folder."""
+    try:
+        return sorted(entry.name for entry in folder.iterdir() if not entry.name.startswith("."))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def files_below(folder: AnyPath) -> list[str]:
+    if isinstance(folder, BucketPath):
+        return sorted(folder.files())
+    return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
+
+
+def write(path: AnyPath, data: bytes, durable: bool = True) -> None:
+    """The file gets all of `data`, or stays as it was. `durable` waits for the disk."""
+    if isinstance(path, BucketPath):
+        path.write_bytes(data)
+        return
+    with files.atomic(path) as temporary:
+        temporary.write_bytes(data)
+        if durable:
+            files.flush_to_disk(temporary)
+
+
+def write_json(path: AnyPath, content: Any) -> None:
+    write(path, (json.dumps(redacted(content), indent=2) + "\n").encode())
+
+
+def read_json(path: AnyPath) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def checked(what: AnyPath | str, content: Any, newest: int) -> dict[str, Any]:
+    """Returns a stored object whose version is known and whose checksum matches.
+
+    Raises `ValueError` if it is damaged, and `UserError` if it is from a later release.
+    """
+    if not (isinstance(content, dict) and isinstance(content.get("format_version"), int)):
+        raise ValueError("it has no format_version")
+    require_readable(what, content["format_version"], newest)
+    return files.verified(content)
+
+
+def require_readable(what: AnyPath | str, version: int, newest: int) -> None:
+    if version > newest:
+        raise UserError(
+            f"{what} has format {version}, and this release reads up to {newest}. Update vdm."
+        )
+
+
+def remove_dir(folder: AnyPath) -> None:
+    if isinstance(folder, BucketPath):
+        for name in folder.files():
+            (folder / name).unlink(missing_ok=True)
+    elif folder.exists():
+        shutil.rmtree(folder)
+
+
+def move_dir(source: AnyPath, target: AnyPath) -> None:
+    """Into `target`, which `new_dir` gave."""
+    if isinstance(source, Path) and isinstance(target, Path):
+        for entry in source.iterdir():
+            shutil.move(entry, target)
+    else:
+        for name in files_below(source):
+            copy(source / name, target / name)
+    remove_dir(source)
+
+
+def copy(source: AnyPath, target: AnyPath) -> None:
+    write(target, source.read_bytes())
+
+
+@contextlib.contextmanager
+def for_reading(folder: AnyPath) -> Iterator[Path]:
+    """A local folder with the same files."""
+    if isinstance(folder, Path):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="vdm-") as scratch:
+        for name in folder.files():
+            if ".." not in Path(name).parts and not Path(name).is_absolute():
+                (folder / name).download(Path(scratch, name))
+        yield Path(scratch)
+
+
+@contextlib.contextmanager
+def for_writing(folder: AnyPath) -> Iterator[Path]:
+    """A local folder whose files are in `folder` once the block has ended."""
+    if isinstance(folder, Path):
+        folder.mkdir(parents=True, exist_ok=True)
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="vdm-") as scratch:
+        yield Path(scratch)
+        for name in files_below(Path(scratch)):
+            (folder / name).upload(Path(scratch, name))
+
+
+def reason(error: BaseException) -> str:
+    """The first cause of a failure, in one line."""
+    while error.__cause__ is not None and not getattr(error, "strerror", None):
+        error = error.__cause__
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    if code := re.search(r"os_error_code='(\d+)'", text):  # in one of tensorstore's long messages
+        return os.strerror(int(code[1]))
+    return text.splitlines()[0].rstrip(".")

@@ -1,0 +1,1 @@
+"""Optimisers, gradient clipping, loss scaling and moving averages, on trees of arrays."""

@@ -1,0 +1,120 @@
+"""SOAP (Vyas et al. 2024): Adam, in the eigenbasis of the gradient's covariance along each axis."""
+
+import collections
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from vdm.runtime import cost
+
+
+def soap(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: float = 0.95,
+    b2: float = 0.99,
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    refresh_every: int = 20,
+    longest_axis: int = 2048,
+    mask: Any = None,
+) -> optax.GradientTransformation:
+    """Vectors, and axes longer than `longest_axis`, aren't rotated.
+
+    Args:
+      refresh_every: Steps between eigendecompositions. The first is in the second step.
+    """
+    if not (isinstance(refresh_every, int) and refresh_every >= 1):
+        raise ValueError(f"refresh_every must be a whole number above 0, not {refresh_every!r}.")
+
+    def init(params: Any) -> Any:
+        groups = {name: _new_group(x, longest_axis) for name, x in _stacked(params).items()}
+        return {"count": jnp.zeros((), jnp.int32), "groups": groups}
+
+    def refreshed(groups: Any) -> Any:
+        with cost.once_in(refresh_every):
+            return {name: _in_new_bases(group) for name, group in groups.items()}
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        is_due = (state["count"] > 0) & ((state["count"] - 1) % refresh_every == 0)
+        groups = jax.lax.cond(is_due, refreshed, lambda groups: groups, state["groups"])
+        count, directions, moved = state["count"] + 1, {}, {}
+        for name, grad in _stacked(grads).items():
+            group = groups[name]
+            rotated = _rotated(grad, group["bases"])
+            mean = b1 * group["mean"] + (1 - b1) * rotated
+            square = b2 * group["square"] + (1 - b2) * rotated**2
+            adam = mean / (1 - b1**count) / (jnp.sqrt(square / (1 - b2**count)) + eps)
+            directions[name] = _rotated(adam, {a: q.mT for a, q in group["bases"].items()})
+            covariances = {
+                axis: b2 * old + (1 - b2) * _covariance(grad, int(axis))
+                for axis, old in group["covariances"].items()
+            }
+            moved[name] = group | {"mean": mean, "square": square, "covariances": covariances}
+        return _unstacked(directions, grads), {"count": count, "groups": moved}
+
+    return optax.chain(
+        optax.GradientTransformation(init, update),
+        optax.add_decayed_weights(weight_decay, mask),
+        optax.scale_by_learning_rate(learning_rate),
+    )
+
+
+def _new_group(stack: jax.Array, longest_axis: int) -> Any:
+    axes = range(1, stack.ndim) if stack.ndim > 2 else ()
+    bases = {
+        str(axis): jnp.tile(jnp.eye(stack.shape[axis]), (len(stack), 1, 1))
+        for axis in axes
+        if 1 < stack.shape[axis] <= longest_axis
+    }
+    zeros, covariances = jnp.zeros_like(stack), optax.tree.zeros_like(bases)
+    return {"mean": zeros, "square": zeros, "bases": bases, "covariances": covariances}
+
+
+def _in_new_bases(group: Any) -> Any:
+    """Adam's moments turn with the bases, the second as if the old basis had no correlations."""
+    bases = {axis: _eigenvectors(x) for axis, x in group["covariances"].items()}
+    turns = {axis: group["bases"][axis].mT @ basis for axis, basis in bases.items()}
+    mean = _rotated(group["mean"], turns)
+    square = _rotated(group["square"], jax.tree.map(jnp.square, turns))
+    return group | {"mean": mean, "square": square, "bases": bases}
+
+
+def _eigenvectors(covariances: jax.Array) -> jax.Array:
+    # Squared gradients can be so small that the solver's own squares underflow.
+    largest = jnp.abs(covariances).max(axis=(1, 2), keepdims=True)
+    scaled = covariances / jnp.where(largest > 0, largest, 1)
+    if jax.default_backend() == "cpu":
+        # A batched call waits for XLA's thread pool from within it, and two at once can deadlock.
+        return jax.lax.map(lambda matrix: jnp.linalg.eigh(matrix)[1], scaled)
+    return jnp.linalg.eigh(scaled)[1]
+
+
+def _rotated(stack: jax.Array, matrices: dict[str, jax.Array]) -> jax.Array:
+    for axis, matrix in matrices.items():
+        last = jnp.moveaxis(stack, int(axis), -1)
+        stack = jnp.moveaxis(jnp.einsum("n...i,nij->n...j", last, matrix), -1, int(axis))
+    return stack
+
+
+def _covariance(stack: jax.Array, axis: int) -> jax.Array:
+    rows = jnp.moveaxis(stack, axis, 1).reshape(len(stack), stack.shape[axis], -1)
+    return rows @ rows.mT
+
+
+def _stacked(tree: Any) -> dict[str, jax.Array]:
+    """Arrays of one shape share their operations, so that the program stays short."""
+    groups = collections.defaultdict(list)
+    for x in jax.tree.leaves(tree):
+        groups[_shape_name(x)].append(x)
+    return {name: jnp.stack(arrays) for name, arrays in groups.items()}
+
+
+def _unstacked(stacks: dict[str, jax.Array], like: Any) -> Any:
+    remaining = {name: iter(jnp.unstack(stack)) for name, stack in stacks.items()}
+    return jax.tree.map(lambda x: next(remaining[_shape_name(x)]), like)
+
+
+def _shape_name(x: Any) -> str:
+    return "x".join(map(str, x.shape)) or "scalar"

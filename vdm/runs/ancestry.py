@@ -1,0 +1,76 @@
+"""What a checkpoint's weights were trained on, by its own run and by those that it began with."""
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from vdm.config.schema import COMMON_KEYS
+from vdm.data import held_out
+from vdm.data.dataset import Dataset, load_dataset
+from vdm.data.sources import build_source
+from vdm.errors import UserError
+from vdm.io.logs import log
+from vdm.runs import record
+from vdm.runs.locating import find_checkpoint
+from vdm.runs.models import Checkpoint
+from vdm.tasks.common import adapters
+
+# Another data set than today's is read only if that runs no code of the user's and downloads none.
+_LOCAL = ("files", "shapes", "digits")
+_SPLITTING = ("validation_size", "split_on_prepared")
+
+
+def training_record(checkpoint: Checkpoint, data: ConfigDict, dataset: Dataset) -> np.ndarray:
+    """Returns its stored record. For format 1, which has none, its training split is made again.
+
+    Args:
+      data: The config's group of that name, which gave `dataset`.
+    """
+    if (stored := checkpoint.read_record()) is not None:
+        return stored
+    rebuilt = _rebuilt(checkpoint, data, dataset)
+    if rebuilt is None:
+        if dataset.splits.keys() - {"train", *["test"] * dataset.has_official_test}:
+            log.warning(
+                f"Nothing says what {checkpoint.location} was trained on, so those examples can't "
+                "be left out of evaluation."
+            )
+        return held_out.EMPTY
+    run = checkpoint.run_dir and record.read(checkpoint.run_dir)
+    if not (run and run.started_from):
+        return rebuilt
+    try:
+        parent = find_checkpoint(run.started_from)
+    except UserError:
+        log.warning(f"{run.started_from} is gone, so what it was trained on is unknown.")
+        return rebuilt
+    is_base = adapters.is_in(checkpoint.config) and not adapters.is_in(parent.config)
+    inherited = training_record(parent, data, dataset)
+    return held_out.merged(rebuilt, held_out.in_role(inherited, held_out.BASE * is_base))
+
+
+def _rebuilt(checkpoint: Checkpoint, data: ConfigDict, dataset: Dataset) -> np.ndarray | None:
+    if checkpoint.config is None or checkpoint.data_fingerprint is None:
+        return None
+    defaults = {key: COMMON_KEYS[f"data.{key}"].default for key in _SPLITTING}
+    stored, today = defaults | checkpoint.config["data"], data.to_dict()
+
+    is_split_alike = all(stored[key] == today[key] for key in (*_SPLITTING, "split_by"))
+    if is_split_alike and dataset.is_named_by(checkpoint.data_fingerprint):
+        return held_out.record_of(dataset)
+    if stored["dataset"] not in (*_LOCAL, today["dataset"]):
+        return None
+    moved = {key: today[key] for key in ("path", "eval_path", "url")}
+    for keys in (stored, stored | moved):
+        try:
+            source = build_source(ConfigDict(keys | {"cache_dir": today["cache_dir"]}))
+            spec = dataset.splits["train"].spec
+            # Of the task's fields, only these two count for a fingerprint, and neither has a shape.
+            spec = {name: spec[name] for name in spec.keys() & {"labels", "captions"}}
+            then = load_dataset(source, spec, stored["validation_size"])
+            if then.is_named_by(checkpoint.data_fingerprint):
+                return held_out.record_of(then)
+            if keys is stored:  # Files have come or gone, so any but a test example may be trained.
+                return held_out.record_of(load_dataset(source, {}, 0))
+        except UserError as error:
+            log.info(f"The data of {checkpoint.location} can't be read again: {error}")
+    return None

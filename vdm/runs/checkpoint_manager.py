@@ -1,0 +1,143 @@
+"""Writes a run's checkpoints in the background, and decides which stay."""
+
+import collections
+import concurrent.futures
+import ctypes
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from vdm.errors import MachineError
+from vdm.io import storage
+from vdm.io.logs import log
+from vdm.io.storage import AnyPath
+from vdm.runs import checkpoints
+from vdm.runs.checkpoints import Arrays, Report
+from vdm.runs.lease import Lease
+
+# After one array has failed, orbax goes on writing the others.
+_SECONDS_TO_SETTLE = 1
+
+
+class CheckpointManager:
+    """A failure is raised by the next call. An older checkpoint goes only once a newer is whole.
+
+    Attributes:
+      steps: Of the checkpoints that are whole.
+    """
+
+    def __init__(
+        self,
+        folder: AnyPath,
+        keep: int,
+        keep_every: int,
+        record: np.ndarray,
+        lease: Lease,
+        before_commit: Callable[[], None],
+    ) -> None:
+        """`before_commit` makes sure that no checkpoint or report is ahead of the curves."""
+        self._record = record
+        self._folder, self._keep, self._keep_every = folder, keep, keep_every
+        self._lease, self._before_commit = lease, before_commit
+        self._milestones: set[int] = set()
+        self.steps = checkpoints.saved_steps(folder)
+        self.newest_begun = max(self.steps, default=None)
+        self._reports = checkpoints.read_reports(folder, self.steps)
+        self._written_reports = dict(self._reports)
+        self._may_prune = False
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "saver")
+        self._jobs: collections.deque[concurrent.futures.Future[None]] = collections.deque()
+
+    def save(self, step: int, arrays: Arrays, facts: Mapping[str, Any], is_sound: bool) -> None:
+        """A state that isn't sound, being amid bad steps, displaces no other."""
+        self.wait()  # so that only one copy of the state is ever in memory
+        self.newest_begun, self._may_prune = step, is_sound
+        self._jobs.append(self._thread.submit(self._write, step, arrays, facts))
+
+    def report(self, step: int, report: Report) -> None:
+        best = checkpoints.best_steps(self._reports)
+        self._reports = {**{other: self._reports[other] for other in best}, step: report}
+        self._jobs.append(self._thread.submit(self._write_report, step, report))
+
+    def would_be_best(self, step: int, report: Report) -> bool:
+        return step in checkpoints.best_steps({**self._reports, step: report})
+
+    def poll(self) -> None:
+        while self._jobs and self._jobs[0].done():
+            self._jobs.popleft().result()
+
+    def wait(self) -> None:
+        while self._jobs:
+            self._jobs.popleft().result()
+
+    def close(self) -> None:
+        with self._thread:
+            self.wait()
+
+    def failure(self, what: str, error: BaseException) -> MachineError:
+        intact = f"The checkpoint of step {self.steps[-1]} is intact. " if self.steps else ""
+        return MachineError(
+            f"Couldn't {what} in {self._folder.parent}: {storage.reason(error)}. {intact}Mend "
+            "that, and run the same command again."
+        )
+
+    def _write(self, step: int, arrays: Arrays, facts: Mapping[str, Any]) -> None:
+        step_dir = self._folder / str(step)
+        try:
+            checkpoints.write(step_dir, arrays, self._record, facts, self._before_commit)
+        except MachineError:
+            raise  # the lease is lost, and the folder may be another job's by now
+        except Exception as error:  # tensorstore reports a full disk as a ValueError
+            time.sleep(_SECONDS_TO_SETTLE)
+            try:
+                self._lease.verify()
+                if not checkpoints.is_whole(step_dir):
+                    checkpoints.remove(step_dir)
+            except OSError as second:
+                log.warning(f"Couldn't remove the unfinished {step_dir}: {storage.reason(second)}.")
+            raise self.failure(f"save step {step}", error) from error
+        self.steps = [*self.steps, step]
+        _return_freed_memory()
+        self._prune()
+
+    def _write_report(self, step: int, report: Report) -> None:
+        if step in self.steps:
+            self._before_commit()
+            checkpoints.write_report(self._folder / str(step), report)
+            self._written_reports[step] = report
+            self._prune()
+
+    def _prune(self) -> None:
+        if not self._may_prune:
+            return
+        self._lease.check()
+        # By the reports on disk: a kill could yet undo a better one that is only on its way.
+        kept = {*self.steps[-self._keep :], *checkpoints.best_steps(self._written_reports)}
+        for step in self.steps:
+            if step not in kept and not self._is_milestone(step):
+                self.steps = [other for other in self.steps if other != step]
+                self._written_reports.pop(step, None)
+                checkpoints.remove(self._folder / str(step))
+
+    def _is_milestone(self, step: int) -> bool:
+        """Says whether a run finished there, a file needs it, or `keep_every` keeps it."""
+        if step not in self._milestones:
+            step_dir = self._folder / str(step)
+            try:
+                then = checkpoints.read_description(step_dir)["config"]["training"]
+            except (checkpoints.DamagedError, FileNotFoundError):
+                then = {}  # It is of no use.
+            # The config that saved it counts too, or leaving the key out once would cost them all.
+            intervals = (self._keep_every, then.get("keep_every"))
+            is_due = any(every and step % every == 0 for every in intervals)
+            if is_due or step == then.get("num_steps_train") or checkpoints.is_kept(step_dir):
+                self._milestones.add(step)
+        return step in self._milestones
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what a save's many threads have freed, and so a long run would slowly grow."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

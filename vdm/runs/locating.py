@@ -1,0 +1,183 @@
+"""Finds the checkpoint that a user names."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ml_collections import ConfigDict
+
+from vdm.config.keys import nested
+from vdm.config.layering import layered
+from vdm.errors import UserError
+from vdm.io import files, storage
+from vdm.io.logs import log
+from vdm.io.storage import AnyPath, AnyPathLike
+from vdm.pretrained import diffusers, hub, original
+from vdm.pretrained.hub import SCHEME, Repository
+from vdm.runs import checkpoints, exports, finding, record
+from vdm.runs.checkpoints import Arrays
+from vdm.runs.models import Checkpoint
+from vdm.runtime import hosts
+from vdm.tasks import TASKS, keys_of
+
+
+def find_checkpoint(name: Checkpoint | AnyPathLike, for_training: bool = False) -> Checkpoint:
+    """A run (its newest step), `RUN@STEP`, `RUN@best`, a step's directory, an export,
+    google-research/vdm's files, or a model of diffusers as a folder or `hf://owner/name`.
+
+    `for_training` overlooks what resuming can do without: a run's newest step being damaged, or
+    the step that a branch started from being gone.
+    """
+    if isinstance(name, Checkpoint):
+        return name
+    if str(name).startswith(hub.SCHEME) and (imported := _of_diffusers(str(name))):
+        return imported
+    path = storage.as_path(name)
+    try:
+        return _find(path, for_training)
+    except OSError as error:
+        raise UserError(f"Can't read the checkpoint {path}: {storage.reason(error)}.") from error
+
+
+def find_on_process_0(name: Checkpoint | AnyPathLike, for_training: bool = False) -> Checkpoint:
+    """The same checkpoint on every host, though only process 0 can read its arrays."""
+    if isinstance(name, Checkpoint) or hosts.count() == 1:
+        return find_checkpoint(name, for_training)
+    found: list[Checkpoint] = []
+    local_only = ("read", "read_record", "step_dir")
+
+    def describe() -> str:
+        found.append(find_checkpoint(name, for_training))
+        return json.dumps(vars(found[0]) | dict.fromkeys(local_only), default=str)
+
+    fields = json.loads(hosts.from_process_0(describe))
+    fields["run_dir"] = fields["run_dir"] and storage.as_path(fields["run_dir"])
+    return found[0] if found else Checkpoint(**fields)
+
+
+def _find(path: AnyPath, for_training: bool) -> Checkpoint:
+    run, at, step = str(path).rpartition("@")
+    if at and not path.exists() and storage.as_path(run).is_dir():
+        return _of_run(storage.as_path(run), step, for_training)
+    if checkpoints.is_whole(path):
+        return _ours(path, path.name)
+    if export := exports.find(path):
+        return export
+    if (path / "run.json").is_file() or checkpoints.saved_steps(_steps_dir(path)):
+        return _of_run(path, "", for_training)
+    if file := original.find(path):
+        data = file.read_bytes()
+        read = functools.partial(original.read_arrays, data, file)
+        return Checkpoint(str(file), str(path), hashlib.sha256(data).hexdigest(), read)
+    if isinstance(path, Path) and path.is_dir() and (imported := _of_diffusers(str(path))):
+        return imported
+    raise UserError(f"There is no checkpoint at {path}.{_runs_below(path)}")
+
+
+def _of_run(run: AnyPath, which: str, for_training: bool) -> Checkpoint:
+    folder = _steps_dir(run)
+    steps = checkpoints.saved_steps(folder)
+    if not steps:
+        raise UserError(f"{run} has saved no checkpoint yet.")
+    missing = UserError(
+        f"{run} has no checkpoint {which!r}. Its steps are {', '.join(map(str, steps))}."
+    )
+    is_gone = which not in ("", "best", *map(str, steps))
+    if is_gone and not (for_training and which.isdecimal()):
+        raise missing
+    if which == "best":
+        steps = checkpoints.best_steps(checkpoints.read_reports(folder, steps))
+        if not steps:
+            raise UserError(
+                f"{run} has no evaluation on validation data, so no step is its best. Leave out "
+                "@best to get its last step, or train with data.validation_size."
+            )
+    elif which and not is_gone:
+        steps = [int(which)]
+    elif for_training:
+        steps = [step for step in steps if _has_description(folder / str(step))] or steps
+
+    def fail() -> NoReturn:
+        raise missing
+
+    found = _ours(folder / str(steps[-1]), which)
+    found = dataclasses.replace(found, name=f"{run}@{which}" if which else str(run))
+    # The last attempt may have asked for more steps than any that saved.
+    if for_training and not which and found.run_dir and (latest := record.read(found.run_dir)):
+        return dataclasses.replace(found, config=latest.config)
+    return dataclasses.replace(found, read=fail) if is_gone else found
+
+
+def _ours(step_dir: AnyPath, which: str) -> Checkpoint:
+    description, run_dir = checkpoints.read_description(step_dir), step_dir.parent.parent
+    is_in_a_run = step_dir.parent.name == "checkpoints"
+    run = record.read(run_dir) if is_in_a_run else None
+    return Checkpoint(
+        location=str(step_dir),
+        name=str(step_dir),
+        id=f"{description['run_id']}@{which}",
+        read=functools.partial(checkpoints.read_arrays, step_dir),
+        config=description["config"],
+        data_fingerprint=description["data_fingerprint"],
+        code=description["code"],
+        run_dir=run_dir if run and (run_dir / "run.json").is_file() else None,
+        is_whole_run=not which,
+        step_dir=step_dir,
+        read_record=functools.partial(checkpoints.read_record, step_dir),
+        trained_config=_by_its_run(description, run),
+    )
+
+
+def _by_its_run(description: dict[str, Any], run: record.Record | None) -> dict[str, Any] | None:
+    """Format 1 has no checksum of its config, but its run has a second copy of the model's keys."""
+    config = description["config"]
+    if description["format_version"] > 1 or not (run and config["task"] in TASKS):
+        return None
+    keys, theirs = TASKS[config["task"]].keys, run.config.get("model", {})
+    fixed = (n for n in config["model"] if (key := keys.get(f"model.{n}")) and key.changes_weights)
+    # A file of the user's may have moved between attempts.
+    model = {n: theirs[n] for n in fixed if n in theirs and ".py:" not in str(theirs[n])}
+    return {**config, "model": config["model"] | model}
+
+
+def _has_description(step_dir: AnyPath) -> bool:
+    try:
+        checkpoints.read_description(step_dir)
+    except checkpoints.DamagedError as error:
+        log.warning(f"{error.finding}.")
+        return False
+    return True
+
+
+def _steps_dir(path: AnyPath) -> AnyPath:
+    return path / "checkpoints" if (path / "checkpoints").is_dir() else path
+
+
+def _runs_below(path: AnyPath) -> str:
+    runs = [run.run_dir for run in finding.runs_in(path)]
+    if not runs:
+        return " Name a run's directory, an export, or google-research/vdm's checkpoints-0."
+    return f" Name one run in it, such as the newest: {max(runs, key=lambda run: run.name)}"
+
+
+def _of_diffusers(name: str) -> Checkpoint | None:
+    """Returns a model of diffusers, whose weights are fetched when they are first read."""
+    imported = diffusers.find(Repository(name, "The checkpoint"))
+    if imported is None:
+        if name.startswith(SCHEME):
+            raise UserError(f"{name} holds neither diffusers' UNet2DModel nor its AutoencoderKL.")
+        return None
+
+    @functools.cache
+    def read() -> Arrays:
+        return {("step",): 0, **{("params", *p): x for p, x in imported.read_params().items()}}
+
+    schema, given = keys_of(TASKS[imported.keys["task"]]), nested(imported.keys)
+    config = layered(schema, ConfigDict(given, type_safe=False), {}, {}).to_dict()
+    # A folder may be saved into again.
+    local = [files.digest(file) for file in sorted(Path(name).glob("**/*.safetensors"))]
+    identity = hashlib.sha256(json.dumps([name, imported.keys, local]).encode()).hexdigest()
+    return Checkpoint(name, name, identity, read, config, only_weights="ema")

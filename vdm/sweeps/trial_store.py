@@ -1,0 +1,76 @@
+"""What has become of each trial. Each has a file of its own, so trials share nothing to lock."""
+
+import re
+import time
+from typing import Any
+
+from vdm.config.overrides import Overrides
+from vdm.errors import UserError
+from vdm.io import files, storage
+from vdm.io.storage import AnyPath
+from vdm.runs import record
+from vdm.sweeps.space import Trial
+
+FORMAT_VERSION = 2
+Entry = dict[str, Any]  # state, scores by evaluation, and once it has ended a result or an error
+
+
+class TrialStore:
+    def __init__(self, workdir: AnyPath, config_name: str = "") -> None:
+        self.folder, self._config_name = workdir / "trials", config_name
+
+    def read(self, trial: Trial) -> Entry:
+        path = self.folder / f"{trial.id}.json"
+        if path.is_file():
+            entry = _entry(path)
+            return entry if _is_of(entry, trial) else _waiting()
+        path = self.folder / f"{trial.id_in_format_1}.json"
+        is_ours = path.is_file() and (entry := _entry(path))["format_version"] == 1
+        return entry if is_ours and _is_of(entry, trial) else _waiting()
+
+    def failures(self) -> list[str]:
+        """In words. Such a trial may have made no run."""
+        names = [
+            name
+            for name in storage.names_in(self.folder)
+            if re.fullmatch(r"[0-9a-f]{16}\.json", name)
+        ]
+        entries = sorted((_entry(self.folder / name) for name in names), key=lambda x: x["time"])
+        # Mending a trial's code gives it another id.
+        latest = {(x["config"], in_words(x["overrides"])): x for x in entries}
+        return [
+            f"The trial {words} of {config} failed: {entry['error']}"
+            for (config, words), entry in latest.items()
+            if entry["state"] == "failed"
+        ]
+
+    def write(self, trial: Trial, state: str, **facts: Any) -> None:
+        entry = {"format_version": FORMAT_VERSION, "overrides": trial.overrides, "state": state}
+        entry |= {"config": self._config_name, "time": time.time()}
+        entry |= {"scores": self.read(trial)["scores"]} | facts
+        line = files.json_line(files.with_checksum(entry))
+        storage.write(self.folder / f"{trial.id}.json", f"{line}\n".encode())
+
+
+def in_words(overrides: Overrides) -> str:
+    return ", ".join(f"{key}={value}" for key, value in overrides.items())
+
+
+def _entry(path: AnyPath) -> Entry:
+    try:
+        return storage.checked(path, storage.read_json(path), FORMAT_VERSION)
+    except UserError:
+        raise
+    except ValueError as error:
+        raise UserError(f"{path} is damaged. Delete it; its trial's run will be found.") from error
+
+
+def _waiting() -> Entry:
+    return {"state": "waiting", "scores": {}}
+
+
+def _is_of(entry: Entry, trial: Trial) -> bool:
+    """In format 1, a trial's id left out `exp_name`, and only its run has that."""
+    is_unsure = entry["format_version"] == 1 and "result" in entry
+    run = record.read(storage.as_path(entry["result"]["workdir"])) if is_unsure else None
+    return run is None or run.config["exp_name"] == trial.config.exp_name

@@ -1,0 +1,1 @@
+"""What several tasks share: conditioning, adapters, frozen autoencoders and samplers."""

@@ -1,0 +1,290 @@
+"""Class, text and image conditioning, from the data or a user's request to a network's inputs."""
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+from vdm.config.keys import Key, checked
+from vdm.data import derived, pictures
+from vdm.data.columns import TEXT, Lazy
+from vdm.data.dataset import Field, Split
+from vdm.data.source import NO_LABEL, Source
+from vdm.diffusion import noise
+from vdm.errors import UserError
+from vdm.io.images import to_picture
+from vdm.io.logs import log
+from vdm.tasks.common import encoders
+from vdm.tasks.common.condition_keys import FIELDS, check
+from vdm.tasks.task import Batch, SampleRequest, Task, Tree, Variables
+
+_KINDS = {"label": "class", "prompt": "text", "reference": "image"}
+_STORED = np.dtype(np.float16)  # of embeddings
+_TEXTS_CHECKED_AT_ONCE = 4096
+
+
+class ConditionalTask(Task):
+    """A task whose subclass sets `conditions`."""
+
+    refitted_stats = ("empty_text", "empty_reference")
+    conditions: "Conditions"
+
+    def encoded_fields(self, variables: Variables, split: Split) -> dict[str, Any]:
+        return self.conditions.encoded(variables.stats, split)
+
+    def condition_fields(self) -> tuple[str, ...]:
+        return tuple(self.conditions.spec())
+
+
+class Conditions:
+    """A condition is a dict with any of `labels`, `text` and `reference`. Padding in `text` is all
+    zeros, which is how `for_network` knows it."""
+
+    def __init__(self, config: ConfigDict, source: Source) -> None:
+        """Fills in the encoders' sizes, so that the stored config has them."""
+        self._config, self._source = config, source
+        self._model = model = config.model
+        check(model, config.sample)
+        self._fields = [field for kind, field in FIELDS.items() if kind in model.conditions]
+        for key in ("text_encoder", "image_encoder"):
+            if model[key] and Path(model[key]).expanduser().is_dir():
+                model[key] = str(Path(model[key]).expanduser().absolute())
+        if "text" in self._fields and not model.text_width:
+            model.text_width = self._text_encoder.width
+        if "reference" in self._fields and not model.image_tokens:
+            model.image_tokens = self._image_encoder.shape
+        self._require_inputs_fit(self.configured_inputs())
+
+    def raw_spec(self) -> dict[str, Field]:
+        wanted = {
+            "labels": ("labels", Field((), np.dtype(np.int32))),
+            "text": ("captions", Field((), TEXT)),
+        }
+        return dict(wanted[field] for field in self._fields if field in wanted)
+
+    def spec(self) -> dict[str, jax.ShapeDtypeStruct]:
+        model = self._model
+        every = {
+            "labels": jax.ShapeDtypeStruct((), np.int32),
+            "text": jax.ShapeDtypeStruct((model.text_length, model.text_width), _STORED),
+            "reference": jax.ShapeDtypeStruct(model.image_tokens, _STORED),
+        }
+        return {field: every[field] for field in self._fields}
+
+    def blank_stats(self) -> Tree:
+        shapes = {name: spec.shape for name, spec in self.spec().items() if name != "labels"}
+        return {f"empty_{name}": jnp.zeros(shape) for name, shape in shapes.items()}
+
+    def fitted_stats(self, train: Split) -> Tree:
+        self._require_labels_fit(train)
+        return self._encoders_stats()
+
+    def absent(self, stats: Tree, count: int) -> dict[str, jax.Array]:
+        """Returns the empty condition: no class, the empty prompt, and an image of zero tokens."""
+        nothing = {"labels": self._model.classes, "text": stats.get("empty_text"), "reference": 0.0}
+        return {
+            name: jnp.broadcast_to(nothing[name], (count, *spec.shape))
+            for name, spec in self.spec().items()
+        }
+
+    def of_batch(self, stats: Tree, batch: Batch, keys: jax.Array | None) -> dict[str, jax.Array]:
+        """Returns the batch's condition. With `keys`, parts are dropped at random, for guidance."""
+        condition = {}
+        for name, absent in self.absent(stats, len(next(iter(batch.values())))).items():
+            is_left_out = batch[name] == NO_LABEL if name == "labels" else jnp.zeros(1, bool)
+            if keys is not None:
+                own = noise.fold_in(keys, list(FIELDS.values()).index(name))
+                is_left_out |= jax.vmap(jax.random.uniform)(own) < self._model.condition_drop
+            is_left_out = is_left_out.reshape(-1, *[1] * (absent.ndim - 1))
+            condition[name] = jnp.where(is_left_out, absent, batch[name].astype(absent.dtype))
+        return condition
+
+    def for_sampling(self, stats: Tree, asked: Batch, count: int) -> tuple[Batch, Batch | None]:
+        """Returns the condition, and the empty one for classifier-free guidance if they differ."""
+        absent = self.absent(stats, count)
+        condition = {name: asked.get(name, nothing) for name, nothing in absent.items()}
+        return condition, absent if absent.keys() & asked.keys() else None
+
+    def for_network(self, condition: Batch) -> dict[str, jax.Array]:
+        found = {
+            name: x.astype(jnp.int32 if name == "labels" else float)
+            for name, x in condition.items()
+        }
+        return found | ({"text_mask": (found["text"] != 0).any(-1)} if "text" in found else {})
+
+    def encoded(self, stats: Tree, split: Split) -> dict[str, Lazy]:
+        """Returns the columns that the encoders add to a split."""
+        self._require_labels_fit(split)
+        columns, spec = {}, self.spec()
+        cached = functools.partial(derived.cached, self._config.data, split)
+        if "text" in spec:
+            self._require_same_encoder(stats, "text")
+            captions = split.column("captions")
+            made_by = (self._text_encoder.digest, self._read_through(captions))
+            columns["text"] = cached(
+                "captions", spec["text"], made_by, lambda rows: self._embed(captions[rows])
+            )
+        if "reference" in spec:
+            self._require_same_encoder(stats, "reference")
+            images, digest = split.column("images"), self._image_encoder.digest
+            columns["reference"] = cached(
+                "images", spec["reference"], digest, lambda rows: self._look_at(images[rows])
+            )
+        return columns
+
+    def sample_request(
+        self, stats: Tree | None, examples: Split | None, inputs: dict[str, Any]
+    ) -> SampleRequest:
+        """Returns conditions from `inputs`, or else from the config, or else from `examples`."""
+        request = self.only_of(stats, self.configured_inputs() | inputs, examples)
+        for field in set(self._fields) - request.fields.keys():
+            key = "sample.prompt" if field == "text" else "sample.reference"
+            log.warning(f"{key} isn't set, so samples are drawn without that condition.")
+        return request
+
+    def only_of(
+        self, stats: Tree | None, inputs: dict[str, Any], examples: Split | None = None
+    ) -> SampleRequest:
+        """Returns conditions from `inputs` or else from `examples`, whatever the config says."""
+        self._require_inputs_fit(inputs)
+        makers = {"labels": self._labels, "text": self._prompts, "reference": self._references}
+        request = SampleRequest()
+        for field in self._fields:
+            request |= makers[field](inputs, examples)
+            if field in request.fields and field != "labels":
+                self._require_same_encoder(stats or self._encoders_stats(), field)
+        return request
+
+    def configured_inputs(self) -> dict[str, Any]:
+        sample = self._config.sample
+        prompts = Path(sample.prompt_file) if sample.prompt_file else sample.prompt
+        inputs = {"label": sample.label, "prompt": prompts, "reference": sample.reference}
+        return {name: value for name, value in inputs.items() if value}
+
+    def takes(self, name: str) -> bool:
+        return _KINDS[name] in self._model.conditions
+
+    def _require_inputs_fit(self, inputs: dict[str, Any]) -> None:
+        for name, kind in _KINDS.items():
+            if name in inputs and not self.takes(name):
+                raise UserError(f"sample.{name} is set, but model.conditions has no {kind}.")
+        if "label" in inputs:
+            in_range = Key((), "", items=int, at_least=0, below=self._model.classes)
+            checked("sample.label", in_range, np.ravel(inputs["label"]).tolist() or None)
+
+    def _labels(self, inputs: dict[str, Any], examples: Split | None) -> SampleRequest:
+        classes = self._model.classes
+        usual = np.arange(classes) if examples is None else examples.column("labels")[:]
+        labels = np.ravel(inputs.get("label", usual)).astype(np.int32)
+        fields = {"labels": np.where(labels == NO_LABEL, classes, labels).astype(np.int32)}
+        return SampleRequest(fields, {"label": labels.tolist()})
+
+    def _prompts(self, inputs: dict[str, Any], examples: Split | None) -> SampleRequest:
+        if "prompt" in inputs:
+            prompts = _texts(inputs["prompt"])
+            self._warn_of_length(self._text_encoder.too_long(list(prompts)), "prompts")
+        elif examples is not None:
+            prompts = examples.column("captions")[:]
+        else:
+            return SampleRequest()
+        embedded = Lazy(lambda rows: self._embed(prompts[rows]), np.arange(len(prompts)))
+        return SampleRequest({"text": embedded}, {"prompt": prompts})
+
+    def _references(self, inputs: dict[str, Any], examples: Split | None) -> SampleRequest:
+        notes = {}
+        if "reference" in inputs:
+            shape, levels = self._source.image_shape, self._source.levels
+            names, images = pictures.read(inputs["reference"], shape, levels, "sample.reference")
+            notes["reference"] = names
+        elif examples is not None:
+            images = examples.column("images")
+        else:
+            return SampleRequest()
+        seen = Lazy(lambda rows: self._look_at(images[rows]), np.arange(len(images)))
+        return SampleRequest({"reference": seen}, notes)
+
+    def _embed(self, texts: Any) -> np.ndarray:
+        return self._text_encoder(list(map(str, texts))).tokens.astype(_STORED)
+
+    def _look_at(self, images: np.ndarray) -> np.ndarray:
+        return self._image_encoder(to_picture(images, self._source.levels)).astype(_STORED)
+
+    def _encoders_stats(self) -> Tree:
+        return {name: self._of_nothing(name) for name in self.blank_stats()}
+
+    def _of_nothing(self, stat: str) -> np.ndarray:
+        """What an encoder makes of the empty prompt, or of a black picture."""
+        field, black = stat.removeprefix("empty_"), np.zeros((1, *self._source.image_shape))
+        found = (self._embed([""]) if field == "text" else self._look_at(black))[0]
+        if found.shape != (wanted := self.spec()[field].shape):
+            key, fit = ("text_width", found.shape[1]) if field == "text" else ("image_tokens", "()")
+            raise UserError(
+                f"The encoder gives {found.shape}, but model.{key} makes that {wanted}. Set it "
+                f"to {fit}."
+            )
+        return found.astype(np.float32)
+
+    def _require_same_encoder(self, stats: Tree, field: str) -> None:
+        """An encoder isn't stored with the model, and a name may come to mean other weights."""
+        before, now = np.asarray(stats[f"empty_{field}"]), self._of_nothing(f"empty_{field}")
+        if not np.linalg.norm(before - now) <= 0.01 * np.linalg.norm(now):
+            key = "text_encoder" if field == "text" else "image_encoder"
+            raise UserError(
+                f"model.{key} is {self._model[key]}, which isn't the encoder that these weights "
+                "were trained with. Name that one."
+            )
+
+    def _require_labels_fit(self, split: Split) -> None:
+        if "labels" in self._fields:
+            labels, classes = split.column("labels")[:], self._model.classes
+            if labels.min() < NO_LABEL or labels.max() >= classes:
+                raise UserError(
+                    f"The data has labels from {labels.min()} to {labels.max()}, but model.classes "
+                    f"is {classes}, which allows 0 to {classes - 1}. Set it to {labels.max() + 1}."
+                )
+
+    def _read_through(self, captions: Lazy) -> str:
+        """Warns of those that are too long, and gives a hash of all."""
+        digest, too_long = hashlib.sha256(), []
+        for start in range(0, len(captions), _TEXTS_CHECKED_AT_ONCE):
+            some = list(map(str, captions[start : start + _TEXTS_CHECKED_AT_ONCE]))
+            digest.update(ascii(some).encode())
+            too_long += self._text_encoder.too_long(some)
+        self._warn_of_length(too_long, "captions")
+        return digest.hexdigest()
+
+    def _warn_of_length(self, texts: Sequence[str], what: str) -> None:
+        if texts:
+            log.warning(
+                f"{len(texts):,} of the {what} have more than the {self._model.text_length} tokens "
+                f"of model.text_length, and lose their ends. The first is {texts[0][:200]!r}."
+            )
+
+    @functools.cached_property
+    def _text_encoder(self) -> Any:
+        return encoders.of_text(self._model)
+
+    @functools.cached_property
+    def _image_encoder(self) -> Any:
+        black = to_picture(np.zeros((1, *self._source.image_shape)), self._source.levels)
+        return encoders.of_images(self._model, black.shape[1:])
+
+
+def _texts(prompts: Any) -> np.ndarray:
+    """Returns an array of one prompt, of several, or of a file's lines that aren't blank."""
+    if isinstance(prompts, Path):
+        try:
+            lines = prompts.read_text("utf-8-sig").split("\n")
+        except (OSError, UnicodeDecodeError) as error:
+            raise UserError(f"Can't read sample.prompt_file as UTF-8 text: {error}.") from error
+        prompts = [line for line in lines if line.strip()]
+    texts = [prompts] if isinstance(prompts, str) else list(prompts)
+    if not texts:
+        raise UserError("There is no prompt: the file or the list is empty.")
+    return np.array(texts, TEXT)

@@ -1,0 +1,236 @@
+"""A new run's first state: fresh, a branch of another run's, or fine-tuning some weights."""
+
+import dataclasses
+import functools
+from pathlib import Path
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from vdm.config.files import is_recipe
+from vdm.data import held_out
+from vdm.data.dataset import Dataset
+from vdm.errors import UserError
+from vdm.evaluation.evaluator import choose_split
+from vdm.io import files, storage
+from vdm.io.logs import log
+from vdm.runs import ancestry, frozen_models
+from vdm.runs.checkpoints import Arrays, arrays_of, filled, fitting, require_not_past
+from vdm.runs.identity import Identity, Origin
+from vdm.runs.locating import find_checkpoint
+from vdm.runs.models import MODEL_KEYS, Checkpoint
+from vdm.runs.opening import FirstState
+from vdm.runtime import signals
+from vdm.tasks.common import adapters
+from vdm.tasks.task import Variables
+from vdm.training import adapter_state
+from vdm.training.step import TrainState, TrainStep
+
+_BRANCH, _RESTORE, _FINE_TUNE = "--checkpoint", "ckpt_restore_dir", "training.init_from"
+_MODEL = ("params", "frozen", "stats")
+
+
+@dataclasses.dataclass
+class Initializer:
+    """Only process 0 uses it, since it reads checkpoints."""
+
+    config: ConfigDict
+    train_step: TrainStep
+    dataset: Dataset
+    identity: Identity
+    checkpoint: Checkpoint | None
+    workdir: storage.AnyPath  # where a recipe's runs are looked for
+
+    def __post_init__(self) -> None:
+        self._records: list[np.ndarray] = []
+        self._parts: dict[str, Checkpoint] = {}
+
+    def origin(self) -> Origin | None:
+        if self._named is None:
+            return None
+        how, name = self._named
+        saved = Path(self.config.training.get("init_adapter", ""))
+        adapter = f"+{files.digest(saved)}" if saved.is_file() else ""
+        if how == _FINE_TUNE and is_recipe(name):  # as with a frozen part, only --fresh looks anew
+            return Origin(how, name, name + adapter)
+        try:
+            return Origin(how, self._source.name, self._source.id + adapter)
+        except UserError:
+            # Resuming doesn't need it. Starting does, and `first_state` then says what is wrong.
+            return Origin(how, name if "://" in name else str(storage.as_path(name)), None)
+
+    def first_state(self) -> FirstState:
+        """Returns the arrays of step 0, or of the checkpoint that is continued, on the host."""
+        state = self._state()
+        record = held_out.merged(held_out.record_of(self.dataset), *self._records)
+        unseen = held_out.without(self.dataset, held_out.seen(self.dataset, record), quietly=True)
+        if self.config.data.validation_size and "validation" not in unseen.splits:
+            raise UserError(
+                f"data.validation_size is {self.config.data.validation_size}, but the weights "
+                "that this run starts from were trained on all of those examples. Set it to 0, "
+                "or add examples that they haven't seen."
+            )
+        if self.config.data.eval_split != "auto":
+            choose_split(self.config, unseen, in_training=True)
+        locations = {part: found.location for part, found in self._parts.items()}
+        started_from = self._source.location if self._named else None
+        return FirstState(
+            arrays_of(state), record, {"started_from": started_from, "parts": locations}
+        )
+
+    def record_at(self, step_dir: storage.AnyPath) -> np.ndarray:
+        return ancestry.training_record(find_checkpoint(step_dir), self.config.data, self.dataset)
+
+    def _inherit(self, source: Checkpoint, role: int) -> None:
+        record = ancestry.training_record(source, self.config.data, self.dataset)
+        self._records.append(held_out.in_role(record, role))
+
+    def _state(self) -> TrainState:
+        identity, is_adapter = self.identity, adapters.is_in(self.identity.config)
+        if self._named is None:
+            if is_adapter:
+                raise UserError("An adapter needs a base. Name it in training.init_from.")
+            return self._initial_state(self._fresh_variables())
+        how, source = self._named[0], self._source
+        is_base = is_adapter and not adapters.is_in(source.config)
+        self._inherit(source, held_out.BASE if is_base else held_out.OWN)
+        if is_base or (is_adapter and how == _FINE_TUNE):
+            fresh = signals.watched(lambda: jax.device_get(self.train_step.compiled_variables()))
+            variables, record = adapter_state.on_base(
+                self.config, fresh, source, self._weights(source), identity
+            )
+            self._records += [] if record is None else [record]
+            return self._initial_state(variables)
+        if how == _FINE_TUNE:
+            source.changes(dataclasses.replace(identity, data_fingerprint=None), MODEL_KEYS)
+            return self._initial_state(self._fine_tuned(source))
+        stored = (source.config or {}).get("training", {}).get("init_adapter", "")
+        if self.config.training.get("init_adapter", stored) != stored:
+            raise UserError("That run has an adapter. With training.init_adapter, name its base.")
+        state = self._continued(source, strict=how == _BRANCH)
+        source.changes(identity)
+        require_not_past(source.location, int(state.step), self.config.training.num_steps_train)
+        return state
+
+    @property
+    def _named(self) -> tuple[str, str] | None:
+        """How a checkpoint was named, and as what."""
+        if self.checkpoint is not None:
+            return _BRANCH, self.checkpoint.name
+        if self.config.ckpt_restore_dir not in ("None", ""):
+            return _RESTORE, self.config.ckpt_restore_dir
+        init_from = self.config.training.init_from
+        return (_FINE_TUNE, init_from) if init_from else None
+
+    @functools.cached_property
+    def _source(self) -> Checkpoint:
+        assert self._named is not None
+        how, name = self._named
+        if how != _FINE_TUNE or not is_recipe(name):
+            return self.checkpoint or find_checkpoint(name)
+        if found := frozen_models.run_of_recipe(name, self.config, self.workdir):
+            return found
+        raise UserError(
+            f"{how} is the recipe {name}, which has no finished run in {self.workdir}. Train it "
+            f"first, with --config={name} and its data."
+        )
+
+    def _weights(self, source: Checkpoint) -> str:
+        which = self.config.training.init_weights
+        return (source.only_weights or "ema") if which == "auto" else which
+
+    def _continued(self, source: Checkpoint, strict: bool) -> TrainState:
+        """The stored state. What it lacks, such as another optimiser's state, starts afresh."""
+        stored, shapes = source.read(), self.train_step.variable_shapes
+        for part in self.train_step.task.frozen_parts if source.config else ():
+            before = (source.config or {}).get("model", {}).get(part)
+            if before and before != self.config.model[part]:
+                raise UserError(
+                    f"{source.location} holds a copy of {before}, so model.{part} can't change. To "
+                    "start from its weights with another, name it in training.init_from."
+                )
+        in_model = {path: x for path, x in stored.items() if path[0] in _MODEL}
+        model = source.matching(in_model, arrays_of(shapes), strict)
+        is_complete = len(model) == len(arrays_of(shapes))
+        variables = filled(shapes if is_complete else self._fresh_variables(), model)
+        if source.only_weights:
+            log.warning(f"{source.location} holds weights alone, so training starts at step 0.")
+            return self._initial_state(variables)
+
+        optimizer = source.config["optimizer"]["name"] if source.config else "adamw"
+        is_same_optimizer = _last_part(optimizer) == _last_part(self.config.optimizer.name)
+        wanted = arrays_of(self.train_step.shapes)
+        carried = {
+            path: x
+            for path, x in fitting(stored, wanted).items()
+            if path[0] != "health" and (path[0] != "opt_state" or is_same_optimizer)
+        }
+        anew = {"/".join(path[: 1 + (path[0] == "emas")]) for path in wanted.keys() - carried}
+        if is_complete and (anew := anew - {"health"}):
+            log.warning(f"These parts of the state start afresh: {', '.join(sorted(anew))}.")
+        return filled(self._initial_state(variables), carried)
+
+    def _fine_tuned(self, source: Checkpoint) -> Variables:
+        stored, _ = source.model(self._weights(source))
+        wanted, fresh = arrays_of(self.train_step.variable_shapes), self._fresh_variables()
+        loaded = fitting(stored, wanted)
+        if not any(path[0] == "params" for path in loaded):
+            raise UserError(
+                f"No parameter of {source.location} has the name and shape of one in this model. "
+                "Set the model's keys to those that it was trained with."
+            )
+        report = f"Loaded {len(loaded)} of the model's {len(wanted)} arrays from {source.location}."
+        if unmatched := _unmatched(stored, wanted, loaded):
+            log.warning("\n  ".join([f"{report} These didn't match:", *unmatched]))
+        else:
+            log.info(report)
+        return filled(fresh, self._still_valid(loaded, stored, arrays_of(fresh)))
+
+    def _still_valid(self, loaded: Arrays, stored: Arrays, fresh: Arrays) -> Arrays:
+        """The config's frozen parts count, and another part's statistics don't describe them."""
+        task = self.train_step.task
+        anew: set[tuple[str, ...]] = {("frozen", part) for part in task.frozen_parts}
+        in_parts = [path for path in {*stored, *fresh} if path[:2] in anew]
+        if not all(np.array_equal(stored.get(path, ()), fresh.get(path, ())) for path in in_parts):
+            log.warning("A frozen part isn't the one that these weights were trained with.")
+            anew |= {path[:2] for path in loaded if path[0] == "stats"}
+        anew |= {("stats", name) for name in task.refitted_stats}
+        return {path: x for path, x in loaded.items() if path[:2] not in anew}
+
+    def _fresh_variables(self) -> Variables:
+        def make() -> Variables:
+            variables = self.train_step.compiled_variables()
+            start = self._source if self._named else None
+            frozen, self._parts = frozen_models.load(
+                self.config, self.train_step.task, variables.frozen, self.workdir, start
+            )
+            for source in self._parts.values():
+                if source.data_fingerprint:  # Others' models say nothing of their data.
+                    self._inherit(source, held_out.FROZEN_PART)
+            variables = variables.replace(frozen=frozen)
+            return jax.device_get(
+                self.train_step.task.prepare(variables, self.dataset.splits["train"])
+            )
+
+        return signals.watched(make)
+
+    def _initial_state(self, variables: Variables) -> TrainState:
+        return signals.watched(
+            lambda: jax.device_get(jax.jit(self.train_step.initial_state)(variables))
+        )
+
+
+def _unmatched(stored: Arrays, wanted: Arrays, loaded: Arrays) -> list[str]:
+    def fate(path: tuple[str, ...]) -> str:
+        if path not in wanted:
+            return "only in the checkpoint, and left out"
+        if path not in stored:
+            return "only in the model, and starts afresh"
+        return f"{stored[path].shape} there and {wanted[path].shape} here, and starts afresh"
+
+    return [f"{'/'.join(path)}: {fate(path)}" for path in sorted({*stored, *wanted} - {*loaded})]
+
+
+def _last_part(name: str) -> str:
+    return name.rpartition(":")[2]
