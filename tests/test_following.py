@@ -17,7 +17,7 @@ def test_each_checkpoint_is_evaluated_once_and_a_lost_one_is_passed_over(
 ):
     train(toy(EVERY_TWO | {"training.steps_per_eval": 2}), tmp_path)
     shutil.rmtree(tmp_path / "checkpoints/4/state/d")
-    find = checkpoints.find_on_process_0
+    find = following.find_on_process_0
 
     def vanishing(name):
         found = find(name)

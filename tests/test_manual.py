@@ -39,7 +39,6 @@ CAPPED = {
     "training.keep_every": 1,
     "eval.timesteps": 4,
 }
-CAPPED |= {"eval.draws": 2}
 # Their first command stands for one that the reader has run already.
 NEED_A_RUN = ("evaluation", "compression", "resuming", "reuse", "results", "judging", "reports")
 QUICK = ("README", "evaluation", "compression", "resuming", "sweeps", "reports", "your-data")
@@ -110,7 +109,7 @@ def small(command):
         elif resolve(options.config or "digits").task == "variational":
             keys |= THIN | ({"model.sm_n_layer": 1} if "training.freeze" in overrides else {})
     elif options.mode != "report":
-        keys |= LATER | {"distances.data_count": 8, "eval.ode_tolerance": 0.1}
+        keys |= LATER | {"eval.draws": 2, "distances.data_count": 8, "eval.ode_tolerance": 0.1}
     return [*words, *(f"--config.{name}={value}" for name, value in keys.items())]
 
 

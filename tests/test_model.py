@@ -21,6 +21,7 @@ def test_a_sample_depends_only_on_its_seed_and_number(model, digits_run):
 
 def test_bits_per_dim_follows_each_images_true_information(tmp_path):
     config = toy({"model.network": f"{PARTS}:Exact", "training.num_steps_train": 0})
+    config["training"]["batch_size_eval"] = 4000
     vdm.Experiment(config).train_and_evaluate(tmp_path)
     images = parts.Independent(test=6).load()["test"]["images"]
     bits = vdm.load(tmp_path, trust_code=True).bits_per_dim(images, draws=20_000)

@@ -7,8 +7,9 @@ from flax import traverse_util
 
 import vdm
 from tests.support import ROOT
+from vdm.config.files import RECIPES
 from vdm.config.overrides import split_overrides
-from vdm.loading import RECIPES, resolve
+from vdm.loading import resolve
 
 
 def configured(*arguments, config="cifar10"):

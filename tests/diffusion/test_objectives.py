@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from vdm import UserError
 from vdm.diffusion.fixed_schedules import FIXED_SCHEDULES
 from vdm.diffusion.objectives import OBJECTIVES
 from vdm.diffusion.predictions import PREDICTIONS, Parametrisation
@@ -52,7 +51,7 @@ def test_a_network_that_gives_its_target_gives_back_x_and_the_noise(prediction):
         schedule = FIXED_SCHEDULES[name]()
         try:
             how = Parametrisation(prediction, schedule)
-        except UserError:
+        except ValueError:
             refused.add(name)
             continue
         alpha, sigma, _ = schedule(T).against(x)

@@ -7,9 +7,11 @@ import types
 
 import pytest
 
+import vdm
 from tests.support import ROOT, as_flags, toy
+from vdm.runs.opening import Start
 from vdm.runtime import devices
-from vdm.training.pace import Pace
+from vdm.training.trainer import Trainer
 
 
 @pytest.mark.parametrize(("file", "words"), [("nvidia0", ".[cuda]"), ("accel0", ".[tpu]")])
@@ -28,12 +30,12 @@ def test_an_unused_accelerator_gets_a_warning(file, words, tmp_path, caplog):
     [(30.0, 121, "about 60 minutes"), (300.0, 10**7, "95 years, evaluation aside. This recipe")],
 )
 def test_the_forecast_comes_once(seconds, last_step, words, caplog):
-    trainer = types.SimpleNamespace(
-        first_step=0, finished_step=1, seconds=seconds, seconds_per_step=seconds
-    )
-    pace = Pace(trainer, last_step, batch_size=1, examples=1, flops_per_step=1)
-    pace.forecast_once()
-    pace.forecast_once()
+    timing = types.SimpleNamespace(finished_step=1, seconds=seconds, seconds_per_step=seconds)
+    config = vdm.default_config()
+    config.training.num_steps_train = last_step
+    trainer = Trainer(config, None, Start("run", 0, 0, True), timing, *[None] * 4, 1, 1)
+    trainer._forecast_once()
+    trainer._forecast_once()
     (message,) = caplog.messages
     assert words in message and ("cifar10_small" in message) == ("years" in words)
 

@@ -20,10 +20,9 @@ from tests.support import (
     toy,
     train,
 )
-from vdm.config import rules
 from vdm.optim.clipping import Clipper
 from vdm.tasks.task import batch_spec
-from vdm.training.optimizer import build_optimizer
+from vdm.training.optimizer import OPTIMIZERS, build_optimizer
 
 SQUARES = {"task": f"{PARTS}:Squares", "training.steps_per_logging": 1}
 EVERY_STEP = {"training.steps_per_save": 1, "training.checkpoints_to_keep": 100}
@@ -191,7 +190,7 @@ def test_each_ema_is_what_it_would_be_alone(tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", rules.OPTIMIZERS)
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_optimiser_steps_as_optax_does_with_its_own_schedule(name):
     keys = {
         "optimizer.name": name,

@@ -5,6 +5,7 @@ because XLA's CPU backend runs a convolution's backward pass about 30 times slow
 """
 
 import abc
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -50,6 +51,8 @@ class Program(abc.ABC):
         self._train_step, self._plan, self._deterministic = train_step, plan, deterministic
         self._share = train_step.batch_size // devices.count()
         self._micro_size = self._share // plan.micro_batches
+        # As a function of its own, it rounds alike whatever else the step computes from its result.
+        self._sums = jax.jit(functools.partial(train_step.sums, remat=plan.remat))
         self._executables: dict[Any, Any] = {}
 
     def blank_carry(self) -> Carry:
@@ -88,7 +91,7 @@ class Program(abc.ABC):
 
     def _micro_sums(self, state: TrainState, batch: Batch, number: Any) -> Sums:
         first_place = devices.index() * self._share + number * self._micro_size
-        return self._train_step.sums(state, batch, first_place, self._plan.remat)
+        return self._sums(state, batch, first_place)
 
     def _update(self, carry: Carry, sums: Sums) -> Carry:
         state, metrics = self._train_step.update(carry.state, devices.add_over_devices(sums))
