@@ -1,4 +1,4 @@
-"""Whole recipes. They take about an hour on two cores: `scripts/test -m slow`."""
+"""Whole recipes. They take over an hour on two cores: `scripts/test -m slow`."""
 
 import json
 import os
@@ -30,7 +30,8 @@ def test_every_recipe_passes_a_dry_run_offline(recipe):
 
 def test_digits_beats_histograms_and_draws_digits(tmp_path):
     result = command(f"--workdir={tmp_path}").result
-    assert (result["split"], result["examples"]) == ("test", 300) and result["eval_bpd"] < 2.30
+    assert (result["split"], result["examples"]) == ("test", 300)
+    assert result["eval_bpd"] == pytest.approx(1.82, abs=0.04)
 
     real = load_digits()
     classifier = LogisticRegression(max_iter=5000).fit(real.data, real.target)
@@ -76,6 +77,13 @@ def test_cifar10_small_lands_in_line_with_the_originals_code(cifar10, tmp_path):
     result = command(*flags, cifar10).result
     assert (result["examples"], result["train_flops"]) == (1024, pytest.approx(20e12, rel=0.05))
     assert result["eval_bpd"] == pytest.approx(6.88, abs=0.2)
+
+
+def test_cifar10_fast_reaches_the_readmes_figure_within_its_flops(cifar10, tmp_path):
+    trained = command("--config=cifar10_fast", cifar10, f"--workdir={tmp_path}").result
+    result = command("--mode=eval", f"--checkpoint={trained['workdir']}").result
+    assert trained["train_flops"] <= 100e12 and result["examples"] == 10_000
+    assert result["eval_bpd"] == pytest.approx(3.27, abs=0.02)
 
 
 def test_the_full_cifar10_recipe_takes_two_steps_within_8_gb(cifar10, tmp_path):

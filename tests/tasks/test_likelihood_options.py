@@ -14,8 +14,7 @@ ENTROPY = stats.entropy(parts.bumps(16), base=2)
 
 @pytest.mark.parametrize(
     ("source", "levels", "entropy", "slack"),
-    # One block learns about half of what the two bumps save over 4 bits.
-    [("Independent", 16, ENTROPY, 0.5), ("RandomBytes", 256, 8, 0.15)],
+    [("Independent", 16, ENTROPY, 0.06), ("RandomBytes", 256, 8, 0.15)],
 )
 @pytest.mark.slow
 def test_with_every_option_training_nears_the_entropy_from_above(
@@ -25,7 +24,10 @@ def test_with_every_option_training_nears_the_entropy_from_above(
         "data.dataset": f"{PARTS}:{source}",
         "data.args": {"levels": levels, "image_shape": (4, 6, 2), "train": 8000, "test": 16_000},
         "model.vocab_size": levels,
-        "training.num_steps_train": 1000,
+        "model.sm_n_embd": 16,
+        "model.sm_n_layer": 2,
+        "model.sm_pdrop": 0,
+        "training.num_steps_train": 3000,
         "training.batch_size_train": 16,
         "training.batch_size_eval": 500,
         "training.eval_repeats": 2000,

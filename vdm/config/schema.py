@@ -98,7 +98,7 @@ COMMON_KEYS: dict[str, Key] = {
     "data.download_seconds": Setting(20.0, "The longest that one try at a URL may take.", above=0),
     "data.cache_dir": Setting(
         "",
-        "Where prepared, fetched and encoded data is kept. By default `~/.cache/vdm`.",
+        "Where downloaded, prepared and encoded data is kept. By default `~/.cache/vdm`.",
         is_path=True,
     ),
     "data.cache_gb": Setting(
@@ -138,7 +138,8 @@ COMMON_KEYS: dict[str, Key] = {
     ),
     "training.precision": Key(
         "float32",
-        "The type that the network trains in. Weights, evaluation and sampling stay float32.",
+        "Mixed precision: the type that the network trains in. Weights, evaluation and sampling "
+        "stay float32.",
         choices=("float32", "bfloat16", "float16"),
     ),
     "training.deterministic": Setting(
@@ -199,7 +200,7 @@ COMMON_KEYS: dict[str, Key] = {
     ),
     "training.micro_batches": Setting(
         0,
-        "Pieces that each device's batch is cut into, their gradients added. 0 fits them to the "
+        "Gradient accumulation: the pieces that each device's batch is cut into. 0 fits them to the "
         "memory.",
         at_least=0,
     ),
@@ -210,7 +211,7 @@ COMMON_KEYS: dict[str, Key] = {
     ),
     "training.remat": Setting(
         "auto",
-        "Recompute each block's activations in the backward pass, to save memory.",
+        "Gradient checkpointing: recompute each block's activations in the backward pass.",
         choices=("auto", "always", "never"),
     ),
     "training.memory_gb": Setting(
@@ -251,7 +252,7 @@ COMMON_KEYS: dict[str, Key] = {
     "optimizer.clip_history": Key(
         1000, "How many norms it is taken over. It applies once there are as many.", at_least=1
     ),
-    "optimizer.ema_rate": Key(0.9999, "Decay of the weights' average.", at_least=0, below=1),
+    "optimizer.ema_rate": Key(0.9999, "The decay of the weights' EMA.", at_least=0, below=1),
     "optimizer.extra_ema_rates": Key(
         (), "Decays of more averages, kept beside that one.", at_least=0, below=1
     ),

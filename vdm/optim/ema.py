@@ -1,4 +1,4 @@
-"""Moving averages of the weights, and the power averages of Karras et al. (2024, section 3)."""
+"""The EMA of the weights, and the power averages of Karras et al. (2024, section 3)."""
 
 import abc
 import dataclasses

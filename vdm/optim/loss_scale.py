@@ -1,4 +1,4 @@
-"""Dynamic loss scaling (Micikevicius et al. 2018), which keeps float16 gradients from vanishing.
+"""Dynamic loss scaling for mixed precision in float16 (Micikevicius et al. 2018).
 
 log₂ of the scale starts at 20, gains 0.001 with each good step and loses 1 with each overflow. In
 other precisions the state is empty, and the scale is 1.

@@ -1,4 +1,4 @@
-"""Writes a run's checkpoints in the background, and decides which stay."""
+"""Checkpointing: writes a run's checkpoints in the background, and decides which stay."""
 
 import collections
 import concurrent.futures

@@ -55,7 +55,10 @@ class Sums(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainStep:
-    """`sums` is the forward and backward pass of one micro-batch, and `update` is all the rest."""
+    """`sums` is the forward and backward pass of one micro-batch, and `update` is all the rest.
+
+    For mixed precision, the loss gets `precision` as `Context.dtype`, and the state stays float32.
+    """
 
     task: Task
     optimizer: Optimizer

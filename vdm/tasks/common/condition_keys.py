@@ -10,7 +10,10 @@ FIELDS = {"class": "labels", "text": "text", "image": "reference"}  # of a batch
 KEYS = {
     "model.conditions": Key((), "Any of `class`, `text` and `image`.", items=str),
     "model.condition_drop": Key(
-        0.12, "How often training leaves each condition out, for guidance.", at_least=0, below=1
+        0.12,
+        "How often training drops each condition, for classifier-free guidance.",
+        at_least=0,
+        below=1,
     ),
     "model.classes": Key(0, "The number of classes.", at_least=0),
     "model.text_encoder": Key(
@@ -36,7 +39,7 @@ KEYS = {
     "sample.prompt_file": Setting("", "UTF-8 text with a prompt on each line.", is_path=True),
     "sample.reference": Setting("", "A picture or a folder to condition on.", is_path=True),
     "sample.guidance": Setting(
-        1.0, "without + guidance·(with − without). 1 is plain conditional sampling.", at_least=0
+        1.0, "The scale of classifier-free guidance. 1 is plain conditional sampling.", at_least=0
     ),
     "sample.guidance_interval": Setting(
         (0.0, 1.0), "The times between which it applies.", at_least=0, at_most=1

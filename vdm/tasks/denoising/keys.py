@@ -86,9 +86,11 @@ KEYS = {
     "sample.image_size": Setting(0, "The samples' height and width. 0 is training's.", at_least=0),
     "sample.image_width": Setting(0, "Their width, if it differs.", at_least=0),
     "sample.image": Setting("", "A picture or a folder to start from: `--input`.", is_path=True),
-    "sample.strength": Setting(1.0, "The time that it is noised to.", above=0, at_most=1),
+    "sample.strength": Setting(
+        1.0, "For img2img: the time that it is noised to.", above=0, at_most=1
+    ),
     "sample.mask": Setting(
-        "", "A picture or a folder. Only its white parts are drawn.", is_path=True
+        "", "For inpainting: a picture or a folder, white where to draw.", is_path=True
     ),
     "sample.keep_steps": Setting(
         0, "Steps on the way that `--mode=sample` also saves.", at_least=0

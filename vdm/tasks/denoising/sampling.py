@@ -1,4 +1,4 @@
-"""From noise, or from a picture, to samples: as the `sample` keys ask."""
+"""Sampling as the `sample` keys ask: from noise, or by img2img or inpainting from a picture."""
 
 import math
 from typing import Any
