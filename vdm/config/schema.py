@@ -200,8 +200,8 @@ COMMON_KEYS: dict[str, Key] = {
     ),
     "training.micro_batches": Setting(
         0,
-        "Gradient accumulation: the pieces that each device's batch is cut into. 0 fits them to the "
-        "memory.",
+        "Gradient accumulation: the pieces that each device's batch is cut into. 0 fits them to "
+        "the memory.",
         at_least=0,
     ),
     "training.cpu_devices": Setting(
