@@ -148,7 +148,7 @@ class Experiment:
             "remat": plan.remat,
         }
 
-    # The rest serves the command line, and isn't part of the public interface.
+    # The methods from here on aren't part of the public interface.
 
     def train(
         self,

@@ -101,7 +101,7 @@ def test_a_download_gives_the_same_data_as_local_files_and_is_kept(archive, look
 
 
 def test_a_server_that_never_answers_gives_the_way_out(look, tmp_path, monkeypatch):
-    monkeypatch.setattr(download, "SECONDS_TO_ANSWER", 0.2)
+    monkeypatch.setattr(download, "_SECONDS_TO_ANSWER", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         finished = look(f"--config.data.url=http://127.0.0.1:{silent.getsockname()[1]}/a")
     assert finished.code == 2 and not (tmp_path / "runs").exists()
@@ -117,8 +117,9 @@ def test_a_missing_file_on_the_server_gives_the_way_out(look, tmp_path):
 def test_a_download_with_the_wrong_checksum_is_refused(archive, monkeypatch):
     with serving(archive.parent) as address:
         monkeypatch.setattr(cifar10, "URL", f"{address}/{archive.name}")
+        monkeypatch.setattr(download, "_RETRIES", 0)
         with pytest.raises(vdm.UserError, match=r"checksum.*data\.path"):
-            cifar10.Cifar10().load()
+            cifar10.Cifar10(url=cifar10.URL).load()
 
 
 def test_our_checksums_are_those_of_tensorflow_datasets():

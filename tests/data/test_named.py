@@ -38,7 +38,11 @@ def assert_in_order(loaded, images):
 
 @pytest.mark.parametrize("name", ["mnist", "fashion_mnist"])
 def test_mnist_is_downloaded_once_or_read_from_its_files(name, tmp_path):
-    with serving(lambda request: idx_bytes(MNIST[request.path[1:]], compress=True)) as address:
+    def answer(request):
+        return idx_bytes(MNIST[request.path.rpartition("/")[2]], compress=True)
+
+    with serving(answer) as address:
+        address += "/get?folder=mnist"  # The four addresses then differ only in what is redacted.
         Loaded("", dataset=name, url=address, **NATIVE)
     unpacked = write_folder(tmp_path, {file[:-3]: idx_bytes(x) for file, x in MNIST.items()})
     for keys in ({"path": "", "url": address}, {"path": unpacked}):

@@ -24,7 +24,7 @@ _NO_REQUEST = SampleRequest()
 
 
 class Sampler:
-    """Is compiled for one number of steps, and for requests with the fields of `request`.
+    """A sampler that is compiled for one number of steps, and for the fields of `request`.
 
     Its batches suit `count` samples. `with_steps` gives pairs, as `Task.sample_with_steps` does.
     """

@@ -47,7 +47,7 @@ class CheckpointManager:
         self._reports = checkpoints.read_reports(folder, self.steps)
         self._written_reports = dict(self._reports)
         self._may_prune = False
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "saver")
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "checkpoints")
         self._jobs: collections.deque[concurrent.futures.Future[None]] = collections.deque()
 
     def save(self, step: int, arrays: Arrays, facts: Mapping[str, Any], is_sound: bool) -> None:

@@ -87,14 +87,15 @@ def open_run(
     if run and run.started_from:
         log.info(f"The run began at {run.started_from}. --fresh would look anew.")
     if run and (stored := _newest_sound_checkpoint(run_dir)):
-        start, arrays = _resumed(run_dir, stored, blank, last_step)
+        step_dir = run_dir / "checkpoints" / str(stored[0])
+        start, arrays = _resumed(run_dir, *stored, blank, last_step)
         if start.final_evaluation is not None:
             if run.damaged:
                 record.rewrite(run, run.config)
             destination.note_made()
             log.info(f"{run_dir} has finished, at step {last_step}. --fresh trains it anew.")
             return start, arrays, RunWriter(), None
-        trained_on = source.record_at(run_dir / "checkpoints" / str(start.step))
+        trained_on = source.record_at(step_dir)
         sources: dict[str, Any] = {}
     else:
         state, trained_on, sources = first or source.first_state()
@@ -151,9 +152,9 @@ def _writer(
 
 
 def _resumed(
-    run_dir: AnyPath, stored: Arrays, blank: Arrays, last_step: int
+    run_dir: AnyPath, step: int, stored: Arrays, blank: Arrays, last_step: int
 ) -> tuple[Start, Arrays]:
-    folder, step = run_dir / "checkpoints", int(stored["step",])
+    folder = run_dir / "checkpoints"
     checkpoints.require_not_past(str(run_dir), step, last_step)
     arrays = checkpoints.fitting(stored, blank)
     for path, spec in blank.items():
@@ -164,6 +165,7 @@ def _resumed(
             )
     logged_step = checkpoints.read_description(folder / str(step))["logged_step"]
     report = checkpoints.read_reports(folder, [step]).get(step)
+    step = int(stored["step",])
     if step == last_step and report and report["is_final"]:
         start = Start(str(run_dir), step, step, True, report["subject"] | report["scalars"])
     else:
@@ -171,7 +173,7 @@ def _resumed(
     return start, blank | arrays
 
 
-def _newest_sound_checkpoint(run_dir: AnyPath) -> Arrays | None:
+def _newest_sound_checkpoint(run_dir: AnyPath) -> tuple[int, Arrays] | None:
     """Moves later ones aside and removes unfinished ones, so the caller must hold the lease."""
     folder = run_dir / "checkpoints"
     whole = checkpoints.saved_steps(folder)
@@ -186,7 +188,7 @@ def _newest_sound_checkpoint(run_dir: AnyPath) -> Arrays | None:
     saved = None
     for step in reversed(whole):
         try:
-            saved = checkpoints.read_arrays(folder / str(step))
+            saved = step, checkpoints.read_arrays(folder / str(step))
             break
         except DamagedError as error:
             damaged[step] = error.finding

@@ -27,7 +27,7 @@ class Pruner:
     ) -> None:
         """Scores count only against those of the same `data`, evaluated in the same way."""
         self._sweep, self._metric = config.sweep, metric_of(config)
-        self._ledger, self._own = store, own
+        self._store, self._own = store, own
         training = own.config.training
         examples = training.num_steps_eval and training.num_steps_eval * training.batch_size_eval
         self._subject = f"{data} {own.config.weights} {examples} {training.eval_seed}"
@@ -43,11 +43,11 @@ class Pruner:
                 f"{suggestion(self._metric, scalars)}"
             )
         name = f"{self._subject} {step}"
-        scores = self._ledger.read(self._own)["scores"] | {name: dict(scalars)}
-        self._ledger.write(self._own, "started", scores=scores)
+        scores = self._store.read(self._own)["scores"] | {name: dict(scalars)}
+        self._store.write(self._own, "started", scores=scores)
         if not self._sweep.stop_share:
             return False
-        theirs = (self._ledger.read(trial)["scores"].get(name, {}) for trial in self._others)
+        theirs = (self._store.read(trial)["scores"].get(name, {}) for trial in self._others)
         rivals = [x[self._metric] for x in theirs if x.get(self._metric) is not None]
         return self._is_weak(step, scalars[self._metric], rivals)
 

@@ -41,7 +41,8 @@ def build_source(data: ConfigDict) -> Source:
 
 
 def _in_shape(data: ConfigDict, part: type[Source]) -> Source:
-    settings = {key: data[key] for key in ("path", "url", "cache_dir", "ignore_cache")}
+    settings = {key: data[key] for key in ("path", "url", "ignore_cache")}
+    settings |= {} if plugins.is_user_code(data.dataset) else {"cache_dir": data.cache_dir}
     source = plugins.build(part, "data.args", data.args.to_dict(), **settings)
     if not (data.image_size or data.image_width or data.channels or data.levels):
         return source

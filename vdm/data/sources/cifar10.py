@@ -49,7 +49,7 @@ class Cifar10(Source):
         return splits
 
     def _download(self) -> Mapping[str, Columns]:
-        archive = {self.url: None} if self.url else {URL: _SHA256}
+        archive = {URL: _SHA256} if self.url in ("", URL) else {self.url: None}
         return read_downloaded(archive, read, self.cache_dir, self.ignore_cache, _USE_LOCAL_FILES)
 
 

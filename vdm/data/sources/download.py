@@ -2,7 +2,9 @@
 
 import hashlib
 import logging
+import queue
 import sys
+import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -14,7 +16,8 @@ from vdm.io import files
 from vdm.io.logs import log
 
 _Result = TypeVar("_Result")
-SECONDS_TO_ANSWER = 7
+_FOLDER = "named"
+_SECONDS_TO_ANSWER, _SECONDS_OF_SILENCE, _RETRIES = 7, 60, 2
 
 
 def read_downloaded(
@@ -27,42 +30,69 @@ def read_downloaded(
     """Returns what `read` makes of the files. A mirror's have no checksum, and so have None."""
     from vdm.data.ingest.cache import cache_folder
 
-    folder = cache_folder(cache_dir, "named")
-    # Named after the address without its secrets, so that a stored config finds the same file.
-    paths = {
-        url: folder / hashlib.sha256(redacted(url).encode()).hexdigest()[:24]
-        for url in sha256_by_url
-    }
-    with filelock.FileLock(min(paths.values()).with_suffix(".lock")):
-        missing = [url for url in paths if ignore_cache or not files.is_intact(paths[url])]
-        for url in missing:
+    # Each is named after its address without secrets, so that a stored config finds the same file.
+    folder, paths = Path(cache_dir or files.cache_dir(), _FOLDER), {}
+    for i, url in enumerate(sha256_by_url):
+        paths[url] = folder / hashlib.sha256(f"{i} {redacted(url)}".encode()).hexdigest()[:24]
+
+    def missing() -> list[str]:
+        return [url for url in paths if ignore_cache or not files.is_intact(paths[url])]
+
+    if not missing():  # The cache may be read-only.
+        return read(*paths.values())
+    with filelock.FileLock(cache_folder(cache_dir, _FOLDER) / f"{min(paths.values()).name}.lock"):
+        for url in (fetched := missing()):
             _download(url, sha256_by_url[url], paths[url], way_out)
         result = read(*paths.values())
-        for url in missing:  # Only now, so that a file that can't be read is fetched again.
+        for url in fetched:  # Only now, so that a file that can't be read is fetched again.
             files.record_checksum(paths[url])
     return result
 
 
+def require_answer(url: str) -> None:
+    """Raises `OSError` within seconds, where a download would wait and retry for minutes."""
+    import requests
+
+    failures: queue.Queue[OSError | None] = queue.Queue()
+
+    def ask() -> None:
+        try:
+            with requests.get(url, stream=True, timeout=2 * _SECONDS_TO_ANSWER) as response:
+                response.raise_for_status()
+        except requests.ConnectionError:
+            failures.put(OSError("no connection"))
+        except OSError as error:
+            failures.put(error)
+        else:
+            failures.put(None)
+
+    # In a thread, because a request's time-out doesn't cover looking up the host's name.
+    threading.Thread(target=ask, daemon=True).start()
+    try:
+        failure = failures.get(timeout=_SECONDS_TO_ANSWER)
+    except queue.Empty:
+        failure = OSError(f"no answer in {_SECONDS_TO_ANSWER} s")
+    if failure:
+        raise failure
+
+
 def _download(url: str, sha256: str | None, path: Path, way_out: str) -> None:
     import pooch
-    import requests
 
     if HIDDEN in url:
         raise UserError(
             f"data.url is {url}, since a run never stores a password or a token. Give the whole "
             "address again, as --config.data.url=URL."
         )
-    log.info(f"Downloading {url} into {path}")
     pooch.get_logger().setLevel(logging.ERROR)  # Its own lines would show a password.
-    downloader = pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), timeout=SECONDS_TO_ANSWER)
+    downloader = pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), timeout=_SECONDS_OF_SILENCE)
     try:
-        with files.atomic(path) as temporary:
-            pooch.retrieve(url, sha256, temporary.name, temporary.parent, downloader=downloader)
+        require_answer(url)
+        log.info(f"Downloading {url} into {path}")
+        with files.atomic(path) as new:
+            registry = pooch.Pooch(new.parent, "", {new.name: sha256}, {new.name: url}, _RETRIES)
+            registry.fetch(new.name, downloader=downloader)
     except OSError as error:
-        if isinstance(error, requests.Timeout):
-            reason = f"no answer in {SECONDS_TO_ANSWER} s"
-        else:
-            reason = "no connection" if isinstance(error, requests.ConnectionError) else str(error)
-        raise UserError(f"Can't download {url}: {reason}. {way_out}") from error
+        raise UserError(f"Can't download {url}: {error}. {way_out}") from error
     except ValueError as error:
         raise UserError(f"{url} came with the wrong checksum. {way_out}") from error

@@ -43,8 +43,9 @@ class Mnist(Source):
         )
         if self.path:
             return read(*(_find(Path(self.path), name, way_out) for name in _FILES.values()))
+        folder = (self.url or self.official).rstrip("/") + "/"
         urls = {
-            f"{(self.url or self.official).rstrip('/')}/{name}.gz": None if self.url else sha256
+            f"{folder}{name}.gz": sha256 if folder == self.official else None
             for name, sha256 in zip(_FILES.values(), self.sha256, strict=True)
         }
         return read_downloaded(urls, read, self.cache_dir, self.ignore_cache, way_out)

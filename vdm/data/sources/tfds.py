@@ -10,7 +10,7 @@ import numpy as np
 from absl import logging as absl_logging
 
 from vdm.data.ingest.entries import SPLIT_WORDS, Classes, Entry, Found, Note, facts_in
-from vdm.data.sources.download import SECONDS_TO_ANSWER
+from vdm.data.sources.download import require_answer
 from vdm.data.sources.files import Files
 from vdm.errors import UserError
 from vdm.io.logs import log
@@ -113,13 +113,11 @@ class Tfds(Files):
 
 def _prepare(builder: Any) -> None:
     """Its downloads are kept, since they can be large."""
-    import requests
     import tensorflow_datasets as tfds
 
-    # Without a network this fails within seconds, where the library would retry for minutes.
-    for url in (url for url in list(builder.url_infos or ())[:1] if url.startswith("http")):
-        with requests.get(url, stream=True, timeout=SECONDS_TO_ANSWER) as response:
-            response.raise_for_status()
+    for url in list(builder.url_infos or ())[:1]:
+        if url.startswith("http"):
+            require_answer(url)
     log.info("Preparing %s into %s", builder.name, builder.data_dir)
     tfds.display_progress_bar(sys.stderr.isatty())
     builder.download_and_prepare(
