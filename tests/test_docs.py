@@ -2,8 +2,9 @@ import re
 
 import numpy as np
 import pytest
+from PIL import Image
 
-from tests.support import ROOT, as_flags, metrics
+from tests.support import ROOT, as_flags, images, metrics
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -26,6 +27,25 @@ def test_the_manuals_data_source_and_task_train_together(main, tmp_path):
     result = main(*as_flags(keys), f"--workdir={tmp_path}").result
     assert metrics(result["workdir"])[0]["train_loss"] == 2
     assert result["eval_loss"] == pytest.approx(1, abs=0.01)
+
+
+def test_the_manuals_denoising_network_trains_and_its_sampler_is_ddim(main, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+    (code := tmp_path / "mine.py").write_text("\n".join(blocks))
+    keys = {"model.network": f"{code}:PixelMlp", "model.conditions": ("class",), "model.classes": 3}
+    keys |= {"model.condition_drop": 0.5, "sample.sampler": "ddim", "sample.sampler_args.eta": 0}
+    result = main(*as_flags(images.denoising(keys)), f"--workdir={tmp_path}").result
+    assert result["skipped_steps"] == 0
+
+    flags = ("--mode=sample", f"--checkpoint={result['workdir']}", "--trust_code")
+    flags += ("--config.sample.count=1",)
+    own = (*flags, f"--config.sample.sampler={code}:my_ddim")
+    assert "clear it with --config.sample.sampler_args={}" in main(*own).stderr
+    folders = (
+        main(*x).result["output"] for x in (flags, (*own, "--config.sample.sampler_args={}"))
+    )
+    ours, theirs = (np.int16(Image.open(f"{folder}/00000.png")) for folder in folders)
+    assert np.abs(ours - theirs).max() <= 1 < np.ptp(ours)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -248,6 +248,12 @@ def test_layer_statistics_add_up_to_the_whole(tmp_path):
     assert row["layer_update_norm/gamma"] == pytest.approx(np.linalg.norm(change), rel=1e-5)
 
 
+def test_a_short_run_without_one_good_step_has_diverged(main, tmp_path):
+    keys = {"task": f"{PARTS}:Squares", "data.dataset": f"{PARTS}:Poisoned", "data.args.share": 1}
+    finished = main(*as_flags(regression(keys)), f"--workdir={tmp_path}")
+    assert finished.code == 3 and "4 steps in a row were bad, from step 1 on" in finished.stderr
+
+
 def test_replicas_that_differ_stop_the_run_unsaved(tmp_path):
     drifting = """
 class Drifting(Regression):

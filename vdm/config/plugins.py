@@ -53,7 +53,10 @@ def bind(
         if name not in parameters and not takes_any:
             raise UserError(
                 f"{args_key}.{name} is not an argument of {part.__name__}."
-                f"{suggestion(name, parameters)}"
+                + (
+                    suggestion(name, parameters)
+                    or f" If it is from a checkpoint, clear it with --config.{args_key}={{}}."
+                )
             )
     wanted = {name: value for name, value in settings.items() if name in parameters}
     return functools.partial(part, **{**wanted, **args})

@@ -36,7 +36,8 @@ class Diagnosis:
         log.log(level, f"Passed over {count} of steps {since + 1} to {step}, for not being finite.")
 
     def of_streak(self, health: Health, step: int, saved_steps: list[int]) -> DivergedError:
-        bad_from, limit = step - int(health.streak), self.config.training.max_bad_steps
+        bad_from = step - int(health.streak)
+        limit = min(self.config.training.max_bad_steps, int(health.streak))
         return DivergedError(
             f"Training diverged: {limit} steps in a row were bad, from step {bad_from + 1} on. At "
             f"that step {_FINDINGS[Fault(int(health.fault))]}. {self._mend(bad_from, saved_steps)}"

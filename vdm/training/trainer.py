@@ -221,9 +221,15 @@ class Trainer:
         return signals.watched(work, signals.abandon if hosts.count() == 1 else self._save)
 
     def _require_no_divergence(self) -> None:
-        if self.dispatcher.streak >= self.config.training.max_bad_steps:
-            self.dispatcher.wait()
-            health = devices.first(self.dispatcher.state.health)
+        training, streak = self.config.training, self.dispatcher.streak
+        is_long = streak >= training.max_bad_steps
+        # A short run may end before that limit. In float16 its first steps are always skipped.
+        may_be_all = 0 < streak == self._last_step and training.precision != "float16"
+        if not (is_long or may_be_all):
+            return
+        self.dispatcher.wait()
+        health = devices.first(self.dispatcher.state.health)
+        if is_long or health.skipped == streak:
             raise self.diagnosis.of_streak(health, self.step, self.writer.saved_steps())
 
     def _profile(self, steps: int) -> None:
