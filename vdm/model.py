@@ -180,7 +180,7 @@ class Model:
         return self._samplers[key]
 
     def _with_sample_keys(self, choices: dict[str, Any]) -> "Model":
-        """The same weights, with a task of its own, which is kept for its compiled code."""
+        """Returns this model with other `sample` keys, and keeps that for its compiled code."""
         if (key := repr(sorted(choices.items()))) not in self._variants:
             variant = copy.copy(self)
             variant.__dict__["_on_devices"] = self._on_devices

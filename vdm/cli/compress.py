@@ -59,7 +59,7 @@ def run(command: Command) -> dict[str, Any]:
 
 
 def open_codec(command: Command, timesteps: int, is_portable: bool) -> tuple[Codec, int]:
-    """With its T. A `timesteps` of 0 leaves that to the model."""
+    """Returns the codec and its T. A `timesteps` of 0 leaves that to the model."""
     assert command.checkpoint is not None
     if hosts.count() > 1:
         raise UserError("Compressing and decompressing take one process.")
@@ -104,7 +104,7 @@ def _require_free(target: storage.AnyPath, overwrite: bool) -> None:
 
 
 def _rates(folder: Folder, codec: Codec, size: int, growth: int, is_primed: bool) -> dict[str, Any]:
-    """Over the images' own values, so the filling of tiles costs bits and counts for none."""
+    """Returns bits for each of the images' own values, so the tiles' padding counts against us."""
     first, values = folder.layouts[0], sum(layout.values for layout in folder.layouts)
     in_first_tile = np.minimum(first[1:3], codec.tiling.shape[:2]).prod() * first.channels
     net = float(growth / (values - is_primed * in_first_tile))

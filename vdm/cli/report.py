@@ -46,7 +46,7 @@ def run(runs_in: str | None, output: str | None, overwrite: bool) -> dict[str, A
 
 
 def _records(folder: AnyPath, problems: list[str]) -> list[Record]:
-    """Also those of the workdirs within it."""
+    """Returns the runs in a folder, and in the workdirs within it."""
     found = finding.runs_in(folder, on_damage=problems.append)
     searched = {str(x) for run in found for x in (run.run_dir, run.run_dir.parent)}
     for inner in (folder / name for name in storage.names_in(folder)):

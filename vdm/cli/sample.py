@@ -67,7 +67,7 @@ def _files(task: Task, samples: Any, strips: Any) -> Sequence[SampleFiles]:
 
 
 def _settings(model: Model) -> dict[str, Any]:
-    """All that the samples depend on, beside the checkpoint."""
+    """Returns all that the samples depend on, beside the checkpoint."""
     keys, source = flatten(model.config.to_dict(), model._schema), model._task.source
     settings = {key: x for key, x in keys.items() if key.startswith(("model.", "sample."))}
     for key in ("sample.count", "sample.rank_by", "sample.keep_best"):

@@ -231,7 +231,7 @@ def _line(trial: Trial, entry: Entry, metric: str) -> dict[str, Any]:
 
 
 def _when_free(work: Any) -> dict[str, Any]:
-    """The same trial of a sweep that was killed may still be saving."""
+    """Waits for the run's lease, since the same trial of a killed sweep may still be saving."""
     while True:
         try:
             return work()

@@ -42,7 +42,7 @@ class Codec:
     def compress(
         self, tiles: np.ndarray, layouts: list[Layout], largest_batch: int
     ) -> tuple[Archive, int]:
-        """With the bits by which the model's tiles made the stack grow."""
+        """Returns the archive, and the bits by which the model's tiles made the stack grow."""
         chain = self._chain(rounding := Rounding())
         try:
             coded, growth = self._timed(stream.encode, chain, tiles, largest_batch)

@@ -89,7 +89,7 @@ def is_safe(name: str) -> bool:
 
 
 def clashes(names: Iterable[str]) -> list[str]:
-    """Those that two files have, or a file and a folder."""
+    """Returns the names that two files share, or a file and a folder."""
     counts = collections.Counter(names)
     folders = {str(parent) for name in counts for parent in PurePosixPath(name).parents}
     return [name for name, count in counts.items() if count > 1 or name in folders]

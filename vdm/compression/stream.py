@@ -38,7 +38,7 @@ class Stream(NamedTuple):
         return sum(self.batches) + bool(self.primer_bytes)
 
     def can_pay_for_batches(self, values: int) -> bool:
-        """As every true one can. So a forged header can't ask for more memory than its file."""
+        """Every real stream can. So a forged header can't ask for more memory than its file."""
         return (max(self.batches) - 1) * values <= 32 * len(self.words)
 
 
@@ -92,7 +92,7 @@ def decode(chain: Chain, stream: Stream, shape: tuple[int, ...], title: str) -> 
 
 
 def _primer(tiles: np.ndarray) -> bytes:
-    """Nothing where WebP gains nothing, or would leave the model no tile."""
+    """Returns the first tile as WebP, unless that gains nothing or leaves the model no tile."""
     first = tiles[0]
     if len(tiles) == 1 or first.shape[-1] not in (1, 3) or first.max() > 255:
         return b""
@@ -101,7 +101,7 @@ def _primer(tiles: np.ndarray) -> bytes:
 
 
 def _base(values: int, primer: bytes) -> np.ndarray:
-    """With the primer scrambled, so that its header too serves as random bits."""
+    """Returns the first stack. The WebP is scrambled, so that its header too is random bits."""
     own = np.frombuffer(primer + bytes(-len(primer) % 4), "<u4")
     words = np.append(np.zeros(_floor(values), np.uint32), own)
     return np.append(words ^ noise(len(words)), np.uint32(1))

@@ -10,7 +10,7 @@ from vdm.data.ingest.entries import Unusable
 
 
 class Layout(NamedTuple):
-    """Of one image file."""
+    """The name and the dimensions of one image file."""
 
     name: str
     height: int

@@ -18,7 +18,7 @@ def write(pixels: np.ndarray) -> bytes:
 
 
 def read(data: bytes, shape: tuple[int, ...]) -> np.ndarray | None:
-    """None unless it is a grey or colour WebP of that size."""
+    """Returns the pixels, or None unless it is a grey or colour WebP of that size."""
     try:
         image = Image.open(io.BytesIO(data), formats=["WEBP"])
         is_right = image.size == (shape[1], shape[0]) and shape[2] in (1, 3)

@@ -24,18 +24,18 @@ def check(config: ConfigDict) -> None:
 
 
 def ema_rates(config: ConfigDict) -> dict[str, float]:
-    """By the names that `weights` takes."""
+    """Returns each EMA's decay, by its name in `weights`."""
     extra = {f"ema_{rate!r}": rate for rate in config.optimizer.extra_ema_rates}
     return {"ema": config.optimizer.ema_rate, **extra}
 
 
 def power_widths(config: ConfigDict) -> dict[str, float]:
-    """By the names that `weights` takes."""
+    """Returns each power average's width, by its name in `weights`."""
     return {f"{POWER}{width!r}": width for width in config.optimizer.power_emas}
 
 
 def posthoc_width(weights: str) -> float | None:
-    """That of `posthoc_WIDTH`."""
+    """Returns the width in `posthoc_WIDTH`, or None for another name."""
     if not weights.startswith(f"{POSTHOC}_"):
         return None
     width = keys.parse_literal(weights.removeprefix(f"{POSTHOC}_"))

@@ -16,7 +16,7 @@ from vdm.errors import UserError
 
 
 class Field(NamedTuple):
-    """Of one example. Unlike JAX's own description, it can be text."""
+    """The shape and type of one example's field. Unlike JAX's own description, it can be text."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -54,7 +54,7 @@ class Split:
         return Lazy(column.__getitem__, self.rows, column.shape[1:], column.dtype)
 
     def shuffled(self, most: int) -> "Split":
-        """Up to `most` of its rows, in an order that is always the same."""
+        """Returns up to `most` of its rows, in an order that is always the same."""
         return dataclasses.replace(
             self, rows=np.random.RandomState(0).permutation(self.rows)[:most]
         )
@@ -132,7 +132,7 @@ def load_dataset(source: Source, spec: Spec, validation_size: int) -> Dataset:
 
 
 def checked_split(what: str, columns: Columns, source: Source, spec: Spec) -> Split:
-    """All of `columns`, or a `UserError` that begins with `what`."""
+    """Returns `columns` as a split, or raises a `UserError` that begins with `what`."""
     lengths = {name: len(column) for name, column in columns.items()}
     count = max(lengths.values(), default=0)
     if count == 0:

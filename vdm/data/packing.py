@@ -40,7 +40,7 @@ class Packing:
         return np.concatenate(members), self.rounded(lengths[members].sum(1).max() / room, room)
 
     def rounded(self, rows: float, room: int) -> int:
-        """Up to where a pack of `room` examples has whole blocks."""
+        """Rounds `rows` up, so that a pack of `room` examples has whole blocks."""
         unit = self.block // math.gcd(self.block, room)
         return math.ceil(rows / unit) * unit
 
@@ -61,7 +61,7 @@ class Packing:
     def spec(
         self, padded: Mapping[str, jax.ShapeDtypeStruct], rows: int
     ) -> dict[str, jax.ShapeDtypeStruct]:
-        """Of one example's share of a pack."""
+        """Returns the shapes of one example's share of a pack."""
         number = jax.ShapeDtypeStruct((), np.int32)
         packed = {
             name: jax.ShapeDtypeStruct((rows, *padded[name].shape[1:]), padded[name].dtype)

@@ -65,7 +65,7 @@ def usable(
 
 
 def digest(path: str, key: str) -> str:
-    """Of the content of the pictures that `read` would find."""
+    """Returns a hash of the content of the pictures that `read` would find."""
     each = "".join(map(files.digest, _files(Path(path), key)))
     return hashlib.sha256(each.encode()).hexdigest()[:16]
 

@@ -63,7 +63,7 @@ class VdmLevels:
         return jax.lax.cond(is_narrow, jax.checkpoint(near), jax.checkpoint(every), eps, gamma_0)
 
     def weights(self, levels: np.ndarray, centre: np.ndarray, deviation: float) -> Any:
-        """The same for a coder: probabilities up to a factor, on the host and in float64."""
+        """Returns the decoder's probabilities up to a factor, in float64, for an entropy coder."""
         exponents = -0.5 * (((levels + 0.5) * self.spacing - 1 - centre) / deviation) ** 2
         return np.exp(exponents - exponents.max(axis=-1, keepdims=True))
 
@@ -122,7 +122,7 @@ class DdpmLevels:
         return log_ndtr(high) + jnp.log(-jnp.expm1(log_ndtr(low) - log_ndtr(high)))
 
     def weights(self, levels: np.ndarray, centre: np.ndarray, deviation: float) -> Any:
-        """The same for a coder: probabilities up to a factor, on the host and in float64."""
+        """Returns the decoder's probabilities up to a factor, in float64, for an entropy coder."""
         gaps, half = (levels * self.spacing - 1 - centre) / deviation, self.spacing / 2 / deviation
         below = np.where(levels == 0, 0, special.ndtr(gaps - half))
         return np.where(levels == self.count - 1, 1, special.ndtr(gaps + half)) - below

@@ -9,7 +9,7 @@ _LEAST_NOISE, _MOST_NOISE = 0.002, 80.0  # EDM's, as σ/α
 
 
 def uniform(schedule: Schedule, steps: int, start: float = 1.0) -> jax.Array:
-    """In discrete time, at the nearest steps."""
+    """Spaces the times evenly. In discrete time, each is rounded to the nearest step."""
     times = jnp.linspace(start, 0, steps + 1)
     return jnp.round(times * schedule.steps) / schedule.steps if schedule.steps else times
 

@@ -38,7 +38,7 @@ class Objective:
 
 @dataclasses.dataclass(frozen=True)
 class LogitNormal(Objective):
-    """The same error, at times whose logit is normal (Esser et al. 2024)."""
+    """The plain error, at times whose logit is normal (Esser et al. 2024)."""
 
     mean: float = 0.0
     deviation: float = 1.0

@@ -36,7 +36,7 @@ def ancestral(
 def ddpm_large(
     denoiser: Denoiser, schedule: Schedule, times: jax.Array, z: jax.Array, keys: jax.Array
 ) -> jax.Array:
-    """The same mean with the variance of q(z_t | z_s), which is DDPM's β."""
+    """The ancestral sampler with the variance of q(z_t | z_s), which is DDPM's β."""
     return _first_order(denoiser, schedule, times, z, keys, 1, is_large=True)
 
 

@@ -29,7 +29,7 @@ def flat(image_shape: tuple[int, ...]) -> Spectrum:
 
 
 def fit(batches: Callable[[], Iterable[np.ndarray]]) -> Spectrum:
-    """From two passes over values of shape [n, height, width, channels]."""
+    """Fits the spectrum in two passes over values of shape [n, height, width, channels]."""
     sums, products, pixels = [], [], 0
     for x in batches():
         rows = x.reshape(-1, x.shape[-1]).astype(np.float64)

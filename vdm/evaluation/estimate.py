@@ -48,7 +48,7 @@ def draws_for_one(image_shape: tuple[int, ...]) -> int:
 
 
 def plan_each(rows: np.ndarray, draws: int, sets: int = 1) -> Draws:
-    """For each of `rows` in turn, `sets` of `draws` evenly spread times."""
+    """Plans `sets` of `draws` evenly spread times for each of `rows` in turn."""
     row, repeat, place = (
         x.ravel() for x in np.meshgrid(rows, range(sets), range(draws), indexing="ij")
     )
@@ -78,7 +78,7 @@ def estimate(scores: Mapping[str, Average], draws: Draws, loss_name: str) -> Est
 
 
 def paired_difference(first: Average, second: Average, draws: Draws) -> tuple[float, float]:
-    """Of two losses on the same draws, and its standard error from the spread between examples."""
+    """Returns the difference of two losses on the same draws, and its error over the examples."""
     times = np.bincount(draws.row)
     differences = np.bincount(draws.row, first.total - second.total) / times
     weights = np.bincount(draws.row, first.count) / times

@@ -122,7 +122,7 @@ class Evaluator:
 
     @property
     def examples(self) -> Split:
-        """Those that it evaluates."""
+        """The examples that are evaluated."""
         rows = self._split.rows[: self._subject["examples"]]
         return dataclasses.replace(self._split, rows=rows)
 

@@ -23,7 +23,7 @@ _FILE, _AT_ONCE = "best.jsonl", 32
 
 
 class Ranking:
-    """By the mean cosine between DINOv2's class tokens."""
+    """Ranks samples by the mean cosine between their DINOv2 class token and the given pictures'."""
 
     def __init__(self, config: ConfigDict, source: Source) -> None:
         if source.image_shape[-1] not in (1, 3):

@@ -77,7 +77,7 @@ def as_saved(mesh: Mesh, up_axis: str) -> Mesh:
 
 
 def glb_bytes(mesh: Mesh) -> bytes:
-    """With the tints as colours of the vertices."""
+    """Returns a GLB file with the tints as the colours of its vertices."""
     rows = np.concatenate([mesh.corners, np.rint(255 * _to_linear(mesh.tints))], axis=-1)
     vertices, faces = np.unique(rows.reshape(-1, 6), axis=0, return_inverse=True)
     colours = vertices[:, 3:].astype(np.uint8)

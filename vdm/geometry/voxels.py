@@ -53,7 +53,7 @@ def colours(voxels: Voxels, are_colours: bool) -> np.ndarray:
 
 
 def cubes(coords: np.ndarray, tints: np.ndarray, resolution: int) -> Mesh:
-    """Those sides of the voxels that no neighbour hides, facing outward."""
+    """Returns a mesh of the voxels' sides that no neighbour hides, facing outward."""
     is_filled = np.zeros((resolution + 2,) * 3, bool)
     is_filled[*(coords + 1).T] = True
     corners, owners = [], []

@@ -39,7 +39,7 @@ def contact_sheet(pictures: np.ndarray, captions: Sequence[str] = ()) -> np.ndar
 
 
 def whole_sheet(pictures: np.ndarray, captions: Sequence[str] = ()) -> np.ndarray:
-    """The same, with blanks in place of leaving pictures out."""
+    """Returns a contact sheet that is filled up with blanks, so that no picture is left out."""
     missing = math.ceil(len(pictures) ** 0.5) ** 2 - len(pictures)
     blanks = np.full((missing, *pictures.shape[1:]), 128, np.uint8)
     return contact_sheet(np.concatenate([pictures, blanks]), [*captions, *[""] * missing])
@@ -98,7 +98,7 @@ def plot(draw: Callable[[Any], Any], x_label: str, y_label: str) -> np.ndarray:
 
 
 def figure(width: float, height: float, layout: Any = "constrained") -> Any:
-    """In hundreds of pixels."""
+    """Returns a matplotlib figure, whose size is given in hundreds of pixels."""
     # Imported here: it is slow to import, and checking a config doesn't need it.
     from matplotlib.figure import Figure
 

@@ -64,7 +64,7 @@ def new_dir(path: AnyPath) -> AnyPath:
 
 
 def names_in(folder: AnyPath) -> list[str]:
-    """Of a folder's entries, hidden ones aside. There are none in what isn't a folder."""
+    """Returns the names in a folder, without hidden ones, or none if it isn't a folder."""
     try:
         return sorted(entry.name for entry in folder.iterdir() if not entry.name.startswith("."))
     except (FileNotFoundError, NotADirectoryError):

@@ -115,7 +115,7 @@ def metric_writer(
     config: Mapping[str, Any],
     position: LogPosition,
 ) -> Iterator[MetricWriter]:
-    """All of a run's writers, into `folder`, which is `run_dir` or its local mirror."""
+    """Opens all of a run's writers, into `folder`, which is `run_dir` or its local mirror."""
     metrics_file = folder / "metrics.jsonl"
     kept, _, last_rows = position.cut(metrics_file.read_bytes() if metrics_file.exists() else b"")
     storage.write(metrics_file, kept)

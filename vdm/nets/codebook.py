@@ -15,7 +15,7 @@ _DEAD, _REVIVED = 0.02, 0.1
 
 
 def blank(size: int, channels: int) -> Book:
-    """All are dead, and so take latents of the first batches."""
+    """Returns a codebook of unused codes, which will take latents of the first batches."""
     codes = unit(jax.random.normal(jax.random.key(0), (size, channels)))
     return {"codes": codes, "use": jnp.zeros(size)}
 
@@ -29,7 +29,7 @@ def nearest(book: Book, latents: jax.Array) -> jax.Array:
 
 
 def sums(book: Book, latents: jax.Array, tokens: jax.Array, keys: jax.Array, offers: int) -> Book:
-    """Over a batch. Each example also offers that many of its latents, each to a random code."""
+    """Returns a batch's statistics. Each example offers `offers` of its latents to random codes."""
     size, channels = book["codes"].shape
     latents, tokens = latents.reshape(len(keys), -1, channels), tokens.reshape(len(keys), -1)
 

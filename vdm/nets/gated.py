@@ -128,7 +128,7 @@ def _first_kernel_alone(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 def _normalised(x: jax.Array) -> jax.Array:
-    """Each pixel to a mean square of 1."""
+    """Scales each pixel's channels to a mean square of 1."""
     mean_square = jnp.square(kernels.widened(x)).mean(axis=1, keepdims=True)
     return (x * jax.lax.rsqrt(mean_square + 1e-4)).astype(x.dtype)
 

@@ -41,7 +41,7 @@ class ResBlock(nn.Module):
 
 
 class PixelAttention(nn.Module):
-    """Among the pixels, and then from them to the condition's tokens."""
+    """Self-attention among the pixels, and then cross-attention to the condition's tokens."""
 
     norm: Norm
     head_width: int = 0

@@ -32,7 +32,7 @@ class Sparse(NamedTuple):
         return layout._replace(coords=layout.in_blocks(coords.astype(jnp.int32)))
 
     def in_blocks(self, values: jax.Array) -> jax.Array:
-        """Of [objects, any, channels]. Whatever the padding held becomes 0."""
+        """Lays [objects, any, channels] out in blocks. Whatever the padding held becomes 0."""
         return jnp.where(self.is_real[..., None], values.reshape(*self.is_real.shape, -1), 0)
 
     def sums(self, values: jax.Array) -> jax.Array:

@@ -32,7 +32,7 @@ class Repository:
     others: tuple[str, ...] = ()  # files beside the weights and the config that `digest` covers
 
     def find(self, file: str) -> Path | None:
-        """None if the model has no such file."""
+        """Returns the file's local path, or None if the model has no such file."""
         if not self.name.startswith(SCHEME) and (folder := Path(self.name).expanduser()).is_dir():
             return folder / file if (folder / file).is_file() else None
         return self._from_hub(file)
@@ -49,7 +49,7 @@ class Repository:
             raise UserError(f"The {file} of {self.name} is damaged: {error}.") from error
 
     def weights(self, stem: str = "model") -> Weights:
-        """In float32. Other formats than safetensors are pickles, and are never read."""
+        """Returns the safetensors in float32. Other formats are pickles, and are never read."""
         weights: Weights = {}
         for path in self._weight_files(stem):
             try:
@@ -60,7 +60,7 @@ class Repository:
 
     @functools.cached_property
     def digest(self) -> str:
-        """Of an encoder's files, wherever they are kept."""
+        """A hash of an encoder's files, wherever they are kept."""
         paths = (*self._weight_files("model"), *map(self.file, ("config.json", *self.others)))
         return hashlib.sha256("".join(map(files.digest, paths)).encode()).hexdigest()
 

@@ -64,7 +64,7 @@ def activation(name: str) -> Callable[[jax.Array], jax.Array]:
 
 
 def compiled(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """In full float32, so that features are the same on every device."""
+    """Compiles it in full float32, so that features are the same on every device."""
 
     @jax.jit
     def run(weights: Mapping[str, Any], *inputs: jax.Array) -> jax.Array:

@@ -80,7 +80,7 @@ def _thinned(number: int, x: np.ndarray, y: np.ndarray) -> Line:
 def _chart(
     title: str, lines: list[Line], x_label: str, y_label: str, from_the_bulk: bool = False
 ) -> Iterator[Chart]:
-    """Nothing, if there is no point."""
+    """Yields one chart, or none if there is no point to draw."""
     lines = [line for line in lines if np.isfinite(line[1] + line[2]).any()]
     if not lines:
         return

@@ -97,7 +97,7 @@ def schema_of(config: Mapping[str, Any]) -> Mapping[str, Key]:
 
 
 def _values(run: Run) -> dict[str, str]:
-    """All that may change the weights, apart from the seed."""
+    """Returns every setting that may change the weights, apart from the seed."""
     config, schema = redacted(run.record.config), schema_of(run.record.config)
     defaults = {
         name: key.default for name, key in schema.items() if not isinstance(key.default, dict)
@@ -166,7 +166,7 @@ def _label(figure: Figure, runs: Sequence[Run]) -> str:
 
 
 def _others(runs: list[Run]) -> dict[str, tuple[float | None, float | None]]:
-    """Those that every seed has."""
+    """Returns the mean and the spread of each further metric that every seed has."""
     shared = set.intersection(*(set(run.other_metrics) for run in runs))
     values = {name: [run.other_metrics[name] for run in runs] for name in shared}
     return {name: (_mean(some), _spread(some)) for name, some in values.items()}

@@ -50,7 +50,7 @@ class Run:
 
     @property
     def other_metrics(self) -> dict[str, float]:
-        """Of the same evaluation as `figure`, such as the user's own."""
+        """The other metrics of the same evaluation as `figure`, such as the user's own."""
         return {
             name: value
             for name, value in self.evaluation.items()
@@ -70,7 +70,7 @@ class Run:
         return steps * self.record.facts.get("flops_per_step", np.nan)
 
     def seconds(self, steps: Any) -> Any:
-        """In training steps alone, without the pauses between attempts."""
+        """Returns the time up to these steps, without the pauses between attempts."""
         logged, rates = self.series("steps_per_sec")
         if not len(logged):
             return steps * np.nan

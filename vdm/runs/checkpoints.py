@@ -166,7 +166,7 @@ def write_report(step_dir: AnyPath, report: Report) -> None:
 
 
 def read_reports(folder: AnyPath, steps: list[int]) -> dict[int, Report]:
-    """Of those checkpoints after which all that was due at their step has been done and written."""
+    """Returns the reports by step. A checkpoint gets one once all that was due there is done."""
     reports: dict[int, Report] = {}
     for step in steps:
         if (path := folder / str(step) / _REPORT).is_file():
@@ -192,7 +192,7 @@ def best_steps(reports: Mapping[int, Report]) -> list[int]:
 
 
 def _orbax() -> ocp.Checkpointer:
-    """For this host alone: it waits for no other, and renames nothing."""
+    """Returns a checkpointer that waits for no other host, and renames nothing."""
     us = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=us, active_processes={us})
     return ocp.Checkpointer(

@@ -23,7 +23,7 @@ _NOT_THE_USERS = (
 
 
 def hashes(config: Mapping[str, Any], schema: Mapping[str, Key], task: type) -> dict[str, str]:
-    """By key: the SHA-256 of the file that it names, with the user's modules that it imports."""
+    """Returns for each key a hash of the file that it names, with the user's modules it imports."""
     found = {}
     for name, value in flatten(config, schema).items():
         # A file that is gone is not in use: whatever builds that part has said so already.

@@ -149,7 +149,7 @@ def _meant(matches: list[tuple[Record, int]], last_step: int) -> Record:
 
 
 def runs_in(workdir: AnyPath, on_damage: Callable[[str], Any] = log.warning) -> list[Record]:
-    """Up to two folders down."""
+    """Returns the runs in the workdir, up to two folders down."""
     # In threads, since in a bucket each look is a round trip.
     with concurrent.futures.ThreadPoolExecutor(8) as threads:
         folders = _entries(workdir)

@@ -45,7 +45,7 @@ class Identity:
     def differences(
         self, config: Mapping[str, Any], code: Mapping[str, str], data_fingerprint: str | None
     ) -> list[Difference]:
-        """From an earlier run or checkpoint, its origin aside."""
+        """Returns how it differs from an earlier run or checkpoint, apart from its origin."""
         before, now = deciding(config, self.schema), deciding(self.config, self.schema)
         if "training.num_steps_train" not in before.keys() & now.keys():
             before["training.num_steps_train"] = now["training.num_steps_train"] = None

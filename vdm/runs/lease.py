@@ -122,7 +122,7 @@ class Lease:
         return True
 
     def _is_known_alive(self, holder: dict[str, Any]) -> bool | None:
-        """None where only watching can tell."""
+        """Says whether the holder is alive, or returns None where only watching it can tell."""
         if holder["machine"] != self._holder["machine"]:
             return None
         if (started := _start_of(holder["pid"])) is None:
@@ -164,7 +164,7 @@ def held(run_dir: AnyPath, seconds: float) -> Iterator[Lease]:
 
 
 def seems_held(run_dir: AnyPath) -> bool:
-    """At a glance, for onlookers. This alone compares two machines' clocks."""
+    """Guesses at once whether a job holds the run. This alone compares two machines' clocks."""
     onlooker = Lease(run_dir, 0)
     for name in storage.names_in(run_dir / "lease"):
         if content := _read(run_dir / "lease" / name):  # a power cut may have left it empty

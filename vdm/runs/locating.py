@@ -43,7 +43,7 @@ def find_checkpoint(name: Checkpoint | AnyPathLike, for_training: bool = False) 
 
 
 def find_on_process_0(name: Checkpoint | AnyPathLike, for_training: bool = False) -> Checkpoint:
-    """The same checkpoint on every host, though only process 0 can read its arrays."""
+    """Returns the checkpoint on every host, though only process 0 can read its arrays."""
     if isinstance(name, Checkpoint) or hosts.count() == 1:
         return find_checkpoint(name, for_training)
     found: list[Checkpoint] = []

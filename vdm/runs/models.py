@@ -101,7 +101,7 @@ class Checkpoint:
         return chosen, int(stored["step",])
 
     def with_posthoc(self, widths: Sequence[float]) -> "Checkpoint":
-        """The same checkpoint, as if it had tracked these averages too."""
+        """Returns the same checkpoint, as if it had tracked these averages too."""
 
         @functools.cache
         def read() -> Arrays:

@@ -47,5 +47,5 @@ def _rank(key: str) -> tuple[int, str]:
 
 
 def _safe(text: str) -> str:
-    """Only characters that no shell, file system or TensorBoard pattern needs quoted."""
+    """Replaces the characters that a shell, a file system or TensorBoard would need quoted."""
     return re.sub(r"[^A-Za-z0-9_.=+-]+|\.{2,}", "_", text)

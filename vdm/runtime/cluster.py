@@ -147,7 +147,7 @@ def _say(message: str) -> None:
 
 
 def _own_gpus(environment: Mapping[str, str]) -> list[int] | None:
-    """All that Slurm gave this task. Left to itself, JAX would take one."""
+    """Returns all the GPUs that Slurm gave this task. Left to itself, JAX would take one."""
     visible = environment.get("CUDA_VISIBLE_DEVICES") or environment.get("ROCR_VISIBLE_DEVICES")
     if not visible:
         return None

@@ -41,7 +41,7 @@ def describe() -> str:
 
 
 def model_name() -> str:
-    """Of the first device, or of the processor."""
+    """Returns the model name of the first accelerator, or of the processor."""
     return machine.processor() if is_cpu() else jax.local_devices()[0].device_kind
 
 
@@ -58,7 +58,7 @@ def announce(device_files: Path = Path("/dev")) -> None:
 
 
 def share(batch_size: int, key: str) -> int:
-    """Each device's part of a global batch."""
+    """Returns each device's part of a global batch size."""
     if batch_size % count():
         raise UserError(
             f"{key} is {batch_size}, which doesn't divide among {count()} devices. Use a multiple "
@@ -113,7 +113,7 @@ class Parallel:
 
 
 def on_one(function: Callable[..., Any]) -> Any:
-    """For this host's first device, with kernels that give the same bits every time."""
+    """Compiles for this host's first device, with kernels that give the same bits every time."""
     return jax.jit(function, compiler_options=_DETERMINISTIC)
 
 

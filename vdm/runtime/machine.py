@@ -24,7 +24,7 @@ _TUNABLES = (
 
 
 def accelerators(device_files: Path = Path("/dev")) -> list[tuple[str, str]]:
-    """Each kind that is there, and its extra."""
+    """Returns each kind of accelerator in this machine, with the extra that installs its JAX."""
     return [(kind, extra) for kind, files, extra in _ACCELERATORS if any(device_files.glob(files))]
 
 
@@ -35,7 +35,7 @@ def processor() -> str:
 
 
 def cores() -> list[int]:
-    """Those that this process may use."""
+    """Returns the numbers of the cores that this process may use."""
     return sorted(
         os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
     )
@@ -53,7 +53,7 @@ def restart_tuned_for_cpu() -> None:
 
 
 def leave_accelerators_alone() -> None:
-    """For a process that only looks on. JAX would take them from those that train."""
+    """Keeps this process on the CPU, so that it takes no accelerator from one that trains."""
     import jax
 
     jax.config.update("jax_platforms", "cpu")

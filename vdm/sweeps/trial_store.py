@@ -29,7 +29,7 @@ class TrialStore:
         return entry if is_ours and _is_of(entry, trial) else _waiting()
 
     def failures(self) -> list[str]:
-        """In words. Such a trial may have made no run."""
+        """Describes each failed trial. Such a trial may have made no run."""
         names = [
             name
             for name in storage.names_in(self.folder)

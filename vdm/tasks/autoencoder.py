@@ -38,7 +38,7 @@ _IMAGE_AXES = (1, 2, 3)
 
 
 class AutoencoderTask(Task):
-    """Its samples are reconstructions."""
+    """Trains an autoencoder of images. Its samples are reconstructions."""
 
     keys = {f"model.{name}": key for name, key in ARCHITECTURE.items()} | {
         "model.error": Key(

@@ -63,7 +63,7 @@ def _of_source(source: Source) -> dict[str, int]:
 def on_base(
     config: ConfigDict, fresh: Variables, source: Checkpoint, weights: str, identity: Identity
 ) -> tuple[Variables, np.ndarray | None]:
-    """Also returns a saved adapter's training record. An adapter in `source` trains on."""
+    """Returns the base with its adapter, and the training record of a saved adapter."""
     for change in identity.differences(source.config or {}, source.code, identity.data_fingerprint):
         if change.key.startswith(MODEL_KEYS) and change.key.removeprefix("model.") not in _FREE:
             raise UserError(

@@ -33,7 +33,7 @@ _MODEL = ("params", "frozen", "stats")
 
 @dataclasses.dataclass
 class Initializer:
-    """Only process 0 uses it, since it reads checkpoints."""
+    """Makes a run's first state. Only process 0 uses it, since it reads checkpoints."""
 
     config: ConfigDict
     train_step: TrainStep

@@ -92,7 +92,7 @@ class Cache:
         builder: CacheBuilder,
         read: Callable[[Path], Sequence[Found]],
     ) -> dict[str, Any]:
-        """Beside the old one, which stays if this fails, and which a running job has open."""
+        """Builds beside the old cache, which stays if this fails, and which a job may have open."""
         partial = folder.with_suffix(".partial")
         storage.remove_dir(partial)
         partial.mkdir()

@@ -56,7 +56,7 @@ _SYSTEM_NAMES = "thumbs.db ehthumbs.db desktop.ini __macosx @eadir $recycle.bin 
 
 
 def of_content(name: str, head: bytes, size: int) -> str | None:
-    """None for what is no kind of data."""
+    """Returns the kind of data that a file's first bytes show, or None."""
     ending = PurePosixPath(name).suffix.lower()
     is_gzip = head.startswith(b"\x1f\x8b")
     if is_gzip:

@@ -11,7 +11,7 @@ _LARGEST_CLASS = 100_000
 
 
 def of_folders(paths: Sequence[tuple[int, str]]) -> dict[tuple[int, str], str]:
-    """By (1 if for evaluation, folder): the first level at which the training folders differ."""
+    """Labels each (1 if for evaluation, folder) by the first level where the folders differ."""
     parts = {key: key[1].split("/") if key[1] else [] for key in paths}
     own = [folders for (part, _), folders in parts.items() if part == 0 and folders]
     above = {tuple(folders[:depth]) for folders in own for depth in range(len(folders))}

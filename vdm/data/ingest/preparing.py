@@ -79,7 +79,7 @@ class ImageCacheBuilder:
 
 @contextlib.contextmanager
 def catalog_in(folder: Path, builder: Any) -> Iterator[Catalog]:
-    """Of which only the index is kept."""
+    """Opens a catalog in `folder`, of which only the index is kept afterwards."""
     with contextlib.closing(sqlite3.connect(folder / "catalog.sqlite")) as database:
         database.execute("ATTACH ? AS kept", (str(folder / DATABASE),))
         database.executescript("PRAGMA journal_mode = OFF; PRAGMA main.synchronous = OFF;")
@@ -91,7 +91,7 @@ def catalog_in(folder: Path, builder: Any) -> Iterator[Catalog]:
 def usable(
     parts: Sequence[Found], prepare: Callable[..., Any], catalog: Catalog, findings: Findings
 ) -> Iterator[tuple[int, Entry, Any]]:
-    """Each entry with its part, and what `prepare` makes of it. All else is noted."""
+    """Yields each entry with its part, and what `prepare` makes of it. All else is noted."""
     for part, found in enumerate(parts):
         for entry, outcome in _decoded(_entries_only(found, part, catalog, findings), prepare):
             if isinstance(outcome, Unusable):
@@ -152,7 +152,7 @@ def _entries_only(found: Found, part: int, catalog: Catalog, findings: Findings)
 
 
 def _decoded(entries: Iterable[Entry], prepare: Callable[..., Any]) -> Iterator[tuple[Entry, Any]]:
-    """In order, with only a few chunks in memory."""
+    """Decodes the entries in threads and yields them in order, with few of them in memory."""
 
     def decode(entry: Entry) -> tuple[Entry, Any]:
         try:

@@ -90,6 +90,6 @@ class Augmented(Source):
         return splits
 
     def augment(self, batch: Columns, uniforms: np.ndarray) -> Columns:
-        """With the last three numbers, which none of our sources uses for itself."""
+        """Flips and turns by the last three uniforms, which none of our sources uses for itself."""
         batch = self._source.augment(batch, uniforms)
         return augment.flip_and_turn(batch, uniforms[:, -3:], self._flip, self._turn)

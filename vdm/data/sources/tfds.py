@@ -112,7 +112,7 @@ class Tfds(Files):
 
 
 def _prepare(builder: Any) -> None:
-    """Its downloads are kept, since they can be large."""
+    """Downloads and prepares a data set. Its downloads are kept, since they can be large."""
     import tensorflow_datasets as tfds
 
     for url in list(builder.url_infos or ())[:1]:

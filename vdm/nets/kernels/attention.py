@@ -28,7 +28,7 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
 def attend_heads(
     q: jax.Array, k: jax.Array, v: jax.Array, is_real: jax.Array | None = None
 ) -> jax.Array:
-    """On [n, places, heads, width]. `is_real` is [n, keys], and False for padding."""
+    """Attends over [n, places, heads, width]. `is_real` is [n, keys], and False for padding."""
     if is_real is None and _suits_cudnn(q[:, :, 0]) and _suits_cudnn(k[:, :, 0]):
         return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
     mask = None if is_real is None else is_real[:, None, None]

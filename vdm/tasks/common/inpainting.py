@@ -45,5 +45,5 @@ def is_white(mask: jax.Array) -> jax.Array:
 
 
 def is_open(mask: jax.Array, factor: int) -> jax.Array:
-    """For each square of that many pixels a side: whether any is to be drawn."""
+    """Says for each square of `factor` pixels a side whether any of them is to be drawn."""
     return to_patches(is_white(mask), factor).any(axis=-1, keepdims=True)

@@ -22,26 +22,26 @@ _EARLIEST = 1e-6
 
 
 def density(
-    denoiser: Denoiser, process: FixedSchedule, levels: int, sample: ConfigDict, timesteps: int
+    denoiser: Denoiser, schedule: FixedSchedule, levels: int, sample: ConfigDict, timesteps: int
 ) -> Density:
     """The decoder's call of the network counts as one of the `timesteps`, as in DDPM."""
-    if timesteps == 1 or 0 < process.steps < timesteps:
-        most = f" and at most its own {process.steps}" if process.steps else ""
+    if timesteps == 1 or 0 < schedule.steps < timesteps:
+        most = f" and at most its own {schedule.steps}" if schedule.steps else ""
         raise UserError(f"T is {timesteps}, but must be at least 2{most} for this model.")
     if sample.threshold != "none":
-        denoiser = guidance.clipped(denoiser, process)
+        denoiser = guidance.clipped(denoiser, schedule)
 
     def predict_noise(z: jax.Array, gamma: jax.Array) -> jax.Array:
-        t = time_of(process, gamma)
-        alpha, sigma, _ = process(t).against(z)
+        t = time_of(schedule, gamma)
+        alpha, sigma, _ = schedule(t).against(z)
         return denoiser(z * jnp.hypot(alpha, sigma), t).eps
 
     decoder = DdpmLevels(levels)
-    is_stepped = bool(process.steps and timesteps)
-    smooth = _own_gamma(process) if is_stepped else _linear_gamma(process, decoder)
+    is_stepped = bool(schedule.steps and timesteps)
+    smooth = _own_gamma(schedule) if is_stepped else _linear_gamma(schedule, decoder)
 
     def gamma(t: jax.Array) -> jax.Array:
-        intervals = process.steps - 1
+        intervals = schedule.steps - 1
         return smooth(jnp.round(t * intervals) / intervals if is_stepped else t)
 
     masses, steps = jnp.diff(smooth(times.edges())), max(timesteps - 1, 0)
@@ -54,13 +54,15 @@ def is_wide(sample: ConfigDict) -> bool:
     return sample.sampler == "ddpm_large"
 
 
-def _own_gamma(process: FixedSchedule) -> Callable[[jax.Array], jax.Array]:
-    """From its first step to its last."""
-    return lambda t: process((1 + t * (process.steps - 1)) / process.steps).gamma
+def _own_gamma(schedule: FixedSchedule) -> Callable[[jax.Array], jax.Array]:
+    """Returns γ(t) as it runs from the schedule's first step to its last."""
+    return lambda t: schedule((1 + t * (schedule.steps - 1)) / schedule.steps).gamma
 
 
-def _linear_gamma(process: FixedSchedule, decoder: DdpmLevels) -> Callable[[jax.Array], jax.Array]:
-    first, last = process(jnp.array([1 / process.steps if process.steps else _EARLIEST, 1])).gamma
-    if not process.steps:
+def _linear_gamma(schedule: FixedSchedule, decoder: DdpmLevels) -> Callable[[jax.Array], jax.Array]:
+    first, last = schedule(
+        jnp.array([1 / schedule.steps if schedule.steps else _EARLIEST, 1])
+    ).gamma
+    if not schedule.steps:
         first = jnp.maximum(first, 2 * math.log(_LEAST_NOISE * decoder.spacing))
     return lambda t: first + t * (jnp.minimum(last, _MOST_GAMMA) - first)

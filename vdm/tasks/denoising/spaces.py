@@ -74,7 +74,7 @@ class Latents(Pixels):
         return Variables({}, {"autoencoder": self._coder.blank()}, stats)
 
     def fitted_stats(self, variables: Variables, train: Split) -> Tree:
-        """Of the drawn latents, on training examples that are evenly spaced."""
+        """Returns the latents' mean and deviation, over evenly spaced training examples."""
         count = min(len(train), _IMAGES_FITTED)
         rows = np.arange(count) * len(train) // count
         moments = self._coder.on_host(variables.frozen, train.column("images"), rows)

@@ -96,7 +96,7 @@ class ShapeTask(Task):
 
 
 def shapes_of(samples: Samples) -> list[Voxels]:
-    """With a warning for each whose first stage was empty or overfull."""
+    """Returns the samples as shapes, and warns of each whose first stage was empty or overfull."""
     shapes = _unpadded(samples)
     for number, problem in enumerate(map(_problem_with, shapes, samples["occupied"])):
         if problem:

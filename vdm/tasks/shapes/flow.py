@@ -50,7 +50,7 @@ _NOISE, _CONDITION, _SAMPLER, FIRST_FREE_USE = range(4)
 
 @dataclasses.dataclass(frozen=True)
 class VoxelLayout:
-    """Of what a stage's network sees. `most` rows of an object make whole blocks of `rows`."""
+    """The sizes that a stage's network sees. An object has `most` rows, in blocks of `rows`."""
 
     resolution: int
     channels: int

@@ -70,7 +70,7 @@ class Predictor:
         return Variables(params, stats=stats)
 
     def fitted(self, train: Any) -> Tree:
-        """Its statistics, from training examples that are evenly spaced."""
+        """Returns the data's spectrum, fitted to training examples that are evenly spaced."""
         if not self._has_start:
             return {}
         values = int(np.prod(self._shape))

@@ -252,7 +252,7 @@ class VariationalTask(Task):
 
 
 def bound_noise(keys: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
-    """For z_t and for z₀."""
+    """Returns the noise for z_t, and that for z₀."""
     eps, eps_0 = (noise.normal(noise.fold_in(keys, use), shape) for use in (_EPS, _EPS_0))
     return eps, eps_0
 

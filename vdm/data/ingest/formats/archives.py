@@ -70,7 +70,7 @@ def first_kinds(path: Path) -> list[str]:
 
 
 def unpack(path: Path, folder: Path) -> Found:
-    """For an archive of other formats than images, whose readers need files."""
+    """Unpacks an archive of other formats than images, whose readers need files."""
     with _members(path) as members:
         for stored in members:
             if problem := _problem(stored):

@@ -103,7 +103,7 @@ def _misfit_words(array: Array, count: int) -> set[str]:
 
 
 def _plainest(arrays: Sequence[Array]) -> list[Array]:
-    """Without those whose name is another's and more: image_masks beside images."""
+    """Drops arrays whose name extends another's, such as image_masks beside images."""
 
     def folder_and_words(array: Array) -> tuple[str, frozenset[str]]:
         meanings = (_ROLES.get(word, word) for word in words(array.key) if not word.isdecimal())

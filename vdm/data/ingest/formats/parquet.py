@@ -50,7 +50,7 @@ def read(file: File, reading: Reading) -> Found:
 
 
 def records(file: File, reading: Reading) -> tables.TableRecords:
-    """Of a file that only names its images."""
+    """Returns the rows of a file that only names its images."""
     with _opened(file) as table:
         roles = reading.columns(table.schema_arrow.names, file.name)
         if "image" not in roles:

@@ -43,7 +43,7 @@ class Downloader:
     dead_links: frozenset[str]
 
     def read(self, records: tables.TableRecords) -> Found:
-        """In the list's order, however the answers arrive."""
+        """Yields the images in the list's order, however the answers arrive."""
         first = list(itertools.islice(records, _AHEAD))
         # Format 1 kept no list of dead links, but its downloads show which were alive.
         is_as_fetched = UNFETCHED in self.dead_links and any(
