@@ -28,6 +28,8 @@ SMALL = {
 THIN = {"model.sm_n_embd": 4, "model.sm_n_layer": 0}
 LATER = {
     "training.num_steps_eval": 1,
+    "training.batch_size_eval": 4,
+    "training.eval_repeats": 1,
     "sample.steps": 2,
     "sample.count": 2,
     "compress.timesteps": 4,
