@@ -12,7 +12,6 @@ def get_config() -> ConfigDict:
     config.model.autoencoder = "emoji_vq"
     config.model.conditions = ("text",)
     config.model.condition_drop = 0.15
-    config.model.text_length = 12
     config.model.text_width = 384
     config.model.width = 96
     config.model.depth = 4

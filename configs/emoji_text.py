@@ -10,7 +10,6 @@ def get_config() -> ConfigDict:
     config.data = vdm.load_config("emoji_autoencoder").data
     config.model.autoencoder = "emoji_autoencoder"
     config.model.conditions = ("text",)
-    config.model.text_length = 16
     config.model.text_width = 384
     config.model.schedule = "flow"
     config.model.prediction = "flow"

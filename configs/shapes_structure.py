@@ -11,7 +11,6 @@ def get_config() -> ConfigDict:
     config.data.max_voxels = 2048
     config.model.conditions = ("text", "image")
     config.model.condition_drop = 0.4  # so that it often has only one of the two
-    config.model.text_length = 8
     config.model.text_width = 384
     config.model.image_encoder_size = 70
     config.model.image_tokens = (26, 384)

@@ -12,7 +12,6 @@ def get_config() -> ConfigDict:
     config.model.structure = "shapes_structure"
     config.model.conditions = ("text",)
     config.model.condition_drop = 0.1
-    config.model.text_length = 8
     config.model.text_width = 384
     config.model.width = 64
     config.model.depth = 3

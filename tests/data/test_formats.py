@@ -320,7 +320,7 @@ def test_other_kinds_of_file_beside_images_are_reported_and_not_read(tmp_path):
     }
     loaded = Loaded(write_folder(tmp_path, pictures() | others | {"a.json": json.dumps([1])}))
     assert len(loaded.field("names")) == 24 and set(loaded.skipped) == {"features.npy", "scan.dcm"}
-    assert loaded.facts["ignored"] == {".docx": 1}
+    assert loaded.facts["ignored"].keys() == {"notes.docx", "a.json"}
 
 
 def test_arrays_that_only_resemble_images_or_labels_are_not_taken_for_them(reference, tmp_path):

@@ -103,13 +103,15 @@ DEEP_FILES = {
 
 
 @pytest.mark.parametrize("name", DEEP_FILES)
-def test_twelve_bits_in_a_sixteen_bit_file_get_a_warning_and_can_all_be_kept(
+def test_twelve_bits_in_a_sixteen_bit_file_need_their_range_and_can_all_be_kept(
     name, tmp_path, caplog
 ):
     values = DEEP if "colour" in name else DEEP[..., :1]
     keys = {"channels": values.shape[-1]}
-    np.testing.assert_array_equal(read(tmp_path, DEEP_FILES[name], **keys), np.rint(values / 257))
-    assert 'value_range="(0, 4095)"' in caplog.text
+    with pytest.raises(vdm.UserError, match=r'value_range="\(0, 4095\)"'):
+        read(tmp_path, DEEP_FILES[name], **keys)
+    dark = read(tmp_path, DEEP_FILES[name], **keys, value_range=(0, 65535))
+    np.testing.assert_array_equal(dark, np.rint(values / 257))
     caplog.clear()
     whole = read(tmp_path, DEEP_FILES[name], **keys, value_range=(0, 4095), levels=4096)
     np.testing.assert_array_equal(whole, values)

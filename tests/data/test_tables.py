@@ -62,7 +62,7 @@ def test_an_untidy_table_gives_the_same_examples(name, tmp_path):
 
 def test_rows_and_files_without_each_other_are_reported_and_none_reaches_outside(tmp_path):
     secret = write_folder(tmp_path, {"secret.png": encoded(IMAGES[0] // 2)}) / "secret.png"
-    rows = [(name, "x", 0) for name in ("gone.png", "../secret.png", secret, NAMES[0], "cut.png")]
+    rows = [(name, "x", 7) for name in ("gone.png", "../secret.png", secret, NAMES[0], "cut.png")]
     text = table(name=lambda name: tmp_path / "data" / name, extra=rows)
     files = {"metadata.csv": text, "stray.png": secret.read_bytes(), "cut.png": b""}
     loaded = Loaded(write_folder(tmp_path / "data", pictures() | files))

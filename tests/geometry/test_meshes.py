@@ -93,7 +93,7 @@ def test_a_flat_open_mesh_takes_its_textures_colours(ending, tmp_path):
 def test_texture_coordinates_without_a_texture_hide_no_colour(colour, tmp_path):
     vertices = "".join(f"v {x} {y} 0{colour}\nvt {x} {y}\n" for x, y in ((0, 0), (1, 0), (0, 1)))
     (tmp_path / "a.obj").write_text(vertices + "f 1/1 2/2 3/3\n")
-    mesh, has_colour, _ = mesh_files.read(tmp_path / "a.obj", "y")
+    mesh, has_colour, *_ = mesh_files.read(tmp_path / "a.obj", "y")
     assert has_colour == bool(colour)
     np.testing.assert_allclose(mesh.tints[0, 0], (0, 1, 0) if colour else 0.7)
 

@@ -49,6 +49,7 @@ def run(command: Command) -> dict[str, Any]:
         "labels": labels,
         "skipped": [],
         **facts,
+        "ignored": facts.get("ignored", {}) | dataset.ignored,
         "fingerprint": dataset.fingerprint,
         "output": str(folder),
     }
@@ -80,7 +81,6 @@ def _describe(result: dict[str, Any]) -> None:
     if "changes" in result:
         log.info(f"Captions: {result['captioned']:,}")
         log.info(f"Images changed: {listed(result['changes'])}")
-        log.info(f"Other files and arrays: {listed(result['ignored'])}")
 
 
 def _examples(dataset: Dataset) -> dict[str, np.ndarray]:

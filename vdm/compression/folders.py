@@ -14,7 +14,7 @@ from vdm.compression.tiling import Layout, Tiling
 from vdm.data import pictures
 from vdm.data.ingest import decoding, kinds
 from vdm.data.ingest.entries import Unusable
-from vdm.errors import MachineError, UserError
+from vdm.errors import UserError
 from vdm.io import images, storage
 from vdm.io.logs import log
 from vdm.io.progress import progress
@@ -111,10 +111,7 @@ def write(folder: Path, layouts: Sequence[Layout], tiles: np.ndarray, tiling: Ti
     for layout, pixels in zip(layouts, _each(layouts, tiles, tiling), strict=True):
         target = folder / layout.name
         data = _encoded(pixels, _LOSSLESS[target.suffix.lower()])
-        try:
-            storage.write(target, data, durable=False)
-        except OSError as error:
-            raise MachineError(f"Couldn't write {target}: {storage.reason(error)}.") from error
+        storage.write(target, data, durable=False)
 
 
 def _each(layouts: Sequence[Layout], tiles: np.ndarray, tiling: Tiling) -> Iterator[np.ndarray]:
@@ -133,7 +130,12 @@ def _below(folder: Path, prefix: str = "") -> Iterator[tuple[str, Path]]:
 
 def _read(name: str, file: Path) -> tuple[np.ndarray, Layout]:
     data = file.read_bytes()
-    pixels, image = decoding.decode(data).values, decoding.opened(data)
+    decoded = decoding.Decoder(data).decode()
+    if "metadata" in decoded.events:
+        raise Unusable("its metadata is broken")
+    pixels, image = decoded.stored[:], decoding.opened(data)
+    if decoded.srgb is not None:
+        log.warning(f"{name} will come back with the same values, but without its colour profile.")
     if image.format in ("AVIF", "JPEG2000") or (image.format == "PPM" and _is_rescaled(image)):
         raise Unusable(f"this kind of {image.format} may be read at another depth than its own")
     if getattr(image, "is_animated", False):

@@ -73,6 +73,23 @@ COMMON_KEYS: dict[str, Key] = {
     "data.caption_column": Setting("", "That of the captions."),
     "data.caption": Setting("", "The caption of every image that has none."),
     "data.label_column": Setting("", "That of the labels."),
+    "data.label_case": Setting(
+        "auto",
+        "Whether `cat` and `Cat` are one class. `auto` joins them across splits, and refuses both "
+        "within one.",
+        choices=("auto", "ignore", "keep"),
+    ),
+    "data.negative_labels": Setting(
+        "auto",
+        "Whether labels below 0 are classes, or mean that there is no label. `auto` refuses a case "
+        "that isn't clear.",
+        choices=("auto", "classes", "none"),
+    ),
+    "data.table_quotes": Setting(
+        "auto",
+        "Whether double quotes in a table enclose cells, as in `csv`, or are plain text.",
+        choices=("auto", "csv", "none"),
+    ),
     "data.flip": Key(False, "Mirror half of the training images."),
     "data.turn": Key(False, "Turn half of them by 1 to 3 quarters."),
     "data.use_splits": Key(True, "Take names such as `train` and `test` for splits."),
@@ -80,11 +97,13 @@ COMMON_KEYS: dict[str, Key] = {
         0.1, "The share held out of data without a test split.", at_least=0, below=1
     ),
     "data.split_by": Key(
-        "", "A column, `folder` or `top_folder`. Examples that agree in it stay on one side."
+        "",
+        "A column, `file`, `folder` or `top_folder`. Examples that agree in it stay on one side.",
     ),
     "data.split_on_prepared": Key(
         False,
-        "Split by the prepared pixels or voxels, as runs of format 1 did. Those have it set.",
+        "Split by the prepared pixels or voxels and ignore colour profiles, as runs of format 1 "
+        "did. Those have it set.",
         is_filled=True,
     ),
     "data.dead_links": Setting(
@@ -95,7 +114,11 @@ COMMON_KEYS: dict[str, Key] = {
     "data.max_damaged": Setting(
         0.25, "The largest share of images that may be unusable.", at_least=0, at_most=1
     ),
-    "data.download_seconds": Setting(20.0, "The longest that one try at a URL may take.", above=0),
+    "data.download_seconds": Setting(
+        20.0,
+        "The longest that one try at a URL may take, or a named set's download may stall.",
+        above=0,
+    ),
     "data.cache_dir": Setting(
         "",
         "Where downloaded, prepared and encoded data is kept. By default `~/.cache/vdm`.",

@@ -12,7 +12,7 @@ from vdm.data.dataset import Split
 from vdm.data.packing import Packing
 from vdm.data.source import AUGMENT_DRAWS, Columns, Source
 
-_ORDER, _AUGMENTATION, _DEALING = 1, 2, 3
+_ORDER, _AUGMENTATION, _DEALING, _CAPTIONS = 1, 2, 3, 4
 _MOST_STEPS_DEALT, _STEPS_REHEARSED = 32, 256
 # Each shape costs a compilation, so a smaller one must save this share of the rows.
 _LEAST_SAVING = 0.04
@@ -62,7 +62,10 @@ class Packer:
 
     def batch(self, split: Split, step: int, part: slice) -> Columns:
         indices, places, need = self._arranged(step)
-        return self._packing.pack(split[indices[part]], places[part], self._room, self._rung(need))
+        # By each example's place, so that the draw doesn't depend on the number of packs.
+        uniforms = _uniforms(_CAPTIONS, self._seed, step, self._batch_size)[places[part]]
+        batch = split.select(split.all_fields(indices[part], uniforms))
+        return self._packing.pack(batch, places[part], self._room, self._rung(need))
 
     def _rung(self, need: int) -> int:
         return next(rows for rows in self._ladder if rows >= need)
@@ -97,7 +100,8 @@ def training_batches(
             return packer.batch(split, step, part)
         indices = stream(step * batch_size + np.arange(batch_size)[part])
         uniforms = _uniforms(_AUGMENTATION, seed, step, (batch_size, AUGMENT_DRAWS))[part]
-        return split.select(source.augment(split.all_fields(indices), uniforms))
+        batch = split.all_fields(indices, _uniforms(_CAPTIONS, seed, step, batch_size)[part])
+        return split.select(source.augment(batch, uniforms))
 
     thread = concurrent.futures.ThreadPoolExecutor(1, "batches")
 

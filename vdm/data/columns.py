@@ -3,24 +3,30 @@
 import dataclasses
 import sqlite3
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 TEXT = np.dtype(object)
+PIXELS_AT_ONCE = 2**19
 
 
 @dataclasses.dataclass(frozen=True)
 class Lazy:
-    """Indexed as an array is. `fetch` is given the slots of the rows that are wanted."""
+    """Indexed as an array is. `fetch` is given the slots of the rows that are wanted.
+
+    Attributes:
+      choices: If rows have alternatives, such as several captions, how many slots each has.
+    """
 
     fetch: Callable[[np.ndarray], np.ndarray]
     slots: np.ndarray
     row_shape: tuple[int, ...] = ()
     dtype: np.dtype = TEXT
     fingerprint: str | None = None  # of every row
+    choices: np.ndarray | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -31,6 +37,20 @@ class Lazy:
 
     def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
         return self.fetch(self.slots[rows])
+
+    def drawn(self, rows: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+        """Returns one of each row's alternatives, of which indexing gives the first."""
+        offsets = 0 if self.choices is None else (uniforms * self.choices[rows]).astype(int)
+        return self.fetch(self.slots[rows] + offsets)
+
+
+Values = np.ndarray | Lazy
+
+
+def in_strips(picture: Values) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields a few rows at a time, each with the number of its first."""
+    rows = max(1, PIXELS_AT_ONCE // picture.shape[1])
+    return ((start, picture[start : start + rows]) for start in range(0, len(picture), rows))
 
 
 class Table:

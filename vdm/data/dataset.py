@@ -26,7 +26,7 @@ Spec = Mapping[str, jax.ShapeDtypeStruct | Field]
 
 _ROWS_AT_ONCE = 100_000  # Fingerprints depend on it.
 # Fields that count only for a task that reads them: mending a caption must not restart any other.
-_DESCRIPTIVE = ("names", "captions", "labels", "groups", "signatures")
+_DESCRIPTIVE = ("names", "captions", "other_captions", "labels", "groups", "signatures")
 _MENDS = {
     "captions": " Add them, set data.caption, or take text out of model.conditions.",
     "labels": " Add them, or take class out of model.conditions.",
@@ -69,10 +69,15 @@ class Split:
         whole = dataclasses.replace(self, rows=slots)
         return self.with_fields({name: whole.column(name) for name in names}, self.spec)
 
-    def all_fields(self, indices: np.ndarray | slice) -> Columns:
+    def all_fields(
+        self, indices: np.ndarray | slice, uniforms: np.ndarray | None = None
+    ) -> Columns:
+        """`uniforms` draw among each example's captions. Without them, the first counts."""
         rows = self.rows[indices]
         return {
-            name: column[rows]
+            name: column.drawn(rows, uniforms)
+            if isinstance(column, Lazy) and uniforms is not None
+            else column[rows]
             for name, column in self.columns.items()
             if name in self.spec or not isinstance(column, Lazy)
         }
@@ -87,6 +92,7 @@ class Dataset:
 
     Attributes:
       sampled_fingerprint: What format 1 took for the fingerprint, from a sample of large data.
+      ignored: The source's splits and fields that aren't used, with the reasons.
       excluded: How many examples each held-out split has lost, since they were trained on.
       contaminated: How many such examples an official test split has kept.
     """
@@ -95,6 +101,7 @@ class Dataset:
     fingerprint: str
     sampled_fingerprint: str
     has_official_test: bool
+    ignored: Mapping[str, str]
     excluded: Mapping[str, int] = dataclasses.field(default_factory=dict)
     contaminated: int = 0
 
@@ -116,6 +123,7 @@ def load_dataset(source: Source, spec: Spec, validation_size: int) -> Dataset:
         if name in loaded
     }
     read = {name for name in loaded["train"] if name in spec or name not in _DESCRIPTIVE}
+    read |= {"other_captions"} if "captions" in spec else set()
     columns = [loaded[name] for name in splits]
     identity = sampled = fingerprint(columns, read)
     if max(map(len, splits.values())) > _ROWS_AT_ONCE:
@@ -128,7 +136,17 @@ def load_dataset(source: Source, spec: Spec, validation_size: int) -> Dataset:
         raise UserError("The data has a validation split already. Leave data.validation_size at 0.")
     if validation_size:
         splits |= _with_validation(splits["train"], validation_size)
-    return Dataset(splits, identity, sampled, source.has_official_test)
+    ignored = {
+        f"the split {name}": "the splits are train, validation and test"
+        for name in loaded.keys() - {"train", "validation", "test"}
+    }
+    for fields in loaded.values():
+        # Our own caches hold the fields of several tasks, which is nothing to report.
+        given = (
+            () if "signatures" in fields else fields.keys() - {*spec, *_DESCRIPTIVE, "conditioning"}
+        )
+        ignored |= {f"the field {name}": "the task doesn't read it" for name in sorted(given)}
+    return Dataset(splits, identity, sampled, source.has_official_test, ignored)
 
 
 def checked_split(what: str, columns: Columns, source: Source, spec: Spec) -> Split:

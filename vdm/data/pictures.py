@@ -21,22 +21,30 @@ class Pictures(NamedTuple):
     images: Lazy
 
 
-def read(given: Any, shape: tuple[int, int, int], levels: int, key: str) -> Pictures:
+def read(
+    given: Any, shape: tuple[int, int, int], levels: int, key: str, is_mask: bool = False
+) -> Pictures:
     """A file, a folder's images in the order of their names, or an array of levels. Each is brought
     to `shape` as training data is, when it is asked for."""
     from vdm.data.ingest.conversion import Target
     from vdm.data.ingest.entries import Unusable
 
-    target = Target(shape, levels)
+    target = Target(shape, levels, on_black=is_mask)
     is_path = isinstance(given, str | Path)
     items: Any = _files(Path(given), key) if is_path else _checked(np.asarray(given), levels, key)
     names = [str(item if is_path else i) for i, item in enumerate(items)]
 
     def one(i: int) -> np.ndarray:
         try:
-            if is_path:
-                return target.prepare(names[i], items[i].read_bytes()).image
-            return target.prepare(key, items[i], (0, levels - 1)).image
+            content, window = (
+                (items[i].read_bytes(), None) if is_path else (items[i], (0, levels - 1))
+            )
+            prepared = target.prepare(names[i] if is_path else key, content, window)
+            if is_mask and "flattened" in prepared.events and prepared.image.max() < levels // 2:
+                raise Unusable(
+                    "it is partly transparent and nowhere white. Paint white what to draw"
+                )
+            return prepared.image
         except (Unusable, OSError) as error:
             raise UserError(f"{key} has {names[i]}, which can't be used: {error}.") from error
 

@@ -6,11 +6,15 @@ are computed in whole numbers, and so are the same on every machine.
 
 import functools
 import hashlib
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from PIL import Image
 from scipy import fft, sparse
 from scipy.sparse import csgraph
+
+from vdm.data.columns import Values, in_strips
 
 # Hashes of the example as it was read, as it was prepared, and of its group. Then a picture's
 # tone and size, and its perceptual hash. A word that is 0 is unknown.
@@ -28,7 +32,11 @@ _PICTURES_AT_ONCE = 4096
 
 def digest(data: bytes) -> int:
     """Returns 63 bits, which SQLite can store."""
-    return int.from_bytes(hashlib.sha256(data).digest()[:8], "big") >> 1
+    return _word(hashlib.sha256(data).digest())
+
+
+def _word(sha256: bytes) -> int:
+    return int.from_bytes(sha256[:8], "big") >> 1
 
 
 def of_pictures(pictures: np.ndarray) -> np.ndarray:
@@ -38,7 +46,13 @@ def of_pictures(pictures: np.ndarray) -> np.ndarray:
     if min(pictures.shape[1:3]) >= _SMALLEST_SIDE:
         for start in range(0, len(pictures), _PICTURES_AT_ONCE):
             some = slice(start, start + _PICTURES_AT_ONCE)
-            rows[some, LOOK], rows[some, PERCEPTUAL] = _look_and_hash(pictures[some])
+            chosen, has_levels = pictures[some], pictures.dtype == np.uint8
+            if not has_levels:
+                extremes = (f(chosen, axis=(1, 2, 3), keepdims=True) for f in (np.min, np.max))
+                chosen = _stretched(chosen, *extremes)
+            rows[some, LOOK], rows[some, PERCEPTUAL] = _look_and_hash(
+                _narrowed(chosen), pictures.shape[2], has_levels
+            )
     return rows
 
 
@@ -61,13 +75,25 @@ def of_bytes(*examples: bytes) -> np.ndarray:
     return rows
 
 
-def of_picture(values: np.ndarray) -> np.ndarray:
+def of_picture(values: Values) -> np.ndarray:
     """Returns the signature of decoded values, which is the same in any type that holds them."""
-    values = _as_bytes_if_exact(values)
-    if values.dtype == np.uint8 and values.shape[-1] in (2, 4):
-        colours, alpha = values[..., :-1], values[..., -1:].astype(np.uint16)
-        values = colours if alpha.min() == 255 else ~(~colours * alpha // 255).astype(np.uint8)
-    return of_pictures(values[None])[0]
+    extremes: Any = (0, 255)
+    window: tuple[int, int] | None = (0, 255)
+    if values.dtype != np.uint8:
+        ends = np.array([(strip.min(), strip.max()) for _, strip in in_strips(values)])
+        extremes = (ends.min(), ends.max())
+        window = _window_of_bytes(values, *map(float, extremes))
+    row, source, narrow = np.zeros(WORDS, np.int64), hashlib.sha256(), []
+    has_look = min(values.shape[:2]) >= _SMALLEST_SIDE
+    for strip in _as_bytes(values, window) if window else (x for _, x in in_strips(values)):
+        source.update(strip.tobytes())
+        if has_look:
+            narrow.append(_narrowed((strip if window else _stretched(strip, *extremes))[None]))
+    row[SOURCE] = _word(source.digest())
+    if has_look:
+        found = _look_and_hash(np.concatenate(narrow, axis=1), values.shape[1], bool(window))
+        row[LOOK], row[PERCEPTUAL] = (x[0] for x in found)
+    return row
 
 
 def copy_groups(signatures: np.ndarray) -> np.ndarray:
@@ -90,24 +116,39 @@ def have_copies(signatures: np.ndarray, others: np.ndarray) -> np.ndarray:
     return is_same | is_near | (np.isin(groups, others[:, GROUP]) & (groups != 0))
 
 
-def _as_bytes_if_exact(values: np.ndarray) -> np.ndarray:
-    """Converts 8-bit levels that were saved in a wider type."""
-    if values.dtype == np.uint8:
-        return values
-    least, most = float(values.min()), float(values.max())
+def _window_of_bytes(values: Values, least: float, most: float) -> tuple[int, int] | None:
+    """Returns the range of 8-bit levels that were saved in a wider type, or None for others."""
     rounding = 0.07 if values.dtype == np.float16 else 1e-3
     for low, high in ((0, 1), (-1, 1), (0, 255), (0, 65535)):
-        if low <= least and most <= high:
-            levels = (values.astype(np.float32) - low) * (255 / (high - low))
-            if np.abs(levels - np.rint(levels)).max() < rounding:
-                return np.rint(levels).astype(np.uint8)
-    return values
+        levels = (_in_levels(strip, low, high) for _, strip in in_strips(values))
+        are_whole = (np.abs(x - np.rint(x)).max() < rounding for x in levels)
+        if low <= least and most <= high and all(are_whole):
+            return low, high
+    return None
 
 
-def _look_and_hash(pictures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The hash is SimHash (Charikar 2002) of the detail in a grey thumbnail."""
-    count, has_levels = len(pictures), pictures.dtype == np.uint8
-    thumbnails = _thumbnails(pictures if has_levels else _stretched(pictures))
+def _in_levels(values: np.ndarray, low: int, high: int) -> np.ndarray:
+    return (values.astype(np.float32) - low) * (255 / (high - low))
+
+
+def _as_bytes(values: Values, window: tuple[int, int]) -> Iterator[np.ndarray]:
+    """Yields strips of 8-bit levels, on white where they are transparent."""
+    for _, strip in in_strips(values):
+        if strip.dtype != np.uint8:
+            strip = np.rint(_in_levels(strip, *window)).astype(np.uint8)
+        if strip.shape[-1] in (2, 4):
+            colours, alpha = strip[..., :-1], strip[..., -1:].astype(np.uint16)
+            strip = colours if alpha.min() == 255 else ~(~colours * alpha // 255).astype(np.uint8)
+        yield strip
+
+
+def _look_and_hash(narrow: np.ndarray, width: int, has_levels: bool) -> tuple[np.ndarray, ...]:
+    """The hash is SimHash (Charikar 2002) of the detail in a grey thumbnail.
+
+    Args:
+      narrow: What `_narrowed` makes of pictures of that `width`.
+    """
+    count, thumbnails = len(narrow), _narrowed(narrow.swapaxes(1, 2)).swapaxes(1, 2)
     thumbnails = thumbnails.reshape(count, _SIDE**2, -1)
     grey = thumbnails @ np.array([77.0, 150, 29] if thumbnails.shape[-1] == 3 else [256.0]) // 256
     smooth, projections = _matrices()
@@ -120,7 +161,7 @@ def _look_and_hash(pictures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     bits[detail < _LEAST_DETAIL**2] = 0
 
     look = np.zeros(count, _LOOK)
-    look["size"] = pictures.shape[1] * pictures.shape[2]
+    look["size"] = narrow.shape[1] * width
     if has_levels:
         means = thumbnails.mean(axis=1)
         look["brightness"], look["contrast"] = grey.mean(axis=1), np.sqrt(variance)
@@ -128,24 +169,21 @@ def _look_and_hash(pictures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return look.view("<i8"), bits
 
 
-def _stretched(pictures: np.ndarray) -> np.ndarray:
+def _stretched(pictures: np.ndarray, least: Any, most: Any) -> np.ndarray:
     """Brings deep values to bytes by their own extremes, which no config key changes."""
-    values = pictures.astype(np.float32)
-    low, high = (f(values, axis=(1, 2, 3), keepdims=True) for f in (np.min, np.max))
+    values, low, high = (np.asarray(x).astype(np.float32) for x in (pictures, least, most))
     return np.rint((values - low) * (255 / np.where(high > low, high - low, 1))).astype(np.uint8)
 
 
-def _thumbnails(pictures: np.ndarray) -> np.ndarray:
-    """Resizes one axis at a time, so that all pictures can go through Pillow as one tall image."""
+def _narrowed(pictures: np.ndarray) -> np.ndarray:
+    """Resizes the width alone, so that all pictures can go through Pillow as one tall image."""
     if pictures.shape[-1] not in (1, 3):
         pictures = (pictures.sum(axis=-1, keepdims=True) // pictures.shape[-1]).astype(np.uint8)
-    for _ in range(2):
-        count, height, width, channels = pictures.shape
-        tall = pictures.reshape(count * height, width, channels)
-        image = Image.fromarray(tall if channels == 3 else tall[..., 0])
-        narrow = np.asarray(image.resize((_SIDE, count * height), Image.Resampling.BICUBIC))
-        pictures = narrow.reshape(count, height, _SIDE, channels).swapaxes(1, 2)
-    return pictures
+    count, height, width, channels = pictures.shape
+    tall = pictures.reshape(count * height, width, channels)
+    image = Image.fromarray(tall if channels == 3 else tall[..., 0])
+    narrow = np.asarray(image.resize((_SIDE, count * height), Image.Resampling.BICUBIC))
+    return narrow.reshape(count, height, _SIDE, channels)
 
 
 @functools.cache

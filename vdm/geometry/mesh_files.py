@@ -1,6 +1,7 @@
 """Meshes in files, through trimesh."""
 
 import dataclasses
+import io
 import os
 import urllib.parse
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import trimesh
 
+from vdm.geometry import obj
 from vdm.geometry.mesh import Mesh, Texture
 
 _GLTF = (".glb", ".gltf")
@@ -20,6 +22,7 @@ class Opened(NamedTuple):
     mesh: Mesh
     has_colour: bool
     missing: list[str]  # files that it names, such as textures
+    used: list[str]  # Those that were found, from the root.
 
 
 class _Resolver(trimesh.resolvers.FilePathResolver):
@@ -29,6 +32,7 @@ class _Resolver(trimesh.resolvers.FilePathResolver):
         super().__init__(str(path))
         self._root = root
         self.missing: list[str] = []
+        self.used: list[str] = []
 
     def get(self, name: str) -> bytes:
         # glTF quotes its names, and an MTL's may follow options or be a path of its author's.
@@ -36,6 +40,7 @@ class _Resolver(trimesh.resolvers.FilePathResolver):
         for spelling in (name, plain, plain.rpartition(" ")[2], plain.rpartition("/")[2]):
             file = Path(os.path.normpath(Path(self.parent, spelling)))
             if file.is_relative_to(self._root) and file.is_file():
+                self.used.append(file.relative_to(self._root).as_posix())
                 return file.read_bytes()
         self.missing.append(name)
         raise FileNotFoundError(f"there is no {name} in the data's folder")
@@ -45,8 +50,9 @@ def read(path: Path, up_axis: str, root: Path | None = None) -> Opened:
     """All of a scene, centred and scaled. Raises all sorts for a broken file, as trimesh does."""
     resolver = _Resolver(path, Path(os.path.abspath(root or path.parent)))
     is_linear = path.suffix.lower() in _GLTF
-    with path.open("rb") as file:
-        scene = trimesh.load_scene(file, path.suffix[1:].lower(), resolver, process=False)
+    kind, data = path.suffix[1:].lower(), path.read_bytes()
+    file = io.BytesIO(obj.normalised(data) if kind == "obj" else data)
+    scene = trimesh.load_scene(file, kind, resolver, process=False)
     corners: list[np.ndarray] = []
     tints, textures, has_colour = [], [], False
     for transform, name in map(scene.graph.__getitem__, scene.graph.nodes_geometry):
@@ -68,7 +74,7 @@ def read(path: Path, up_axis: str, root: Path | None = None) -> Opened:
     mesh = Mesh(_fitted(np.concatenate(corners), up_axis), np.concatenate(tints), tuple(textures))
     if not mesh.area_vectors().any():
         raise ValueError("its faces have no area, or are compressed with Draco")
-    return Opened(mesh, has_colour, resolver.missing)
+    return Opened(mesh, has_colour, resolver.missing, resolver.used)
 
 
 def as_saved(mesh: Mesh, up_axis: str) -> Mesh:

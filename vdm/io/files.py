@@ -19,11 +19,16 @@ def cache_dir() -> Path:
 
 
 @contextlib.contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yields a temporary path that replaces `path` only if the block succeeds."""
+def atomic(path: Path, is_locked: bool = False) -> Iterator[Path]:
+    """Yields a temporary path that replaces `path` only if the block succeeds.
+
+    Under a lock it is always the same one, so that what a killed attempt left is written over.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     # With the name's end alone, since a whole one may be as long as is allowed.
-    temporary = path.with_name(f".{uuid.uuid4().hex[:12]}.{path.name[-32:]}")
+    temporary = path.with_name(
+        f".{'partial' if is_locked else uuid.uuid4().hex[:12]}.{path.name[-32:]}"
+    )
     try:
         yield temporary
         temporary.replace(path)

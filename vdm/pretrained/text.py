@@ -127,14 +127,18 @@ class TextEncoder:
         self._config = config = {**self._family.defaults, **config.get("text_config", config)}
         if config.get("position_embedding_type", "absolute") != "absolute":
             raise UserError(f"{repository.name} has relative positions, which only T5 may have.")
-        if length > (most := config.get("max_position_embeddings", length)):
-            raise UserError(f"model.text_length is {length}, but {repository.name} takes {most}.")
+        self.most_tokens = config.get("max_position_embeddings", math.inf)
         self.width: int = config.get("hidden_size") or config["d_model"]
         self._encode = layers.compiled(functools.partial(self._family.encode, config))
 
     def __call__(self, texts: Sequence[str]) -> Embeddings:
         """A text that is too long loses its end. Batches have one size, so that a text's bits don't
         depend on the others."""
+        if self._length > self.most_tokens:
+            raise UserError(
+                f"model.text_length is {self._length}, but {self.repository.name} takes "
+                f"{self.most_tokens}."
+            )
         ids = np.zeros((len(texts) + -len(texts) % _TEXTS_AT_ONCE, self._length), np.int32)
         counts = np.ones(len(ids), int)
         for row, encoding in enumerate(self._tokenizer.encode_batch(list(texts))):
@@ -156,6 +160,13 @@ class TextEncoder:
     def too_long(self, texts: Sequence[str]) -> list[str]:
         encodings = self._tokenizer.encode_batch(list(texts))
         return [text for text, found in zip(texts, encodings, strict=True) if found.overflowing]
+
+    def fitting_length(self, texts: Sequence[str], most: int) -> int:
+        """Returns a multiple of 8 that holds each text, as far as `most` and the model allow."""
+        encodings = self._tokenizer.encode_batch(list(texts))
+        # Each piece beyond the first has the special tokens again, so this errs on the long side.
+        longest = max(sum(len(x.ids) for x in (found, *found.overflowing)) for found in encodings)
+        return min(max(16, longest + -longest % 8), most, self.most_tokens)
 
     @functools.cached_property
     def _weights(self) -> Any:

@@ -1,6 +1,7 @@
 """Keys that a config leaves open, and takes from the run that it resumes or the weights it loads.
 
-They say how a run of an earlier format was split and normalised, and which links were dead.
+They say how a run of an earlier format was split and normalised, how long its prompts may be, and
+which links were dead.
 """
 
 import json
@@ -15,6 +16,7 @@ from vdm.config.migration import with_original_groups
 from vdm.runs import frozen_models
 from vdm.runs.finding import Destination
 from vdm.runs.identity import Identity
+from vdm.tasks.common import adapters
 
 
 def from_runs(identity: Identity, destination: Destination) -> list[dict[str, Any]]:
@@ -39,6 +41,10 @@ def from_weights(config: ConfigDict, destination: Destination) -> dict[str, Any]
         is_open = ours.get("model", {}).get("sm_norm_groups") == 0
         if is_open and ours["model"]["sm_n_embd"] == theirs["model"]["sm_n_embd"]:
             values["model.sm_norm_groups"] = groups
+    length = theirs.get("model", {}).get("text_length")
+    if length and ours.get("model", {}).get("text_length") == 0:
+        is_used = "text" in theirs["model"]["conditions"] or adapters.is_in(ours)
+        values |= {"model.text_length": length} if is_used else {}
     data = theirs.get("data", {})
     if data.get("split_on_prepared") and data["path"] == ours["data"]["path"] != "":
         values["data.split_on_prepared"] = True

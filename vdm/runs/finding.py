@@ -57,7 +57,7 @@ class InDirectory:
         if changes := found.differences(identity, with_origin=is_elsewhere):
             raise UserError(
                 f"{self.path} holds another run: {'; '.join(map(str, changes))}. Train in a new "
-                "directory."
+                f"directory.{_after_a_correction(found, changes)}"
             )
         return Choice(found)
 
@@ -120,6 +120,8 @@ class InWorkdir:
         if not nearest:
             return Choice(None, f"there is no earlier one in {self.workdir}")
         run, changes = min(nearest, key=lambda pair: len(pair[1]))
+        if advice := _after_a_correction(run, changes):
+            log.warning(f"{run.run_dir} isn't resumed, since its data is different.{advice}")
         return Choice(None, f"differs from {run.run_dir} in {_listed(changes)}")
 
     def make(self) -> AnyPath:
@@ -136,6 +138,18 @@ class InWorkdir:
 
 
 Destination = InDirectory | InWorkdir
+
+
+def _after_a_correction(run: Record, changes: list[Difference]) -> str:
+    """Returns advice if only the data differs, and format 1 may have misread it."""
+    is_of_format_1 = run.config["data"].get("split_on_prepared")
+    if not is_of_format_1 or any(change.what != "the data" for change in changes):
+        return ""
+    return (
+        " If your files are as they were, the release that began it misread them; CHANGELOG.md "
+        "lists the corrections. To carry it on with the data as it is now read, add "
+        f"--checkpoint={run.run_dir}."
+    )
 
 
 def _meant(matches: list[tuple[Record, int]], last_step: int) -> Record:

@@ -79,6 +79,8 @@ def _trial(setting: Setting, overrides: Overrides, config: ConfigDict) -> Trial:
         for name, x in deciding(values, schema).items()
         if not (name in _LATER and x == schema[name].default)
     }
+    if decided.get("model.text_length") == 0:
+        decided["model.text_length"] = 32  # This was the default of stored trials.
 
     def hashed(keys: Mapping[str, Any]) -> str:
         facts = [keys, hashes, [config[name] for name in _SOURCES]]

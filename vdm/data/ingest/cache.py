@@ -22,7 +22,7 @@ from vdm.io import files, storage
 from vdm.io.logs import log
 
 # Raise it when the same files and builder would give another cache.
-_VERSION = 2
+_VERSION = 3
 _SUMMARY = "summary.json"
 
 
@@ -148,5 +148,8 @@ def _splits(folder: Path, summary: dict[str, Any], builder: CacheBuilder) -> dic
             fields["labels"] = labels
         if summary["captioned"]:
             fields["captions"] = columns.Lazy(functools.partial(table.texts, "caption"), slots)
+        if summary["with_several_captions"]:
+            others = functools.partial(table.texts, "other_captions")
+            fields["other_captions"] = columns.Lazy(others, slots)  # Each is a JSON list, or empty.
         splits[split] = fields
     return splits

@@ -1,4 +1,4 @@
-"""Joins images to their tables, sidecars and folders.
+"""Joins images to their tables, sidecars and folders, and accounts for what is left over.
 
 It is a database on disk, so that memory doesn't grow with the number of files, and so that a table
 may come before or after its images in an archive.
@@ -6,36 +6,37 @@ may come before or after its images in an archive.
 
 import json
 import posixpath
+import re
 import sqlite3
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vdm.data import signatures
 from vdm.data.ingest import splitting
 from vdm.data.ingest.entries import (
-    BY_FOLDER,
+    BY_PATH,
     SPLIT_WORDS,
+    UNREAD,
     Entry,
     Facts,
+    Ignored,
     Reading,
     Row,
-    Sidecar,
     Skipped,
-    facts_in,
+    composed,
 )
-from vdm.data.ingest.formats import tables
-from vdm.errors import UserError
+from vdm.data.ingest.sidecars import Sidecars
 
 _SCHEMA = """
-CREATE TABLE images (slot INTEGER PRIMARY KEY, part, name, folders, facts, digest, address);
-CREATE INDEX by_name ON images (name);
+CREATE TABLE files (position INTEGER PRIMARY KEY, part, name, stem);
+CREATE INDEX files_by_stem ON files (part, stem);
+CREATE TABLE images (slot INTEGER PRIMARY KEY, position, name, folders, facts, digest, address);
 CREATE TABLE rows (part, folded, name, facts, source, is_used, PRIMARY KEY (part, folded, name));
-CREATE TABLE sidecars (part, stem, name, content);
-CREATE INDEX by_stem ON sidecars (part, stem);
-CREATE TABLE unusable (part, name, PRIMARY KEY (part, name));
+CREATE TABLE unusable (part, folded, name, PRIMARY KEY (part, folded, name));
 """
+_HOW_TO_USE = "data.caption_column, data.label_column or data.split_by can name it"
 
 
 class Described(NamedTuple):
@@ -45,7 +46,7 @@ class Described(NamedTuple):
     part: int  # 0 in data.path, 1 in data.eval_path
     name: str
     folders: list[str]
-    facts: dict[str, str]
+    facts: dict[str, Any]
     digest: int
     address: str | None
 
@@ -57,127 +58,132 @@ class Catalog:
         self.database, self._reading, self._use_splits = database, reading, options.use_splits
         self._first_row_counts = options.on_prepared or not options.use_splits
         self._signatures = bytearray()
-        self._scopes: dict[tuple[int, str], str] = {}  # the table that speaks for a folder
-        self._has_sidecars = False
+        self._scopes: dict[tuple[int, str], str] = {}  # The table that speaks for each folder.
+        self._unread: dict[str, None] = {}
         database.executescript(_SCHEMA)
+        self.sidecars = Sidecars(database, reading)
 
-    def add_image(self, slot: int, part: int, entry: Entry, signature: np.ndarray) -> None:
-        """Slots count up from 0."""
+    def add_file(self, part: int, name: str, position: int) -> None:
+        """Notes a file that may hold images, whether or not they can be used."""
+        values = (position, part, name, _stem(name))
+        self.database.execute("INSERT INTO files VALUES (?,?,?,?)", values)
+
+    def add_image(self, slot: int, entry: Entry, signature: np.ndarray) -> None:
+        """Slots count up from 0. The entry's position is that of its file."""
         self._signatures += signature.tobytes()
         digest = int(signature[signatures.PREPARED])
         address = entry.address and json.dumps([entry.window, *entry.address])
-        values = (slot, part, entry.name, "/".join(entry.folders), json.dumps(dict(entry.facts)))
+        texts = (entry.name, composed("/".join(entry.folders)), json.dumps(self._read(entry.facts)))
         self.database.execute(
-            "INSERT INTO images VALUES (?,?,?,?,?,?,?)", (*values, digest, address)
+            "INSERT INTO images VALUES (?,?,?,?,?,?,?)",
+            (slot, entry.position, *texts, digest, address),
         )
 
     def signatures(self) -> np.ndarray:
         return np.frombuffer(self._signatures, np.int64).reshape(-1, signatures.WORDS)
 
     def add_unusable(self, part: int, name: str) -> None:
-        """So that its row isn't reported too."""
-        self.database.execute("INSERT OR IGNORE INTO unusable VALUES (?,?)", (part, name))
+        """Keeps its row from being reported too."""
+        values = (part, _folded(name), name)
+        self.database.execute("INSERT OR IGNORE INTO unusable VALUES (?,?,?)", values)
 
     def add_row(self, part: int, row: Row) -> Skipped | None:
-        self._scopes[part, row.scope] = row.table
-        values = (part, row.name.casefold(), row.name, json.dumps(row.facts), row.table)
+        """Several rows for one file give it several captions. Returns any other repetition."""
+        self._scopes[part, composed(row.scope)] = row.table
+        key, facts = (part, _folded(row.name), row.name), self._read(row.facts)
+        values = (*key, json.dumps(facts), row.table)
         if self.database.execute(
             "INSERT OR IGNORE INTO rows VALUES (?,?,?,?,?,0)", values
         ).rowcount:
             return None
         where = "WHERE part = ? AND folded = ? AND name = ?"
-        (first,) = self.database.execute(f"SELECT facts FROM rows {where}", values[:3]).fetchone()
-        before, now = (_how_held_out(facts) for facts in (json.loads(first), row.facts))
-        if before != now and not self._first_row_counts:
-            if now > before:
-                self.database.execute(
-                    f"UPDATE rows SET facts = ? {where}", (values[3], *values[:3])
-                )
+        first = json.loads(
+            self.database.execute(f"SELECT facts FROM rows {where}", key).fetchone()[0]
+        )
+        reason = f"{row.table} has another row for it; the first counts"
+        if _how_held_out(first) != _how_held_out(facts) and not self._first_row_counts:
+            first = max(first, facts, key=_how_held_out)
             reason = f"{row.table} lists it under two splits; the held-out one counts"
-            return Skipped(row.name, reason, False)
-        return Skipped(row.name, f"{row.table} has another row for it; the first counts", False)
+        elif first | {"caption": None} == facts | {"caption": None} and first != facts:
+            captions = [*first.get("caption", ()), *facts.get("caption", ())]
+            first["caption"], reason = [*dict.fromkeys(captions)], ""
+        self.database.execute(f"UPDATE rows SET facts = ? {where}", (json.dumps(first), *key))
+        return Skipped(row.name, reason, is_damaged=False) if reason else None
 
-    def add_sidecar(self, part: int, sidecar: Sidecar) -> None:
-        self._has_sidecars = True
-        stem = posixpath.splitext(sidecar.name)[0]
-        self.database.execute("INSERT INTO sidecars VALUES (?,?,?,?)", (part, stem, *sidecar))
-
-    def described(self, noun: str = "image") -> Iterator[Described | Skipped]:
+    def described(self, noun: str = "image") -> Iterator[Described | Skipped | Ignored]:
+        """Yields each image, and then every row, sidecar and column that none has used."""
         paths = [path for (path,) in self.database.execute("SELECT DISTINCT folders FROM images")]
-        splits = splitting.split_folders(paths) if self._use_splits else {}
-        images = self.database.execute("SELECT * FROM images")
-        for slot, part, name, path, own, digest, address in images:
-            folders, facts = path.split("/") if path else [], json.loads(own)
-            if marks := [splits[folder] for folder in folders if folder in splits]:
-                facts["split"] = marks[0]
-                # Unzipping often leaves train/train/.
-                folders = [folder for folder in folders if splits.get(folder) != marks[0]]
-            facts |= self._from_sidecars(part, name)
-            if table := self._table_over(part, name):
-                if (row := self._row_for(part, name)) is None:
-                    yield Skipped(name, f"it has no row in {table}", is_damaged=False)
+        layout = splitting.FolderSplits(paths if self._use_splits else [])
+        for slot, position, name, path, own, digest, address, part, file in self.database.execute(
+            "SELECT images.*, part, files.name FROM images JOIN files USING (position) ORDER BY 1"
+        ):
+            (mark, folders), row = layout.of(path), {}
+            if table := self._table_over(part, file):
+                if isinstance(found := self._row_for(part, file, table), Skipped):
+                    yield found._replace(file=name)
                     continue
-                facts |= row
-            if (level := self._reading.split_by) in BY_FOLDER:
-                above = [folder for folder in name.split("/")[:-1] if folder not in splits]
-                facts["group"] = "/".join(above[: 1 if level == "top_folder" else None])
+                row = found
+            facts = json.loads(own) | ({"split": mark} if mark else {})
+            facts |= self.sidecars.facts_of(part, file, position, row, self._read) | row
+            if (level := self._reading.split_by) in BY_PATH:
+                above = [x for x in composed(name).split("/")[:-1] if x not in layout.marks]
+                group = "/".join(above[: 1 if level == "top_folder" else None])
+                facts["group"] = re.sub(r"\[\d+\]$", "", file) if level == "file" else group
             if (mark := facts.pop("split", None)) and self._use_splits:
                 facts["split"] = splitting.split_named(mark, name)
-            yield Described(slot, part, name, folders, facts, digest, address)
-        unused = "SELECT name, source FROM rows WHERE NOT is_used AND (part, name) NOT IN unusable"
-        for name, table in self.database.execute(unused):
+            yield Described(slot, part, composed(name), folders, facts, digest, address)
+
+        unused = "NOT is_used AND (part, folded) NOT IN (SELECT part, folded FROM unusable)"
+        for name, table in self.database.execute(f"SELECT name, source FROM rows WHERE {unused}"):
             yield Skipped(name, f"{table} names it, but there is no such {noun}")
+        yield from self.sidecars.unused(noun)
+        yield from (Ignored(f"the column {name}", _HOW_TO_USE) for name in self._unread)
 
     def unusable_but_unlisted(self) -> set[str]:
-        """Files that a table leaves out anyway."""
-        query = "SELECT part, name FROM unusable EXCEPT SELECT part, name FROM rows"
+        """Returns the files that a table leaves out anyway."""
+        listed = "SELECT part, folded FROM rows"
+        query = f"SELECT part, name FROM unusable WHERE (part, folded) NOT IN ({listed})"
         return {name for part, name in self.database.execute(query) if self._table_over(part, name)}
 
+    def _read(self, facts: Facts) -> dict[str, Any]:
+        """Takes note of the columns that these facts leave out, and returns the rest."""
+        self._unread |= dict.fromkeys(facts.get(UNREAD, ()))
+        return {role: value for role, value in facts.items() if role != UNREAD}
+
     def _table_over(self, part: int, name: str) -> str | None:
+        name = composed(name)
         while self._scopes and name.strip("/"):
             name = posixpath.dirname(name)
             if (part, name) in self._scopes:
                 return self._scopes[part, name]
         return None
 
-    def _row_for(self, part: int, name: str) -> dict[str, str] | None:
-        """Letter case counts only between files that differ in nothing else, as on Windows."""
+    def _row_for(self, part: int, name: str, table: str) -> dict[str, Any] | Skipped:
+        """Letter case and the form of accents count only between files that differ in no more."""
         query = "SELECT rowid, name, facts FROM rows WHERE part = ? AND folded = ?"
-        rows = self.database.execute(query, (part, name.casefold())).fetchall()
+        rows = self.database.execute(query, (part, _folded(name))).fetchall()
         exact = [row for row in rows if row[1] == name]
-        if not exact and (len(rows) != 1 or self._has_image(part, rows[0][1])):
-            return None
-        number, _, facts = (exact or rows)[0]
+        close = [row for row in rows if not exact and not self._count(part, row[1])]
+        close = [row for row in close if composed(row[1]) == composed(name)] or close
+        if len(exact or close) != 1:
+            return Skipped(name, f"it has no row in {table}", is_damaged=False)
+        number, _, facts = (exact or close)[0]
         self.database.execute("UPDATE rows SET is_used = 1 WHERE rowid = ?", (number,))
+        if self._count(part, name) > 1:
+            return Skipped(name, f"another file has its name, so {table} can't tell them apart")
         return json.loads(facts)
 
-    def _has_image(self, part: int, name: str) -> bool:
-        query = "SELECT 1 FROM images WHERE part = ? AND name = ?"
-        return bool(self.database.execute(query, (part, name)).fetchone())
+    def _count(self, part: int, name: str) -> int:
+        query = "SELECT count(*) FROM files WHERE part = ? AND stem = ? AND name = ?"
+        return self.database.execute(query, (part, _stem(name), name)).fetchone()[0]
 
-    def _sidecars_of(self, part: int, name: str) -> list[tuple[str, bytes]]:
-        folder, slash, file = name.rpartition("/")
-        query = "SELECT name, content FROM sidecars WHERE part = ? AND stem IN (?, ?)"
-        own = self.database.execute(query, (part, posixpath.splitext(name)[0], name)).fetchall()
-        key = folder + slash + file.partition(".")[0]  # WebDataset's
-        return own or self.database.execute(query, (part, key, f"{key}.caption")).fetchall()
 
-    def _from_sidecars(self, part: int, name: str) -> dict[str, str]:
-        facts: dict[str, str] = {}
-        for file, content in self._sidecars_of(part, name) if self._has_sidecars else ():
-            try:
-                text, ending = content.decode("utf-8-sig"), posixpath.splitext(file)[1].lower()
-                record = json.loads(text) if ending == ".json" else None
-            except UnicodeDecodeError as error:
-                raise tables.not_utf8(file) from error
-            except ValueError as error:
-                raise UserError(f"{file} isn't JSON: {error}.") from error
-            if ending != ".json":
-                role = "caption" if ending == ".txt" else "label"
-                facts |= facts_in({role: text}, {role: role})
-            elif isinstance(record, dict):
-                facts = facts_in(record, self._reading.columns(record)) | facts
-        return facts
+def _stem(name: str) -> str:
+    return posixpath.splitext(composed(name))[0]
+
+
+def _folded(name: str) -> str:
+    return composed(name).casefold()
 
 
 def _how_held_out(facts: Facts) -> int:

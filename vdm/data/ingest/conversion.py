@@ -1,25 +1,35 @@
 """Brings any image to the model's levels, channels and size, in that order."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from vdm.data import signatures
-from vdm.data.ingest.decoding import decode
-from vdm.data.ingest.entries import Content, Unusable, Window
+from vdm.data.columns import Values, in_strips
+from vdm.data.ingest.decoding import Decoded, Decoder
+from vdm.data.ingest.entries import Content, Ignored, Outcome, Unusable, Window
 from vdm.errors import UserError
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 class Prepared(NamedTuple):
+    """An image as the model sees it.
+
+    Attributes:
+      extremes: Of the values, before the window.
+      events: What was done to it, such as `resized`. `findings` has words for some.
+      high_bytes: A histogram, if it has 16 bits of which nothing says how many are in use.
+    """
+
     image: np.ndarray
     window: Window
-    extremes: tuple[float, float]  # of the values, before the window
-    events: list[str]  # resized, enlarged, cropped, grey, decoloured, flattened, frames
-    source: np.ndarray  # The values as they were decoded.
+    extremes: tuple[float, float]
+    events: list[str]
+    high_bytes: np.ndarray | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,57 +38,92 @@ class Target:
     levels: int
     value_range: tuple[float, ...] = ()
     source_levels: int = 0  # Those of a `Source` that is being converted.
+    as_format_1: bool = False  # That ignored colour profiles, and took 16 bits to be all in use.
+    on_black: bool = False  # Otherwise what is transparent becomes white.
 
     @property
     def dtype(self) -> np.dtype:
         return np.min_scalar_type(self.levels - 1)
 
-    def prepare(self, name: str, content: Content, window: Window | None = None) -> Prepared:
-        events, channels = [], self.shape[-1]
-        if isinstance(content, bytes):
-            values, has_more_frames = decode(content)
-            events += ["frames"] * has_more_frames
-            has_alpha = values.shape[-1] in (2, 4)
-        else:
-            values, has_alpha = content, content.shape[-1] == 4
-        if values.size == 0 or (values.dtype.kind == "f" and not np.isfinite(values).all()):
-            raise Unusable("it is empty, or holds NaN or infinity")
+    def prepare(
+        self, name: str, content: Content, window: Window | None = None, page: int = 0
+    ) -> Prepared:
+        is_file = isinstance(content, bytes)
+        decoded = Decoder(content).decode(page) if isinstance(content, bytes) else Decoded(content)
+        return self._converted(name, decoded, window, is_file)[0]
 
-        window, source = window or self._window(name, values.dtype), values
-        if has_alpha and not (isinstance(content, np.ndarray) and channels == 4):
-            # A window is for the colours. A file's alpha spans its type.
-            is_whole = isinstance(content, bytes) or values.dtype == np.uint8
-            opaque = np.iinfo(values.dtype).max if is_whole else window[1]
-            clear = 0 if is_whole else window[0]
-            values, alpha = values[..., :-1], self._quantised(values[..., -1:], (clear, opaque))
-        else:
-            alpha = None
-        extremes = (float(values.min()), float(values.max()))
-        image = self._with_channels(name, self._quantised(values, window), alpha, events)
-        return Prepared(self._fitted(image, events), window, extremes, events, source)
+    def examples_in(self, name: str, content: Content, window: Window | None) -> Iterator[Outcome]:
+        """Yields each page, prepared and with its signature, or what is wrong with it."""
+        decoder = Decoder(content) if isinstance(content, bytes) else None
+        if decoder and decoder.left_out:
+            yield None, Ignored(f"{name} (its other frames)", decoder.left_out)
+        for page in decoder.pages if decoder else [0]:
+            number = page if decoder and len(decoder.pages) > 1 else None
+            try:
+                decoded = decoder.decode(page) if decoder else Decoded(np.asarray(content))
+                prepared, values = self._converted(name, decoded, window, bool(decoder))
+            except Unusable as error:
+                yield number, error.with_traceback(None)
+                continue
+            if self.source_levels:
+                signature = signatures.of_levels(values[:][None], self.source_levels)[0]
+            else:
+                signature = signatures.of_picture(values)
+            if values is not decoded.stored:  # A run of format 1 knows it by those.
+                source = signatures.of_picture(decoded.stored)[signatures.SOURCE]
+                signature[signatures.SOURCE] = source
+            signature[signatures.PREPARED] = signatures.digest(prepared.image.tobytes())
+            yield number, (prepared, signature)
 
-    def prepare_with_signature(
-        self, name: str, content: Content, window: Window | None
-    ) -> tuple[Prepared, np.ndarray]:
-        """Lets go of the decoded values, which may be large."""
-        prepared = self.prepare(name, content, window)
-        if self.source_levels:
-            signature = signatures.of_levels(prepared.source[None], self.source_levels)[0]
-        else:
-            signature = signatures.of_picture(prepared.source)
-        signature[signatures.PREPARED] = signatures.digest(prepared.image.tobytes())
-        return prepared._replace(source=prepared.image), signature
+    def _converted(
+        self, name: str, decoded: Decoded, window: Window | None, is_file: bool
+    ) -> tuple[Prepared, Values]:
+        """Also returns the values that it was made of."""
+        values, events = decoded.stored, list(decoded.events)
+        if 0 in values.shape:
+            raise Unusable("it is empty")
+        window = window or self._chosen_window(values.dtype)
+        if decoded.srgb is not None and not window:  # A window is meant for the stored values.
+            events.append("profile ignored" if self.as_format_1 else "converted to sRGB")
+            values = values if self.as_format_1 else decoded.srgb
+        if decoded.white and not (window or self.as_format_1):
+            window = (0, decoded.white)
+        is_open = not (window or self.as_format_1) and values.dtype == np.uint16
+        high_bytes = np.zeros(256, int) if is_open and self.levels < 2**16 else None
+        window = window or _whole_range(name, values.dtype)
 
-    def _window(self, name: str, dtype: np.dtype) -> Window:
+        (top, bottom, left, right), pieces, ends = self._centre(values.shape, events), [], []
+        for start, strip in in_strips(values):
+            if strip.dtype.kind == "f" and not np.isfinite(strip).all():
+                raise Unusable("it holds NaN or infinity")
+            colours, alpha = self._without_alpha(strip, window, is_file)
+            ends += [float(colours.min()), float(colours.max())]
+            if high_bytes is not None:
+                high_bytes += np.bincount(colours.ravel() >> 8, minlength=256)
+            image = self._with_channels(name, self._quantised(colours, window), alpha, events)
+            if len(piece := image[max(top - start, 0) : max(bottom - start, 0), left:right]):
+                pieces.append(self._resized(piece, len(piece)))
+        image = self._resized(np.concatenate(pieces), self.shape[0])
+        image = image if image.dtype == self.dtype else self._rounded(image)
+        extremes = (min(ends), max(ends))
+        return Prepared(image, window, extremes, [*dict.fromkeys(events)], high_bytes), values
+
+    def _chosen_window(self, dtype: np.dtype) -> Window | None:
         # A window for deep images leaves the 8-bit files beside them as they are.
         if self.value_range and not (dtype == np.uint8 and not 1 < self.value_range[1] <= 255):
             return self.value_range[0], self.value_range[1]
-        if dtype in (np.uint8, np.uint16):
-            return 0, np.iinfo(dtype).max
-        raise UserError(
-            f"{name} holds {dtype} values, whose range is open. Say which are black and white, as "
-            'in --config.data.value_range="(0, 1)".'
-        )
+        return None
+
+    def _without_alpha(
+        self, values: np.ndarray, window: Window, is_file: bool
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        channels = values.shape[-1]
+        if not (channels in (2, 4) if is_file else channels == 4 != self.shape[-1]):
+            return values, None
+        # A window is for the colours. A file's alpha spans its type.
+        is_whole = is_file or values.dtype == np.uint8
+        span = (0, np.iinfo(values.dtype).max) if is_whole else window
+        return values[..., :-1], self._quantised(values[..., -1:], span)
 
     def _quantised(self, values: np.ndarray, window: Window) -> np.ndarray:
         top, (low, high) = self.levels - 1, window
@@ -102,9 +147,8 @@ class Target:
             )
         if alpha is not None and wanted != 4 and alpha.min() < top:
             events.append("flattened")
-            image = self._rounded(
-                top - (top - image.astype(np.float32)) * (alpha / np.float32(top))
-            )
+            behind, opacity = 0 if self.on_black else top, alpha / np.float32(top)
+            image = self._rounded(behind - (behind - image.astype(np.float32)) * opacity)
         if wanted == 1 and found == 3:
             events.append("decoloured")
             return self._rounded(image @ _LUMA)[..., None]
@@ -115,23 +159,36 @@ class Target:
             return np.dstack([image, np.full_like(image[..., :1], top) if alpha is None else alpha])
         return image
 
-    def _fitted(self, image: np.ndarray, events: list[str]) -> np.ndarray:
-        """The largest centre of the right proportions, resized with antialiasing."""
-        (height, width, _), (rows, columns, _) = self.shape, image.shape
+    def _centre(self, shape: tuple[int, ...], events: list[str]) -> tuple[int, int, int, int]:
+        """Returns the top, bottom, left and right of the largest centre in proportion."""
+        (height, width, _), (rows, columns, _) = self.shape, shape
         scale = min(rows / height, columns / width)
         kept_rows, kept_columns = (max(1, round(scale * side)) for side in (height, width))
         if (kept_rows, kept_columns) != (rows, columns):
             events.append("cropped")
-            top, left = (rows - kept_rows) // 2, (columns - kept_columns) // 2
-            image = image[top : top + kept_rows, left : left + kept_columns]
-        if image.shape == self.shape:
+        if (kept_rows, kept_columns) != (height, width):
+            events.append("enlarged" if scale < 1 else "resized")
+        top, left = (rows - kept_rows) // 2, (columns - kept_columns) // 2
+        return top, top + kept_rows, left, left + kept_columns
+
+    def _resized(self, image: np.ndarray, height: int) -> np.ndarray:
+        """Pillow resizes the width and then the height, so doing that in two calls is the same."""
+        if image.shape[:2] == (height, self.shape[1]):
             return image
-        events.append("enlarged" if scale < 1 else "resized")
 
         def resized(plane: np.ndarray) -> np.ndarray:
             source = Image.fromarray(plane if self.levels == 256 else plane.astype(np.float32))
-            return np.asarray(source.resize((width, height), Image.Resampling.BICUBIC))
+            return np.asarray(source.resize((self.shape[1], height), Image.Resampling.BICUBIC))
 
         if self.levels == 256 and self.shape[-1] == 3:
             return resized(image)
-        return self._rounded(np.dstack([resized(plane) for plane in np.moveaxis(image, -1, 0)]))
+        return np.dstack([resized(plane) for plane in np.moveaxis(image, -1, 0)])
+
+
+def _whole_range(name: str, dtype: np.dtype) -> Window:
+    if dtype in (np.uint8, np.uint16):
+        return 0, np.iinfo(dtype).max
+    raise UserError(
+        f"{name} holds {dtype} values, whose range is open. Say which are black and white, as "
+        'in --config.data.value_range="(0, 1)".'
+    )

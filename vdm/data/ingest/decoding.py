@@ -1,14 +1,18 @@
-"""From an image file's bytes to its values, at their full depth."""
+"""From an image file's bytes to its values: upright, in sRGB, and at their full depth."""
 
+import contextlib
+import functools
 import io
-import sys
 import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import imagecodecs
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
-from vdm.data.ingest import kinds
+from vdm.data.columns import PIXELS_AT_ONCE, Lazy, Values, in_strips
+from vdm.data.ingest import kinds, metadata
 from vdm.data.ingest.entries import Unusable
 
 # Not all that Pillow has: some of its readers start other programs.
@@ -16,24 +20,132 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PP
 # Pillow's own limit is below a phone's 200 megapixels. It refuses at twice this, and we at this.
 Image.MAX_IMAGE_PIXELS = kinds.MOST_PIXELS
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+_TOO_LARGE = f"it has more than {kinds.MOST_PIXELS:,} pixels"
+
+_SUBFILE, _BITS, _PHOTOMETRIC, _ORIENTATION, _PLANAR, _EXTRA = 254, 258, 262, 274, 284, 338
+_THUMBNAIL_OR_MASK = 0b101
+# EXIF's orientations that swap the axes, that then reverse the rows, and the columns.
+_SWAPPING, _UPSIDE_DOWN, _MIRRORING = (5, 6, 7, 8), (3, 4, 7, 8), (2, 3, 6, 7)
+_SPACES = {b"GRAY": ("gray", 1), b"RGB ": ("rgb", 3), b"CMYK": ("cmyk", 4)}
+
+_Crop = Callable[[int, int, int, int], np.ndarray]  # Takes the left, top, right and bottom.
 
 
 class Decoded(NamedTuple):
-    values: np.ndarray  # [height, width, channels]; a second or fourth channel is alpha
-    has_more_frames: bool
+    """Values are [height, width, channels], where a second or a fourth channel is alpha.
+
+    Attributes:
+      stored: The values before their colour profile is applied.
+      srgb: The same after that, or None if it changes nothing.
+      white: The largest value, if the file declares fewer bits than its type has.
+    """
+
+    stored: Values
+    srgb: Values | None = None
+    events: tuple[str, ...] = ()
+    white: int | None = None
 
 
-def decode(data: bytes) -> Decoded:
-    """The first frame, turned upright."""
-    too_large = f"it has more than {kinds.MOST_PIXELS:,} pixels"
+class Decoder:
+    """An image file. Each page's values are valid until the next is decoded.
+
+    Attributes:
+      pages: The numbers of the frames that are examples, which are all of a TIFF's, or the first.
+      left_out: Describes any other frames.
+    """
+
+    def __init__(self, data: bytes) -> None:
+        self._events: tuple[str, ...] = ()
+        self.pages, self.left_out = [0], ""
+        try:
+            self._open(data)
+        except Unusable:
+            for plainer in metadata.removed(data):
+                with contextlib.suppress(Unusable):  # The first failure is the one to report.
+                    self._open(plainer)
+                    self._events = ("metadata",)
+                    return
+            raise
+
+    def _open(self, data: bytes) -> None:
+        with _failures(data):
+            self._data, self._image = data, opened(data)
+            image: Any = self._image
+            if image.format != "TIFF":
+                _require_modest(image)
+                if image.format != "MPO" and getattr(image, "is_animated", False):
+                    self.left_out = "only the first frame of an animation is used"
+                image.load()
+            elif image.is_animated:
+                self.pages = [i for i in range(image.n_frames) if i == 0 or self._is_whole(i)]
+                if len(self.pages) < image.n_frames:
+                    self.left_out = "its other pages are thumbnails or masks"
+
+    def _is_whole(self, page: int) -> bool:
+        self._image.seek(page)
+        return not self._image.tag_v2.get(_SUBFILE, 0) & _THUMBNAIL_OR_MASK
+
+    def decode(self, page: int = 0) -> Decoded:
+        image: Any = self._image
+        with _failures(self._data):
+            if image.format == "TIFF":
+                image.seek(page)
+                _require_modest(image)
+            if (deep := self._deep_colour(page)) is None:
+                image.load()
+            events, orientation = self._events, 1
+            try:
+                orientation = image.getexif().get(_ORIENTATION, 1)
+            except Exception:  # noqa: BLE001  (Pillow raises all sorts for broken EXIF)
+                events = ("metadata",)
+
+            def upright(convert: Callable[[Any], np.ndarray]) -> Values:
+                if deep is None:
+                    return _upright(lambda *box: convert(image.crop(box)), image.size, orientation)
+                return _upright(
+                    lambda left, top, right, bottom: convert(deep[top:bottom, left:right]),
+                    deep.shape[1::-1],
+                    orientation,
+                )
+
+            stored, srgb = upright(functools.partial(_values, file=image)), None
+            if (profile := image.info.get("icc_profile")) and stored.dtype.kind == "u":
+                channels = 4 if image.mode == "CMYK" else 1 if stored.shape[-1] < 3 else 3
+                if (changes := _changes_colours(profile, channels)) is None:
+                    events += ("bad profile",)
+                elif changes:
+                    srgb = upright(functools.partial(_in_srgb, file=image, profile=profile))
+            is_packed = image.format == "TIFF" and image.tag_v2.get(_BITS) == (12,)
+            return Decoded(stored, srgb, events, 4095 if is_packed else None)
+
+    def _deep_colour(self, page: int) -> np.ndarray | None:
+        """Pillow keeps 16 bits only of plain grey, so imagecodecs reads the others."""
+        image: Any = self._image
+        if image.format == "PNG" and self._data[24] == 16:
+            is_plain = image.mode == "I;16" and "transparency" not in image.info
+            return None if is_plain else imagecodecs.png_decode(self._data)
+        is_colour_tiff = image.format == "TIFF" and image.mode in ("RGB", "RGBA")
+        if not (is_colour_tiff and image.tag_v2[_BITS][0] == 16):
+            return None
+        values = imagecodecs.tiff_decode(self._data, index=page)
+        values = np.moveaxis(values, 0, -1) if image.tag_v2.get(_PLANAR) == 2 else values
+        if image.tag_v2.get(_EXTRA) == (1,):  # The colours were multiplied by alpha.
+            for _, strip in in_strips(values):
+                opacity = np.maximum(strip[..., 3:4], 1) / 65535
+                strip[..., :3] = np.rint(strip[..., :3] / opacity).clip(0, 65535)
+        return values[..., : len(image.mode)]
+
+
+def opened(data: bytes) -> Any:
+    return Image.open(io.BytesIO(data), formats=_FORMATS)
+
+
+@contextlib.contextmanager
+def _failures(data: bytes) -> Iterator[None]:
     try:
-        image = opened(data)
-        if image.width * image.height > kinds.MOST_PIXELS:
-            raise Unusable(too_large)
-        has_more_frames = image.format != "MPO" and getattr(image, "is_animated", False)
-        values = _sixteen_bit_colour(image, data) if _is_cut_to_8_bits(image) else _values(image)
+        yield
     except Image.DecompressionBombError as error:
-        raise Unusable(too_large) from error
+        raise Unusable(_TOO_LARGE) from error
     except UnidentifiedImageError as error:
         if data.startswith((b"II", b"MM")):
             reason = "it is damaged, or a kind of TIFF that must first be saved with numpy.save"
@@ -43,49 +155,78 @@ def decode(data: bytes) -> Decoded:
         ) from error
     except (Unusable, MemoryError):
         raise
-    except Exception as error:  # Pillow's readers raise all sorts for a damaged file
+    except Exception as error:  # Pillow's readers raise all sorts for a damaged file.
         raise Unusable(f"it is damaged ({error})") from error
-    return Decoded(np.atleast_3d(values), has_more_frames)
 
 
-def opened(data: bytes) -> Any:
-    return Image.open(io.BytesIO(data), formats=_FORMATS)
+def _require_modest(image: Any) -> None:
+    if image.width * image.height > kinds.MOST_PIXELS:
+        raise Unusable(_TOO_LARGE)
 
 
-def _values(image: Any) -> np.ndarray:
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
-        values = np.asarray(image).astype(np.uint16)
+def _upright(crop: _Crop, size: tuple[int, ...], orientation: Any) -> Values:
+    """Converts a large picture only a strip at a time, so that it is never copied whole."""
+    is_swapped = orientation in _SWAPPING
+    width, height = size[::-1] if is_swapped else size
+
+    def fetch(rows: np.ndarray) -> np.ndarray:
+        first, end = int(rows[0]), int(rows[-1]) + 1
+        if orientation in _UPSIDE_DOWN:
+            first, end = height - end, height - first
+        box = (first, 0, end, width) if is_swapped else (0, first, width, end)
+        strip = crop(*box).swapaxes(0, 1) if is_swapped else crop(*box)
+        strip = strip[::-1] if orientation in _UPSIDE_DOWN else strip
+        return strip[:, ::-1] if orientation in _MIRRORING else strip
+
+    rows = np.arange(height)
+    if width * height <= PIXELS_AT_ONCE:
+        return fetch(rows)
+    line = fetch(rows[:1])
+    return Lazy(fetch, rows, line.shape[1:], line.dtype)
+
+
+def _values(piece: Any, file: Any) -> np.ndarray:
+    if isinstance(piece, np.ndarray):
+        return piece
+    if piece.mode.startswith("I;16") or (piece.mode, file.format) == ("I", "PPM"):
+        values = np.atleast_3d(np.asarray(piece).astype(np.uint16))
         # Pillow minds a TIFF's "white is zero" only in 8 bits.
-        return ~values if image.format == "TIFF" and image.tag_v2.get(262) == 0 else values
-    if image.mode in ("I", "F"):
-        return np.asarray(image)
-    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
-    mode += "A" if image.has_transparency_data else ""
-    return np.asarray(image if image.mode == mode else image.convert(mode))
+        return ~values if file.format == "TIFF" and file.tag_v2.get(_PHOTOMETRIC) == 0 else values
+    if piece.mode not in ("I", "F"):
+        mode = "L" if piece.mode in ("1", "L", "LA") else "RGB"
+        mode += "A" if piece.has_transparency_data else ""
+        piece = piece if piece.mode == mode else piece.convert(mode)
+    return np.atleast_3d(np.asarray(piece))
 
 
-def _raw_mode(tile: Any) -> str:
-    return str(tile.args[0] if isinstance(tile.args, tuple) else tile.args)
+def _in_srgb(piece: Any, file: Any, profile: bytes) -> np.ndarray:
+    if file.mode == "CMYK":
+        return _transformed(np.asarray(piece), profile)
+    values = _values(piece, file)
+    colours = 1 if values.shape[-1] < 3 else 3
+    converted = _transformed(values[..., :colours], profile)[..., :colours]
+    return np.concatenate([converted, values[..., colours:]], axis=-1)
 
 
-def _is_cut_to_8_bits(image: Any) -> bool:
-    return (
-        image.mode in ("RGB", "RGBA")
-        and any(";16" in _raw_mode(t) for t in image.tile[:1])
-        and image.format in ("PNG", "TIFF")
-    )
+def _transformed(colours: np.ndarray, profile: bytes) -> np.ndarray:
+    space, channels = _SPACES[profile[16:20]]
+    given = np.ascontiguousarray(colours[..., 0] if channels == 1 else colours)
+    srgb = imagecodecs.cms_profile("srgb")
+    return imagecodecs.cms_transform(given, profile, srgb, colorspace=space, outcolorspace="rgb")
 
 
-def _sixteen_bit_colour(image: Any, data: bytes) -> np.ndarray:
-    """Pillow keeps only the high bytes. Told the opposite byte order, it keeps the low ones."""
-    layout, _, order = _raw_mode(image.tile[0]).partition(";16")
-    if layout == "LA":  # which Pillow can't read in the other order
-        return _values(image).astype(np.uint16) * 257
-    is_little = order == "L" or (order == "N" and sys.byteorder == "little")
-    swapped, low = f"{layout};16{'B' if is_little else 'L'}", opened(data)
-    low.tile = [
-        tile._replace(args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped)
-        for tile in low.tile
-    ]
-    return _values(image).astype(np.uint16) << 8 | _values(low)
+@functools.lru_cache(maxsize=16)
+def _changes_colours(profile: bytes, channels: int) -> bool | None:
+    """Says whether an ICC profile differs from sRGB beyond rounding. None means it is unfit."""
+    if profile[16:20] not in _SPACES:
+        return None
+    own = _SPACES[profile[16:20]][1]
+    steps = np.linspace(0, 255, 52 if own == 1 else 6).astype(np.uint8)
+    grid = np.stack(np.meshgrid(*[steps] * own), axis=-1).reshape(1, -1, own)
+    try:
+        converted = _transformed(grid, profile)
+    except imagecodecs.CmsError:
+        return None
+    if own < 4 and np.abs(converted.astype(int) - grid).max() <= 2:
+        return False
+    return True if own == channels else None

@@ -1,4 +1,8 @@
-"""What a reader of a format yields."""
+"""What a reader of a format yields.
+
+A reader yields something for all that it meets. Whatever doesn't become part of an example goes to
+`findings`, which is the one place that reports it.
+"""
 
 import dataclasses
 import re
@@ -14,9 +18,9 @@ from vdm.errors import UserError
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "t10k", "eval"), "test"),
+    **dict.fromkeys(("test", "testing", "t10k", "eval", "evaluation"), "test"),
 }
-BY_FOLDER = ("folder", "top_folder")  # values of data.split_by that name no column
+BY_PATH = ("file", "folder", "top_folder")  # These values of data.split_by name no column.
 # The usual names of each column, in order of preference.
 _USUAL = {
     "image": "file_name filename file path file_path filepath image_path image_file image img url "
@@ -27,11 +31,13 @@ _USUAL = {
     "group": "",
 }
 
-_MISSING = ("nan", "NaN", "NA", "N/A", "#N/A", "null")
+MISSING = ("nan", "NaN", "NA", "N/A", "#N/A", "null", "NULL", "None", "<NA>")
+UNREAD = "unread"
 
 Window: TypeAlias = tuple[float, float]  # the values that stand for black and for white
 Content: TypeAlias = bytes | np.ndarray  # an encoded image, or [height, width, channels]
-Facts: TypeAlias = Mapping[str, str]  # any of caption, label, split and group
+# Any of label, split and group, a list as caption, and as UNREAD the names of the other columns.
+Facts: TypeAlias = Mapping[str, Any]
 
 
 class Unusable(Exception):
@@ -46,6 +52,7 @@ class Entry(NamedTuple):
       folders: Those that it is in, which may give its split and its label.
       address: The name of a function in `streaming`, and its arguments, that get it again.
       window: Of an array's values.
+      position: Where it came among all that was read.
     """
 
     name: str
@@ -54,6 +61,7 @@ class Entry(NamedTuple):
     facts: Facts = types.MappingProxyType({})
     address: Sequence[Any] | None = None
     window: Window | None = None
+    position: int = 0
 
 
 class Row(NamedTuple):
@@ -66,24 +74,34 @@ class Row(NamedTuple):
 
 
 class Sidecar(NamedTuple):
-    """A small file that may belong to the image of the same name."""
+    """A small file that may belong to the image of the same name, or else to `owner`."""
 
     name: str
     content: bytes
+    owner: str = ""
 
 
 class Skipped(NamedTuple):
+    """Something that might have been an example."""
+
     file: str
     reason: str
     is_damaged: bool = True  # False if it is merely not part of the data
     link: str = ""  # The id of a dead link, for `data.dead_links`.
 
 
+class Ignored(NamedTuple):
+    """Any other file, column, page or array that isn't used."""
+
+    name: str
+    reason: str
+
+
 class Note(NamedTuple):
     """Something that the user should know. Equal ones are counted."""
 
     text: str
-    level: str = "warning"  # or "info"; "ignored" for a file's ending; "name" for the data set's
+    level: str = "warning"  # Or "info", or "name" for the data set's name.
 
 
 class Classes(NamedTuple):
@@ -92,7 +110,9 @@ class Classes(NamedTuple):
     names: list[str]
 
 
-Found: TypeAlias = Iterator[Entry | Row | Sidecar | Skipped | Note | Classes]
+Found: TypeAlias = Iterator[Entry | Row | Sidecar | Skipped | Ignored | Note | Classes]
+# A page's number if its file has several, and what became of it: an `Unusable`, or an example.
+Outcome: TypeAlias = tuple[int | None, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,6 +126,9 @@ class Reading:
     channels: int = 3
     channel_axis: str = "auto"
     value_range: tuple[float, ...] = ()
+    quotes: str = "auto"
+    label_case: str = "auto"
+    negative_labels: str = "auto"
 
     def columns(self, names: Iterable[str], where: str = "") -> dict[str, str]:
         """Which of `names` plays each role. With `where`, one that was asked for must exist."""
@@ -114,7 +137,7 @@ class Reading:
             "image": self.image_column,
             "caption": self.caption_column,
             "label": self.label_column,
-            "group": "" if self.split_by in BY_FOLDER else self.split_by,
+            "group": "" if self.split_by in BY_PATH else self.split_by,
         }
         roles = {}
         for role, usual in _USUAL.items():
@@ -125,21 +148,49 @@ class Reading:
                 key = "data.split_by" if role == "group" else f"data.{role}_column"
                 listed = ", ".join(reversed(known.values()))
                 raise UserError(f"{key} is {chosen[role]}, but {where} has only {listed}.")
+        # Hugging Face's image folders may have several such columns.
+        files = [name for simple, name in known.items() if simple.endswith("_file_name")]
+        if len(files) == 1 and not self.image_column:
+            roles.setdefault("image", files[0])
         return roles
 
 
-def facts_in(record: Mapping[str, Any], roles: Mapping[str, str]) -> dict[str, str]:
-    facts = {}
+def facts_in(record: Mapping[str, Any], roles: Mapping[str, str]) -> dict[str, Any]:
+    """Every record goes through here, so that none of its columns is dropped in silence."""
+    facts: dict[str, Any] = {}
     for role, column in roles.items():
         value = record.get(column)
-        if isinstance(value, list | tuple) and (role == "caption" or len(value) < 2):
-            value = next(iter(value), None)
-        text = "" if value is None else str(value).replace("\r\n", "\n").strip()
-        is_missing = not text or (role != "caption" and text in _MISSING)
-        if not is_missing and role != "image":
-            whole = text.encode(errors="replace").decode()  # JSON can hold half a character
-            facts[role] = unicodedata.normalize("NFC", whole)
-    return facts
+        if role == "caption":
+            facts[role] = _captions(value, column)
+        elif role != "image":
+            is_one = isinstance(value, list | tuple) and len(value) < 2
+            text = _text(next(iter(value), None) if is_one else value)  # type: ignore[arg-type]
+            facts[role] = "" if role == "split" and text in MISSING else text
+    facts[UNREAD] = [
+        n for n, x in record.items() if n not in roles.values() and x not in ("", None)
+    ]
+    return {role: value for role, value in facts.items() if value}
+
+
+def _captions(value: Any, column: str) -> list[str]:
+    if isinstance(value, list | tuple):
+        return [text for item in value for text in _captions(item, column)]
+    if isinstance(value, Mapping):
+        if (inner := Reading().columns(value).get("caption")) is None:
+            raise UserError(
+                f"The column {column} holds records with {', '.join(value)}, and no text. Name "
+                "the captions' column in data.caption_column."
+            )
+        return _captions(value[inner], column)
+    return list(filter(None, [_text(value)]))
+
+
+def _text(value: Any) -> str:
+    if value is None or value != value:  # NaN is how pandas leaves a cell empty.
+        return ""
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    # JSON can hold half a character.
+    return composed(text.replace("\r\n", "\n").strip().encode(errors="replace").decode())
 
 
 def plain(name: str) -> str:
@@ -159,7 +210,16 @@ def split_in(name: str) -> dict[str, str]:
     return {"split": named[-1]} if named else {}
 
 
-def tidy(name: str) -> str:
-    """A file's name as every system would spell it."""
-    printable = name.replace("\\", "/").encode(errors="surrogateescape").decode(errors="replace")
-    return unicodedata.normalize("NFC", printable)
+def printable(name: str) -> str:
+    """Writes each byte of a file's name that isn't UTF-8 as \\xNN, so that names stay distinct."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def tidy(path: str) -> str:
+    """Returns a path from a table or an archive, which Windows may have written."""
+    return printable(path.replace("\\", "/"))
+
+
+def composed(text: str) -> str:
+    """Returns the text with its accents as Linux and Windows store them, and macOS may not."""
+    return unicodedata.normalize("NFC", text)

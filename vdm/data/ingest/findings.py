@@ -2,19 +2,26 @@
 
 import collections
 import math
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from vdm.data.ingest.conversion import Prepared
-from vdm.data.ingest.entries import Classes, Note, Skipped, Window
+from vdm.data.ingest.entries import Classes, Ignored, Note, Skipped, Window
 from vdm.errors import UserError, redacted
 
 # Reading stops early if none of this many images can be used.
 _HOPELESS = 200
 _CASES_SHOWN = 5
 _LITTLE_OF_A_RANGE = 1 / 4
+_HOT_PIXELS = 0.01  # This share of the values may lie beyond a scanner's range.
 _EVENTS = {
     "enlarged": "{} were smaller than the model's size, and were enlarged.",
-    "frames": "{} have several frames or pages, of which only the first is used.",
+    "metadata": "{} have metadata that can't be read, which is passed over.",
+    "bad profile": "{} have a colour profile that can't be used, and are taken as sRGB.",
+    "profile ignored": "{} have a colour profile, which is ignored, as it was in runs of format 1. "
+    "A new run converts them to sRGB; start one with --fresh.",
     "clipped": "{} have values outside data.value_range, which were clipped.",
     "colourless": "{} have no colours, and are grey.",
 }
@@ -29,13 +36,24 @@ class Findings:
         self._notes = collections.Counter[Note]()
         self._events = collections.Counter[str]()
         self._extremes: dict[Window, tuple[float, float]] = {}
+        self._ignored: dict[str, str] = {}
+        self._used: set[str] = set()
+        self._high_bytes = np.zeros(256, int)
         self._images = self._damaged = 0
 
-    def add(self, found: Note | Classes) -> None:
+    def add(self, found: Note | Classes | Skipped | Ignored) -> None:
         if isinstance(found, Classes):
             self.class_names = found.names
+        elif isinstance(found, Skipped):
+            self.skip(found)
+        elif isinstance(found, Ignored):
+            self._ignored[redacted(found.name)] = found.reason
         else:
             self._notes[found] += 1
+
+    def note_used(self, files: Iterable[str]) -> None:
+        """These turned out to be used, as a mesh's textures are."""
+        self._used.update(files)
 
     def warn(self, text: str) -> None:
         self.add(Note(text))
@@ -64,6 +82,7 @@ class Findings:
         (low, high), (least, most) = prepared.window, prepared.extremes
         seen = self._extremes.get(prepared.window, (math.inf, -math.inf))
         self._extremes[prepared.window] = (min(seen[0], least), max(seen[1], most))
+        self._high_bytes += 0 if prepared.high_bytes is None else prepared.high_bytes
         slack = (high - low) / 1000
         self.count(prepared.events + ["clipped"] * (least < low - slack or most > high + slack))
 
@@ -85,6 +104,19 @@ class Findings:
             f"data.max_damaged ({self._max_damaged:g}). Mend them, or raise that:{listed}"
         )
 
+    def require_known_depth(self) -> None:
+        """A 12-bit scan looks just like a dark 16-bit picture, and would keep 17 of 256 levels."""
+        counts = np.cumsum(self._high_bytes)
+        highest = int(np.searchsorted(counts, (1 - _HOT_PIXELS) * counts[-1]))
+        if counts[-1] and highest < 256 * _LITTLE_OF_A_RANGE:
+            bits = 8 + highest.bit_length()
+            raise UserError(
+                f"The 16-bit images use only {bits} bits, but for at most {_HOT_PIXELS:.0%} of "
+                "their values. Say which value is white: set "
+                f'--config.data.value_range="(0, {2**bits - 1})" if they are {bits}-bit data, or '
+                '"(0, 65535)" if they are that dark.'
+            )
+
     def summary(self) -> dict[str, Any]:
         notes = collections.defaultdict[str, dict[str, int]](dict)
         for note, count in self._notes.items():
@@ -94,7 +126,7 @@ class Findings:
             "dead_links": sorted({skipped.link for skipped in self._skipped} - {""}),
             "warnings": [*notes["warning"], *self._warnings()],
             "remarks": [*notes["info"]],
-            "ignored": notes["ignored"],
+            "ignored": {n: why for n, why in self._ignored.items() if n not in self._used},
             "names": [*notes["name"]],
             "changes": dict(self._events),
         }

@@ -4,7 +4,10 @@ A split is in the order of its images' hashes. So batches depend on the images a
 their names or on the format that they came in.
 """
 
+import collections
+import dataclasses
 import hashlib
+import json
 import sqlite3
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -15,7 +18,7 @@ import numpy as np
 from vdm.data import signatures
 from vdm.data.ingest import labelling, splitting
 from vdm.data.ingest.catalog import Catalog, Described
-from vdm.data.ingest.entries import Skipped
+from vdm.data.ingest.entries import MISSING, Ignored, Reading, Skipped
 from vdm.data.ingest.findings import Findings
 from vdm.data.ingest.splitting import SPLITS, Splitting
 from vdm.data.source import NO_LABEL
@@ -25,33 +28,35 @@ SIGNATURES = "signatures.npy"
 _IS_FOR_EVALUATION = "part OR (split != 'train' AND mark IS NOT NULL AND mark != 'train')"
 _SCHEMA = """
 CREATE TABLE kept.examples (
-    slot INTEGER PRIMARY KEY, name, caption, address, digest, key, part, mark, folders, label, split
+    slot INTEGER PRIMARY KEY, name, caption, other_captions, address, digest, key, part, mark,
+    folders, label, split
 );
 """
 
 
 def write_index(
     catalog: Catalog,
-    described: Iterable[Described | Skipped],
+    described: Iterable[Described | Skipped | Ignored],
     folder: Path,
     options: Splitting,
     findings: Findings,
-    named_roles: Sequence[str],
+    reading: Reading,
 ) -> dict[str, Any]:
     """Writes the table `kept.examples` and an array for each split. Returns their summary."""
     database, by_slot = catalog.database, catalog.signatures()
     database.executescript(_SCHEMA)
     database.executemany(
-        "INSERT INTO examples VALUES (?,?,?,?,?,?,?,?,?,?,NULL)",
+        "INSERT INTO examples VALUES (?,?,?,?,?,?,?,?,?,?,?,NULL)",
         _rows(described, by_slot, options, findings),
     )
     findings.require_few_damaged(_count(database, "1"))
-    for role in named_roles:
-        if not _count(database, f"{role} IS NOT NULL"):
+    findings.require_known_depth()
+    for role in ("label", "caption"):
+        if getattr(reading, f"{role}_column") and not _count(database, f"{role} IS NOT NULL"):
             raise UserError(f"data.{role}_column is set, but no example has a column of that name.")
     np.save(folder / SIGNATURES, by_slot)
     is_test_given = _assign_splits(database, options, findings)
-    numbers, classes = _assign_labels(database, findings)
+    numbers, classes = _assign_labels(database, findings, reading, options)
 
     fingerprints, order = {}, "name" if options.keep_order else "digest, label, caption, name"
     for split in SPLITS:
@@ -65,11 +70,12 @@ def write_index(
             fingerprints[split] = hashlib.sha256(index[:, 1].tobytes()).hexdigest()
     captioned = _count(database, "caption IS NOT NULL AND split IS NOT NULL")
     summary = {"fingerprints": fingerprints, "classes": classes, "captioned": captioned}
-    return summary | {"is_test_given": is_test_given}
+    several = _count(database, "other_captions IS NOT NULL AND split IS NOT NULL")
+    return summary | {"is_test_given": is_test_given, "with_several_captions": several}
 
 
 def _rows(
-    described: Iterable[Described | Skipped],
+    described: Iterable[Described | Skipped | Ignored],
     by_slot: np.ndarray,
     options: Splitting,
     findings: Findings,
@@ -80,18 +86,19 @@ def _rows(
     else:
         keys = splitting.keys_of_copies(by_slot)
     for image in described:
-        if isinstance(image, Skipped):
-            findings.skip(image)
+        if not isinstance(image, Described):
+            findings.add(image)
             continue
         facts = image.facts
         if options.split_by and not facts.get("group"):
             raise UserError(
                 f"data.split_by is {options.split_by}, but {image.name} has no value for it. Name "
-                "a column that every example has, or `folder`."
+                "a column that every example has, or `file` or `folder`."
             )
         if options.split_by:
             by_slot[image.slot, signatures.GROUP] = signatures.digest(facts["group"].encode())
-        texts = (image.name, facts.get("caption"), image.address)
+        caption, *others = facts.get("caption", [None])
+        texts = (image.name, caption, json.dumps(others) if others else None, image.address)
         marks = (image.part, facts.get("split"), "/".join(image.folders), facts.get("label"))
         yield image.slot, *texts, image.digest, int(keys[image.slot]), *marks
 
@@ -138,24 +145,45 @@ def _assign_splits(database: sqlite3.Connection, options: Splitting, findings: F
     return False
 
 
-def _assign_labels(database: sqlite3.Connection, findings: Findings) -> tuple[Any, list[str]]:
-    if not _count(database, "label IS NOT NULL"):
-        paths = database.execute(
-            f"SELECT DISTINCT {_IS_FOR_EVALUATION}, folders FROM examples WHERE split IS NOT NULL"
-        )
-        by_folder = labelling.of_folders(paths.fetchall())
-        if by_folder:
-            database.create_function("label_of", 2, lambda *key: by_folder.get(key))
-            database.execute(f"UPDATE examples SET label = label_of({_IS_FOR_EVALUATION}, folders)")
-    found = database.execute("SELECT DISTINCT label FROM examples WHERE label IS NOT NULL")
-    labels = [label for (label,) in found]
-    if (
-        0
-        < len(odd := [label for label in labels if not labelling.is_number(label)])
-        < len(labels) / 2
+def _assign_labels(
+    database: sqlite3.Connection, findings: Findings, reading: Reading, options: Splitting
+) -> labelling.Numbering:
+    paths = f"SELECT DISTINCT {_IS_FOR_EVALUATION}, folders FROM examples WHERE split IS NOT NULL"
+    by_folder = labelling.of_folders(database.execute(paths).fetchall())
+    are_folders = not _count(database, "label IS NOT NULL")
+    if by_folder and are_folders:
+        database.create_function("label_of", 2, lambda *key: by_folder.get(key))
+        database.execute(f"UPDATE examples SET label = label_of({_IS_FOR_EVALUATION}, folders)")
+    marks = collections.defaultdict[str, set[str]](set)
+    for label, mark in database.execute(
+        f"SELECT DISTINCT label, CASE WHEN {_IS_FOR_EVALUATION} THEN coalesce(split, 'test') "
+        "ELSE 'train' END FROM examples WHERE label IS NOT NULL"
     ):
+        marks[label].add(mark)
+    if by_folder and not are_folders and set(by_folder.values()) != marks.keys():
+        findings.add(Ignored("the folders' names", "the labels come from tables or sidecars"))
+    odd = [label for label in marks if not (labelling.is_number(label) or label in MISSING)]
+    if 0 < len(odd) < len(marks) / 2:
         findings.warn(f"The label {odd[0]!r} is no class number, so all labels are taken as names.")
-    return labelling.numbered(labels, findings.class_names)
+
+    try:
+        numbers, classes = labelling.numbered(marks, findings.class_names, reading, are_folders)
+    except UserError:
+        if not options.on_prepared:
+            raise
+        # A run of format 1 was trained with the answer that it gave.
+        then = dataclasses.replace(reading, label_case="keep", negative_labels="none")
+        numbers, classes = labelling.numbered(marks, findings.class_names, then, are_folders)
+    counts = "SELECT label, count(*) FROM examples WHERE split IS NOT NULL GROUP BY label"
+    for label, count in database.execute(counts) if marks else ():
+        if numbers.get(label, NO_LABEL) == NO_LABEL:
+            why = "" if label is None else f", since {label} stands for none"
+            findings.warn(f"{count:,} {findings.noun}s have no label{why}.")
+    trained = {number for label, number in numbers.items() if "train" in marks[label]}
+    if unseen := sorted({*numbers.values()} - trained - {NO_LABEL}):
+        listed = ", ".join(classes[number] for number in unseen[:5])
+        findings.warn(f"{len(unseen):,} of the classes are only in a held-out split: {listed}.")
+    return numbers, classes
 
 
 def _count(database: sqlite3.Connection, condition: str) -> int:

@@ -25,18 +25,20 @@ _SIGNATURES = {
     "NumPy": rb"\x93NUMPY",
     "idx": rb"\0\0[\x08\x09\x0b-\x0e][\x01-\x04]",
     "Parquet": rb"PAR1",
+    "Arrow": rb"ARROW1",
     "pickle": rb"\x80[\x02-\x05]",
     "HDF5": rb"\x89HDF",
     "7z or RAR": rb"7z\xbc\xaf|Rar!",
 }
-_IMAGE_ENDINGS = ".png .jpg .jpeg .jfif .gif .webp .bmp .tif .tiff .avif .jp2 .ppm .pgm".split()
+IMAGE_ENDINGS = ".png .jpg .jpeg .jfif .gif .webp .bmp .tif .tiff .avif .jp2 .ppm .pgm".split()
 # A file with such a name and unknown content is damaged, and its reader says so.
 _BY_ENDING = {
-    **dict.fromkeys(_IMAGE_ENDINGS, "image"),
+    **dict.fromkeys(IMAGE_ENDINGS, "image"),
     **dict.fromkeys((".zip", ".tar", ".tgz"), "archive"),
     **dict.fromkeys((".npy", ".npz"), "NumPy"),
     **dict.fromkeys((".pkl", ".pickle"), "pickle"),
     ".parquet": "Parquet",
+    ".arrow": "Arrow",
     ".dcm": "DICOM",
 }
 _SCANS = (

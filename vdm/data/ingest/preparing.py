@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
+import itertools
 import math
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,7 +17,17 @@ from vdm.data.columns import Lazy, Table
 from vdm.data.ingest import indexing, streaming
 from vdm.data.ingest.catalog import Catalog, Described
 from vdm.data.ingest.conversion import Target
-from vdm.data.ingest.entries import Entry, Found, Reading, Row, Sidecar, Skipped, Unusable
+from vdm.data.ingest.entries import (
+    Entry,
+    Found,
+    Ignored,
+    Outcome,
+    Reading,
+    Row,
+    Sidecar,
+    Skipped,
+    Unusable,
+)
 from vdm.data.ingest.findings import Findings
 from vdm.data.ingest.splitting import Splitting
 from vdm.errors import UserError
@@ -28,6 +39,8 @@ _PIXELS, DATABASE = "pixels.bin", "examples.sqlite"
 _THREADS = min(32, len(machine.cores()))
 # A thread gets this many images at a time, or as many as make this many bytes.
 _CHUNK, _CHUNK_BYTES = 32, 2**23
+
+_Opener = Callable[[str, Any, Any], Iterable[Outcome]]  # It takes a name, content and a window.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +61,9 @@ class ImageCacheBuilder:
             progress("Preparing", None, "images") as bar,
         ):
             pixels = _Pixels(file, most_bytes)
-            found = usable(parts, self.target.prepare_with_signature, catalog, findings)
-            for part, entry, (prepared, signature) in found:
-                catalog.add_image(pixels.count, part, entry, signature)
+            found = usable(parts, self.target.examples_in, catalog, findings)
+            for _, entry, (prepared, signature) in found:
+                catalog.add_image(pixels.count, entry, signature)
                 pixels.add(entry, prepared.image.tobytes())
                 findings.see(prepared)
                 bar.advance(1)
@@ -89,28 +102,36 @@ def catalog_in(folder: Path, builder: Any) -> Iterator[Catalog]:
 
 
 def usable(
-    parts: Sequence[Found], prepare: Callable[..., Any], catalog: Catalog, findings: Findings
+    parts: Sequence[Found], examples_in: _Opener, catalog: Catalog, findings: Findings
 ) -> Iterator[tuple[int, Entry, Any]]:
-    """Yields each entry with its part, and what `prepare` makes of it. All else is noted."""
+    """Yields each example with its part, and what `examples_in` makes of it. All else is noted."""
+    positions = itertools.count()
     for part, found in enumerate(parts):
-        for entry, outcome in _decoded(_entries_only(found, part, catalog, findings), prepare):
-            if isinstance(outcome, Unusable):
+        entries = _entries_only(zip(found, positions, strict=False), part, catalog, findings)
+        for file, (page, outcome) in _decoded(entries, examples_in):
+            entry = file._replace(address=file.address and (page or 0, *file.address))
+            if page is not None:
+                entry = entry._replace(name=f"{file.name}[{page:04}]")
+            if isinstance(outcome, Ignored):
+                findings.add(outcome)
+            elif isinstance(outcome, Unusable):
                 findings.skip(Skipped(entry.name, str(outcome)))
-                catalog.add_unusable(part, entry.name)
+                catalog.add_unusable(part, file.name)
             else:
                 yield part, entry, outcome
 
 
 def index(
     catalog: Catalog,
-    described: Iterable[Described | Skipped],
+    described: Iterable[Described | Skipped | Ignored],
     folder: Path,
     builder: Any,
     findings: Findings,
 ) -> dict[str, Any]:
     findings.excuse(catalog.unusable_but_unlisted())
-    named = [role for role in ("label", "caption") if getattr(builder.reading, f"{role}_column")]
-    return indexing.write_index(catalog, described, folder, builder.splitting, findings, named)
+    return indexing.write_index(
+        catalog, described, folder, builder.splitting, findings, builder.reading
+    )
 
 
 class _Pixels:
@@ -135,36 +156,41 @@ class _Pixels:
             self._file.truncate(0)
 
 
-def _entries_only(found: Found, part: int, catalog: Catalog, findings: Findings) -> Iterator[Entry]:
-    for item in found:
+def _entries_only(
+    found: Iterable[tuple[Any, int]], part: int, catalog: Catalog, findings: Findings
+) -> Iterator[Entry]:
+    for item, position in found:
         if isinstance(item, Entry):
-            yield item
+            catalog.add_file(part, item.name, position)
+            yield item._replace(position=position)
         elif isinstance(item, Row):
             if repeated := catalog.add_row(part, item):
                 findings.skip(repeated)
         elif isinstance(item, Sidecar):
-            catalog.add_sidecar(part, item)
-        elif isinstance(item, Skipped):
-            findings.skip(item)
-            catalog.add_unusable(part, item.file)
+            catalog.sidecars.add(part, item, position)
         else:
             findings.add(item)
+            if isinstance(item, Skipped):
+                catalog.add_unusable(part, item.file)
 
 
-def _decoded(entries: Iterable[Entry], prepare: Callable[..., Any]) -> Iterator[tuple[Entry, Any]]:
+def _decoded(entries: Iterable[Entry], examples_in: _Opener) -> Iterator[tuple[Entry, Outcome]]:
     """Decodes the entries in threads and yields them in order, with few of them in memory."""
 
-    def decode(entry: Entry) -> tuple[Entry, Any]:
+    def decode(entry: Entry) -> list[tuple[Entry, Outcome]]:
         try:
             content = entry.content() if callable(entry.content) else entry.content
-            return entry, prepare(entry.name, content, entry.window)
+            return [(entry, found) for found in examples_in(entry.name, content, entry.window)]
         except Unusable as error:
-            return entry, error.with_traceback(None)
+            return [(entry, (None, error.with_traceback(None)))]
+
+    def decode_all(chunk: list[Entry]) -> list[tuple[Entry, Outcome]]:
+        return [found for entry in chunk for found in decode(entry)]
 
     under_way: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
     with concurrent.futures.ThreadPoolExecutor(_THREADS) as threads:
         for chunk in _chunks(entries):
-            under_way.append(threads.submit(lambda some: [*map(decode, some)], chunk))
+            under_way.append(threads.submit(decode_all, chunk))
             if len(under_way) > _THREADS:
                 yield from under_way.popleft().result()
         while under_way:

@@ -14,7 +14,7 @@ from vdm.data.columns import Lazy, Table
 from vdm.data.ingest import preparing
 from vdm.data.ingest.catalog import Described
 from vdm.data.ingest.conversion import Target
-from vdm.data.ingest.entries import Found, Reading, Skipped, Unusable
+from vdm.data.ingest.entries import Found, Ignored, Reading, Skipped, Unusable
 from vdm.data.ingest.findings import Findings
 from vdm.data.ingest.formats import loose
 from vdm.data.ingest.formats.shapes import Grid
@@ -46,8 +46,9 @@ class ShapeCacheBuilder:
             files = [
                 stack.enter_context((folder / n).open("wb")) for n in (_COORDS, _FEATS, _VIEWS)
             ]
-            for part, entry, shape in preparing.usable(parts, self.grid.prepare, catalog, findings):
+            for part, entry, shape in preparing.usable(parts, self.grid.read, catalog, findings):
                 coords, feats = shape.voxels
+                findings.note_used(shape.used)
                 if len(coords) > self.grid.most_voxels:
                     reason = f"it has {len(coords):,} voxels, which is over data.max_voxels"
                     findings.skip(Skipped(entry.name, reason))
@@ -57,7 +58,7 @@ class ShapeCacheBuilder:
                 # By geometry alone, so that a repainted copy stays on the same side of the split.
                 (signature,) = signatures.of_bytes(shape.outline.astype(_COORDINATE).tobytes())
                 signature[signatures.PREPARED] = signatures.digest(data[0])
-                catalog.add_image(len(digests), part, entry, signature)
+                catalog.add_image(len(digests), entry, signature)
                 for file, content in zip(files, data, strict=True):
                     file.write(content)
                 ends.append(ends[-1] + len(coords))
@@ -115,7 +116,7 @@ class ShapeCacheBuilder:
 
     def _with_views(
         self, described: Iterable[Any], views: IO[bytes], digests: list[int], findings: Findings
-    ) -> Iterator[Described | Skipped]:
+    ) -> Iterator[Described | Skipped | Ignored]:
         """A picture that a table names takes the place of the rendered one."""
         target, unusable = Target((self.grid.view_size, self.grid.view_size, 3), 256), []
         for shape in described:

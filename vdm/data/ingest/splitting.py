@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -36,7 +36,33 @@ def held_out_below(share: float) -> int:
     return min(int(share * _HASHES), _HASHES - 1)
 
 
-def split_folders(paths: Iterable[str]) -> dict[str, str]:
+class FolderSplits:
+    """Tells the folders that are splits from those that may be labels, given every path."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        self.marks = _split_folders(paths)
+        self._with_classes = {
+            tuple(folders[:depth])
+            for folders in (path.split("/") for path in paths if path)
+            for depth, folder in enumerate(folders)
+            if folder not in self.marks
+        }
+
+    def of(self, path: str) -> tuple[str | None, list[str]]:
+        """Returns a path's split, if it has one, and its other folders."""
+        folders, mark, others = path.split("/") if path else [], None, []
+        for depth, folder in enumerate(folders):
+            own = self.marks.get(folder)
+            # Unzipping often leaves train/train, but beside train/bus that is a class.
+            is_repeated = own == mark and tuple(folders[:depth]) not in self._with_classes
+            if own and (mark is None or is_repeated):
+                mark = own
+            else:
+                others.append(folder)
+        return mark, others
+
+
+def _split_folders(paths: Iterable[str]) -> dict[str, str]:
     """The names of folders that are splits. A name such as train2017 or training_set is one only if
     another is the same but for its split, since bullet_train is a class."""
     families = collections.defaultdict[tuple[str, ...], dict[str, str]](dict)

@@ -35,12 +35,13 @@ class StreamedImages:
         return np.stack(list(self._threads.map(lambda row: self._image(*row), rows)))
 
     def _image(self, name: str, address: str, digest: int) -> np.ndarray:
-        window, kind, *arguments = json.loads(address)
+        window, page, kind, *arguments = json.loads(address)
         module, function = _FETCHERS[kind]
         fetch = getattr(importlib.import_module(f"vdm.data.ingest.formats.{module}"), function)
         mend = "Streamed data must stay as it is while a run lasts. Put it back, and run again."
         try:
-            image = self._target.prepare(name, fetch(*arguments), window and tuple(window)).image
+            content = fetch(*arguments)
+            image = self._target.prepare(name, content, window and tuple(window), page).image
         except Exception as error:  # whatever its format's reader raises
             raise UserError(f"{name} can no longer be read: {error}. {mend}") from error
         if signatures.digest(image.tobytes()) != digest:

@@ -27,6 +27,7 @@ SOURCES: Mapping[str, Any] = {
 _FOR_FILES = (
     *("eval_path", "test_share", "split_by", "use_splits", "value_range", "channel_axis"),
     *("image_column", "caption_column", "label_column", "caption"),
+    *("table_quotes", "label_case", "negative_labels"),
 )
 
 
@@ -42,7 +43,8 @@ def build_source(data: ConfigDict) -> Source:
 
 def _in_shape(data: ConfigDict, part: type[Source]) -> Source:
     settings = {key: data[key] for key in ("path", "url", "ignore_cache")}
-    settings |= {} if plugins.is_user_code(data.dataset) else {"cache_dir": data.cache_dir}
+    if not plugins.is_user_code(data.dataset):
+        settings |= {key: data[key] for key in ("cache_dir", "download_seconds")}
     source = plugins.build(part, "data.args", data.args.to_dict(), **settings)
     if not (data.image_size or data.image_width or data.channels or data.levels):
         return source

@@ -32,6 +32,7 @@ class Cifar10(Source):
     url: str = ""
     ignore_cache: bool = False
     cache_dir: str = ""
+    download_seconds: float = 20.0
 
     image_shape = (32, 32, 3)
     description = "CIFAR-10"
@@ -50,7 +51,14 @@ class Cifar10(Source):
 
     def _download(self) -> Mapping[str, Columns]:
         archive = {URL: _SHA256} if self.url in ("", URL) else {self.url: None}
-        return read_downloaded(archive, read, self.cache_dir, self.ignore_cache, _USE_LOCAL_FILES)
+        return read_downloaded(
+            archive,
+            read,
+            self.cache_dir,
+            self.ignore_cache,
+            _USE_LOCAL_FILES,
+            self.download_seconds,
+        )
 
 
 class Cifar10Augmented(Cifar10):

@@ -2,9 +2,8 @@
 
 import hashlib
 import logging
-import queue
+import os
 import sys
-import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -12,12 +11,13 @@ from typing import TypeVar
 import filelock
 
 from vdm.errors import HIDDEN, UserError, redacted
-from vdm.io import files
+from vdm.io import deadline, files
 from vdm.io.logs import log
 
 _Result = TypeVar("_Result")
 _FOLDER = "named"
-_SECONDS_TO_ANSWER, _SECONDS_OF_SILENCE, _RETRIES = 7, 60, 2
+_SECONDS_TO_ANSWER, _RETRIES = 7, 2
+_LEAST_BYTES = 2**14  # A download has stalled if fewer come in `data.download_seconds`.
 
 
 def read_downloaded(
@@ -26,6 +26,7 @@ def read_downloaded(
     cache_dir: str,
     ignore_cache: bool,
     way_out: str,
+    seconds: float,
 ) -> _Result:
     """Returns what `read` makes of the files. A mirror's have no checksum, and so have None."""
     from vdm.data.ingest.cache import cache_folder
@@ -42,7 +43,7 @@ def read_downloaded(
         return read(*paths.values())
     with filelock.FileLock(cache_folder(cache_dir, _FOLDER) / f"{min(paths.values()).name}.lock"):
         for url in (fetched := missing()):
-            _download(url, sha256_by_url[url], paths[url], way_out)
+            _download(url, sha256_by_url[url], paths[url], way_out, seconds)
         result = read(*paths.values())
         for url in fetched:  # Only now, so that a file that can't be read is fetched again.
             files.record_checksum(paths[url])
@@ -53,30 +54,19 @@ def require_answer(url: str) -> None:
     """Raises `OSError` within seconds, where a download would wait and retry for minutes."""
     import requests
 
-    failures: queue.Queue[OSError | None] = queue.Queue()
-
     def ask() -> None:
-        try:
-            with requests.get(url, stream=True, timeout=2 * _SECONDS_TO_ANSWER) as response:
-                response.raise_for_status()
-        except requests.ConnectionError:
-            failures.put(OSError("no connection"))
-        except OSError as error:
-            failures.put(error)
-        else:
-            failures.put(None)
+        with requests.get(url, stream=True, timeout=2 * _SECONDS_TO_ANSWER) as response:
+            response.raise_for_status()
 
-    # In a thread, because a request's time-out doesn't cover looking up the host's name.
-    threading.Thread(target=ask, daemon=True).start()
     try:
-        failure = failures.get(timeout=_SECONDS_TO_ANSWER)
-    except queue.Empty:
-        failure = OSError(f"no answer in {_SECONDS_TO_ANSWER} s")
-    if failure:
-        raise failure
+        deadline.within(_SECONDS_TO_ANSWER, ask)
+    except TimeoutError as error:
+        raise OSError(f"no answer in {_SECONDS_TO_ANSWER} s") from error
+    except requests.ConnectionError as error:
+        raise OSError("no connection") from error
 
 
-def _download(url: str, sha256: str | None, path: Path, way_out: str) -> None:
+def _download(url: str, sha256: str | None, path: Path, way_out: str, seconds: float) -> None:
     import pooch
 
     if HIDDEN in url:
@@ -85,7 +75,15 @@ def _download(url: str, sha256: str | None, path: Path, way_out: str) -> None:
             "address again, as --config.data.url=URL."
         )
     pooch.get_logger().setLevel(logging.ERROR)  # Its own lines would show a password.
-    downloader = pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), timeout=_SECONDS_OF_SILENCE)
+    fetch = pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), timeout=2 * seconds)
+
+    def downloader(url: str, file: str, registry: object) -> None:
+        deadline.within(
+            seconds,
+            lambda: fetch(url, file, registry),
+            lambda: os.path.getsize(file) // _LEAST_BYTES,
+        )
+
     try:
         require_answer(url)
         log.info(f"Downloading {url} into {path}")

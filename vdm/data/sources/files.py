@@ -57,7 +57,7 @@ class Files(Source):
 
     def facts(self) -> Mapping[str, Any]:
         names = ("skipped", "warnings", "ignored", "changes", "classes", "captioned", "is_streamed")
-        return {name: self._summary[name] for name in names}
+        return {name: self._summary[name] for name in (*names, "with_several_captions")}
 
     def load(self) -> Mapping[str, Columns]:
         from vdm.data.ingest.cache import Cache, cache_folder
@@ -98,7 +98,8 @@ class Files(Source):
         return self.keeps_order
 
     def _target(self) -> Target:
-        return Target(self.image_shape, self.levels, self._data.value_range)
+        data = self._data
+        return Target(self.image_shape, self.levels, data.value_range, 0, data.split_on_prepared)
 
     def _splitting(self) -> Splitting:
         data = self._data
@@ -150,7 +151,8 @@ class Files(Source):
     def _reading(self) -> Reading:
         data = self._data
         columns = (data.image_column, data.caption_column, data.label_column, data.split_by)
-        return Reading(*columns, self.image_shape[-1], data.channel_axis, data.value_range)
+        arrays = (self.image_shape[-1], data.channel_axis, data.value_range)
+        return Reading(*columns, *arrays, data.table_quotes, data.label_case, data.negative_labels)
 
     def _report(self) -> None:
         summary = self._summary
@@ -159,11 +161,17 @@ class Files(Source):
         for warning in summary["warnings"]:
             log.warning(warning)
         if skipped := summary["skipped"]:
-            lines = [f"{item['file']}: {item['reason']}" for item in skipped[:_SKIPPED_SHOWN]]
-            lines += ["--mode=data lists them all."] * (len(skipped) > _SKIPPED_SHOWN)
             dead = sum(item["reason"].startswith("dead link") for item in skipped)
             among = f", of which {dead:,} are dead links" if dead else ""
-            log.warning("\n  ".join([f"Skipped {len(skipped):,}{among}:", *lines]))
+            _warn_of(f"Skipped {len(skipped):,}{among}:", [x.values() for x in skipped])
+        if ignored := summary["ignored"]:
+            _warn_of(f"Not used, {len(ignored):,} in all:", list(ignored.items()))
+
+
+def _warn_of(title: str, reasons: Sequence[Any]) -> None:
+    lines = [f"{name}: {reason}" for name, reason in reasons[:_SKIPPED_SHOWN]]
+    lines += ["--mode=data lists them all."] * (len(reasons) > _SKIPPED_SHOWN)
+    log.warning("\n  ".join([title, *lines]))
 
 
 def _captioned(columns: Columns, caption: str) -> dict[str, Any]:

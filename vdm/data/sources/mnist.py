@@ -24,6 +24,7 @@ class Mnist(Source):
     url: str = ""
     ignore_cache: bool = False
     cache_dir: str = ""
+    download_seconds: float = 20.0
 
     image_shape = (28, 28, 1)
     description = "MNIST"
@@ -48,7 +49,9 @@ class Mnist(Source):
             f"{folder}{name}.gz": sha256 if folder == self.official else None
             for name, sha256 in zip(_FILES.values(), self.sha256, strict=True)
         }
-        return read_downloaded(urls, read, self.cache_dir, self.ignore_cache, way_out)
+        return read_downloaded(
+            urls, read, self.cache_dir, self.ignore_cache, way_out, self.download_seconds
+        )
 
 
 class FashionMnist(Mnist):

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from absl import logging as absl_logging
 
-from vdm.data.ingest.entries import SPLIT_WORDS, Classes, Entry, Found, Note, facts_in
+from vdm.data.ingest.entries import Found, Note
 from vdm.data.sources.download import require_answer
 from vdm.data.sources.files import Files
 from vdm.errors import UserError
@@ -40,6 +39,8 @@ class Tfds(Files):
         """`data.path` is TFDS's data_dir, and `data.args` go to the builder."""
         import tensorflow_datasets as tfds  # It takes seconds to import.
 
+        from vdm.data.ingest.formats import tfds as formats
+
         name = self._data.dataset.removeprefix("tfds:")
         needs_tensorflow = UserError(
             f"tensorflow-datasets can't prepare {name} without TensorFlow. Install it with "
@@ -49,6 +50,9 @@ class Tfds(Files):
         try:
             builder = tfds.builder(name, **options)
             if not builder.is_prepared():
+                formats.roles_of(
+                    builder.info.features, self._reading(), name
+                )  # Before any download.
                 # Its module says so before any download does.
                 uses_tensorflow = hasattr(sys.modules[type(builder).__module__], "tf")
                 if uses_tensorflow and not importlib.util.find_spec("tensorflow"):
@@ -71,53 +75,27 @@ class Tfds(Files):
             tfds.download.DownloadError,
         ) as error:
             raise UserError(f"tensorflow-datasets can't prepare {name}: {error}") from error
-        if "array_record" not in str(builder.info.file_format).lower():
-            raise UserError(
-                f"{builder.data_dir} holds {name} as TFRecord files, which only TensorFlow reads. "
-                "Set data.path to another folder, to prepare it there as array_record."
-            )
         return builder
 
     def _entries(self, builder: Any) -> Found:
-        from vdm.data.ingest.formats.tfds import records
+        from vdm.data.ingest.formats import tfds
 
-        features, folder = builder.info.features, str(builder.data_dir)
-        roles = self._reading().columns(features.keys(), self._name())
-        if "image" not in roles or len(getattr(features[roles["image"]], "shape", ())) not in (
-            2,
-            3,
-        ):
-            listed = ", ".join(features.keys())
-            raise UserError(f"{self._name()} has {listed}. Name its images in data.image_column.")
-        if "label" in roles and (names := getattr(features[roles["label"]], "names", None)):
-            yield Classes(names)
         if builder.name in ("downsampled_imagenet", "imagenet_resized"):
             authors = "van den Oord" if builder.name.startswith("down") else "Chrabaszcz"
             yield Note(f"{self._name()} (the ImageNet of {authors} et al.)", "name")
-        for split in builder.info.splits:
-            if split not in SPLIT_WORDS and len(builder.info.splits) > 1:
-                yield Note(f"The split {split} isn't used.", "info")
-                continue
-            source = records(folder, split)
-            for i in range(len(source)):
-                record = {
-                    k: v.decode(errors="replace") if isinstance(v, bytes) else v
-                    for k, v in source[i].items()
-                }
-                facts = facts_in(record, roles) | {"split": SPLIT_WORDS.get(split, "train")}
-                address = ("tfds", folder, split, roles["image"], i)
-                yield Entry(
-                    f"{split}[{i:09}]", np.atleast_3d(record[roles["image"]]), (), facts, address
-                )
+        yield from tfds.read(builder, self._reading(), self._name())
 
 
 def _prepare(builder: Any) -> None:
     """Downloads and prepares a data set. Its downloads are kept, since they can be large."""
     import tensorflow_datasets as tfds
 
-    for url in list(builder.url_infos or ())[:1]:
-        if url.startswith("http"):
-            require_answer(url)
+    downloads = Path(builder.data_dir_root, "downloads")
+    is_begun = any(file.is_file() for file in (downloads / builder.name).glob("*"))
+    for url, file in (builder.url_infos or {}).items() if not is_begun else ():
+        if url.startswith("http") and not (downloads / "manual" / (file.filename or url)).exists():
+            require_answer(url)  # The library would try for minutes.
+            break
     log.info("Preparing %s into %s", builder.name, builder.data_dir)
     tfds.display_progress_bar(sys.stderr.isatty())
     builder.download_and_prepare(

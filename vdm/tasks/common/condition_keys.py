@@ -6,6 +6,7 @@ from vdm.config.keys import Key, Setting, checked
 from vdm.errors import UserError
 
 FIELDS = {"class": "labels", "text": "text", "image": "reference"}  # of a batch, by kind
+USUAL_TEXT_LENGTH = 32  # For a dry run, which reads no data, and for the user's own encoder.
 
 KEYS = {
     "model.conditions": Key((), "Any of `class`, `text` and `image`.", items=str),
@@ -22,7 +23,12 @@ KEYS = {
         is_part=True,
     ),
     "model.text_encoder_args": Key({}, "Arguments for your own."),
-    "model.text_length": Key(32, "The most tokens of a prompt.", at_least=3),
+    "model.text_length": Key(
+        0,
+        "The most tokens of a prompt. 0 fits the data's longest caption, from 16 up to 128.",
+        at_least=0,
+        is_filled=True,
+    ),
     "model.text_width": Key(
         0, "That encoder's width. 0 reads it from the encoder.", at_least=0, is_filled=True
     ),
@@ -52,6 +58,8 @@ def check(model: ConfigDict, sample: ConfigDict) -> None:
         checked("model.conditions", Key("", "", choices=tuple(FIELDS)), kind)
     if "class" in model.conditions and not model.classes:
         raise UserError("model.conditions has class, so set model.classes to their number.")
+    if model.text_length in (1, 2):
+        raise UserError("model.text_length must be at least 3, or 0 to fit the data's captions.")
     if sample.prompt and sample.prompt_file:
         raise UserError("Set sample.prompt or sample.prompt_file, but not both.")
     if sample.guidance != 1 and not (model.conditions and model.condition_drop):

@@ -2,7 +2,8 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,12 @@ from vdm.errors import UserError
 from vdm.io.images import to_picture
 from vdm.io.logs import log
 from vdm.tasks.common import encoders
-from vdm.tasks.common.condition_keys import FIELDS, check
+from vdm.tasks.common.condition_keys import FIELDS, USUAL_TEXT_LENGTH, check
 from vdm.tasks.task import Batch, SampleRequest, Task, Tree, Variables
 
 _KINDS = {"label": "class", "prompt": "text", "reference": "image"}
 _STORED = np.dtype(np.float16)  # of embeddings
-_TEXTS_CHECKED_AT_ONCE = 4096
+_TEXTS_CHECKED_AT_ONCE, _MOST_FITTED_TOKENS = 4096, 128
 
 
 class ConditionalTask(Task):
@@ -51,6 +52,7 @@ class Conditions:
         self._config, self._source = config, source
         self._model = model = config.model
         check(model, config.sample)
+        self._text_length = model.text_length or USUAL_TEXT_LENGTH
         self._fields = [field for kind, field in FIELDS.items() if kind in model.conditions]
         for key in ("text_encoder", "image_encoder"):
             if model[key] and Path(model[key]).expanduser().is_dir():
@@ -72,10 +74,17 @@ class Conditions:
         model = self._model
         every = {
             "labels": jax.ShapeDtypeStruct((), np.int32),
-            "text": jax.ShapeDtypeStruct((model.text_length, model.text_width), _STORED),
+            "text": jax.ShapeDtypeStruct((self._text_length, model.text_width), _STORED),
             "reference": jax.ShapeDtypeStruct(model.image_tokens, _STORED),
         }
         return {field: every[field] for field in self._fields}
+
+    def fitted_keys(self, train: Split) -> dict[str, int]:
+        """Returns the values that the data gives to keys that the config leaves open."""
+        if "text" not in self._fields or self._model.text_length:
+            return {}
+        pieces, fit = _in_pieces(_every_caption(train)[0]), self._text_encoder.fitting_length
+        return {"model.text_length": max(fit(some, _MOST_FITTED_TOKENS) for some in pieces)}
 
     def blank_stats(self) -> Tree:
         shapes = {name: spec.shape for name, spec in self.spec().items() if name != "labels"}
@@ -125,10 +134,10 @@ class Conditions:
         cached = functools.partial(derived.cached, self._config.data, split)
         if "text" in spec:
             self._require_same_encoder(stats, "text")
-            captions = split.column("captions")
+            captions, choices = _every_caption(split)
             made_by = (self._text_encoder.digest, self._read_through(captions))
             columns["text"] = cached(
-                "captions", spec["text"], made_by, lambda rows: self._embed(captions[rows])
+                "captions", spec["text"], made_by, lambda rows: self._embed(captions[rows]), choices
             )
         if "reference" in spec:
             self._require_same_encoder(stats, "reference")
@@ -252,8 +261,7 @@ class Conditions:
     def _read_through(self, captions: Lazy) -> str:
         """Warns of those that are too long, and gives a hash of all."""
         digest, too_long = hashlib.sha256(), []
-        for start in range(0, len(captions), _TEXTS_CHECKED_AT_ONCE):
-            some = list(map(str, captions[start : start + _TEXTS_CHECKED_AT_ONCE]))
+        for some in _in_pieces(captions):
             digest.update(ascii(some).encode())
             too_long += self._text_encoder.too_long(some)
         self._warn_of_length(too_long, "captions")
@@ -262,18 +270,41 @@ class Conditions:
     def _warn_of_length(self, texts: Sequence[str], what: str) -> None:
         if texts:
             log.warning(
-                f"{len(texts):,} of the {what} have more than the {self._model.text_length} tokens "
+                f"{len(texts):,} of the {what} have more than the {self._text_length} tokens "
                 f"of model.text_length, and lose their ends. The first is {texts[0][:200]!r}."
             )
 
     @functools.cached_property
     def _text_encoder(self) -> Any:
-        return encoders.of_text(self._model)
+        return encoders.of_text(self._model, self._text_length)
 
     @functools.cached_property
     def _image_encoder(self) -> Any:
         black = to_picture(np.zeros((1, *self._source.image_shape)), self._source.levels)
         return encoders.of_images(self._model, black.shape[1:])
+
+
+def _every_caption(split: Split) -> tuple[Lazy, np.ndarray | None]:
+    """Returns the captions of each example in turn, and how many each has if some have several."""
+    first = split.column("captions")
+    if "other_captions" not in split.columns:
+        return first, None
+    others = split.column("other_captions")
+    lists = (json.loads(text or "[]") for some in _in_pieces(others) for text in some)
+    choices = np.array([1 + len(texts) for texts in lists])
+    starts = np.cumsum(choices) - choices
+
+    def fetch(numbers: np.ndarray) -> np.ndarray:
+        rows = np.searchsorted(starts, numbers, "right") - 1
+        found = zip(first[rows], others[rows], numbers - starts[rows], strict=True)
+        return np.array([json.loads(rest)[i - 1] if i else own for own, rest, i in found], TEXT)
+
+    return Lazy(fetch, np.arange(choices.sum())), choices
+
+
+def _in_pieces(texts: Lazy) -> Iterator[list[str]]:
+    for start in range(0, len(texts), _TEXTS_CHECKED_AT_ONCE):
+        yield list(map(str, texts[start : start + _TEXTS_CHECKED_AT_ONCE]))
 
 
 def _texts(prompts: Any) -> np.ndarray:

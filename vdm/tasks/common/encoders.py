@@ -15,11 +15,11 @@ from vdm.pretrained.hub import Repository
 from vdm.pretrained.text import Embeddings, TextEncoder
 
 
-def of_text(model: ConfigDict) -> "TextEncoder | _OwnText":
+def of_text(model: ConfigDict, length: int) -> "TextEncoder | _OwnText":
     if plugins.is_user_code(model.text_encoder):
-        return _OwnText(model)
+        return _OwnText(model, length)
     repository = Repository(model.text_encoder, "model.text_encoder", ("tokenizer.json",))
-    return TextEncoder(repository, model.text_length)
+    return TextEncoder(repository, length)
 
 
 def of_images(model: ConfigDict, shape: tuple[int, ...]) -> "ImageEncoder | _OwnImages":
@@ -51,9 +51,9 @@ class _Own:
 
 
 class _OwnText(_Own):
-    def __init__(self, model: ConfigDict) -> None:
-        super().__init__(model, "text_encoder", length=model.text_length)
-        self._length, empty = model.text_length, self._tokens([""])
+    def __init__(self, model: ConfigDict, length: int) -> None:
+        super().__init__(model, "text_encoder", length=length)
+        self._length, empty = length, self._tokens([""])
         if not empty.any():
             raise UserError(f"{self._key} must give the empty text a token that isn't all zeros.")
         self.width, self.digest = empty.shape[-1], f"{self._made_by} {empty.tobytes().hex()}"
@@ -67,6 +67,9 @@ class _OwnText(_Own):
 
     def too_long(self, texts: Sequence[str]) -> list[str]:
         return []
+
+    def fitting_length(self, texts: Sequence[str], most: int) -> int:
+        return self._length
 
 
 class _OwnImages(_Own):

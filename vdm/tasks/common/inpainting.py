@@ -26,7 +26,9 @@ def sample_request(
         if (given := inputs.get(name, sample[name] or None)) is not None:
             is_boolean = isinstance(given, np.ndarray) and given.dtype == bool
             given = given * (own_levels - 1) if is_boolean else given
-            names, images = pictures.read(given, own_shape, own_levels, f"sample.{name}")
+            names, images = pictures.read(
+                given, own_shape, own_levels, f"sample.{name}", name == "mask"
+            )
             found |= SampleRequest({name: images}, {name: names})
     count, masks = (len(found.fields.get(name, ())) for name in kinds)
     if bool(count) != bool(masks or sample.get("strength", 1) < 1):

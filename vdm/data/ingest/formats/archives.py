@@ -14,12 +14,12 @@ from typing import IO, Any, NamedTuple
 
 from vdm.data.ingest import kinds
 from vdm.data.ingest.entries import Found, Reading, Skipped, split_in, tidy
-from vdm.data.ingest.formats import loose
+from vdm.data.ingest.formats import loose, webdataset
 from vdm.data.ingest.formats.folders import File
 from vdm.errors import UserError
 
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, OSError)
-_MEMBERS_TO_JUDGE_BY = 200
+_MEMBERS_TO_JUDGE_BY, _UTF8 = 200, 0x800
 
 
 class _Stored(NamedTuple):
@@ -30,6 +30,11 @@ class _Stored(NamedTuple):
 
 
 def read(file: File, reading: Reading, prefix: str) -> Found:
+    found = _found_in(file, reading, prefix)
+    return found if _is_zip(file.path) else webdataset.grouped(found, reading)
+
+
+def _found_in(file: File, reading: Reading, prefix: str) -> Found:
     facts = split_in(file.name)
     with _members(file.path) as members:
         for stored in members:
@@ -75,14 +80,17 @@ def unpack(path: Path, folder: Path) -> Found:
         for stored in members:
             if problem := _problem(stored):
                 yield Skipped(stored.name, problem)
+            elif (folder / stored.name).exists():
+                yield Skipped(stored.name, "an earlier member has its name")
             elif stored.open:
                 (folder / stored.name).parent.mkdir(parents=True, exist_ok=True)
                 with stored.open() as source, (folder / stored.name).open("wb") as target:
                     shutil.copyfileobj(source, target)
 
 
-def fetch_from_zip(path: str, name: str) -> bytes:
-    return _open_zip(path).read(name)
+def fetch_from_zip(path: str, number: int) -> bytes:
+    archive = _open_zip(path)
+    return archive.read(archive.infolist()[number])
 
 
 def fetch_span(path: str, offset: int, size: int) -> bytes:
@@ -101,6 +109,11 @@ def _problem(stored: _Stored) -> str | None:
     return None if stored.open else "it is a link. Make the archive with tar --dereference"
 
 
+def _is_zip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"PK"
+
+
 @functools.lru_cache(maxsize=64)
 def _open_zip(path: str) -> zipfile.ZipFile:
     return zipfile.ZipFile(path)
@@ -108,9 +121,7 @@ def _open_zip(path: str) -> zipfile.ZipFile:
 
 @contextlib.contextmanager
 def _members(path: Path) -> Iterator[Iterator[_Stored]]:
-    with path.open("rb") as file:
-        is_zip = file.read(2) == b"PK"
-    members = _zip_members(path) if is_zip else _tar_members(path)
+    members = _zip_members(path) if _is_zip(path) else _tar_members(path)
     try:
         with contextlib.closing(members):  # type: ignore[type-var]
             yield (stored for stored in members if not kinds.is_systems(stored.name))
@@ -125,15 +136,26 @@ def _members(path: Path) -> Iterator[Iterator[_Stored]]:
 
 def _zip_members(path: Path) -> Iterator[_Stored]:
     with zipfile.ZipFile(path) as archive:
-        members = sorted(archive.infolist(), key=lambda member: member.filename)
+        members = archive.infolist()
         kinds.require_modest_expansion(path, sum(member.file_size for member in members))
-        for member in members:
+        names = list(map(_zip_name, members))
+        # Members of one name keep their order, which alone ties each to its sidecars.
+        is_unique = len(set(names)) == len(names)
+        numbers = range(len(members))
+        for number in sorted(numbers, key=names.__getitem__) if is_unique else numbers:
+            member = members[number]
             if member.flag_bits & 1:
                 raise UserError(f"{path} has a password. Unpack it, and name the folder.")
             if not member.is_dir():
-                address = ("zip", str(path), member.filename)
+                address = ("zip", str(path), number)
                 opener = functools.partial(archive.open, member)
-                yield _Stored(_name(member.filename), member.file_size, opener, address)
+                yield _Stored(names[number], member.file_size, opener, address)
+
+
+def _zip_name(member: zipfile.ZipInfo) -> str:
+    """macOS doesn't flag its names as UTF-8. Any other such name keeps its bytes, as in a tar."""
+    stored = member.orig_filename.encode("utf-8" if member.flag_bits & _UTF8 else "cp437")
+    return _name(stored.decode(errors="surrogateescape"))
 
 
 def _tar_members(path: Path) -> Iterator[_Stored]:

@@ -3,11 +3,19 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from vdm.data.ingest.entries import Entry, Found, Note, Reading, Skipped, Window, facts_in, split_in
+from vdm.data.ingest.entries import (
+    Entry,
+    Found,
+    Ignored,
+    Reading,
+    Skipped,
+    Window,
+    facts_in,
+    split_in,
+)
 from vdm.data.ingest.formats import array_roles
 from vdm.data.ingest.formats.array_files import Array
 from vdm.errors import UserError
@@ -34,7 +42,7 @@ def read(arrays: Sequence[Array], reading: Reading) -> Found:
         if len(array.shape) > 2:
             yield Skipped(array.name, "data.image_column didn't choose it", is_damaged=False)
         else:
-            yield Note(array.key, "ignored")
+            yield Ignored(array.name, "data.label_column or data.caption_column can name it")
 
 
 def fetch(path: str, offset: int, dtype: str, shape: list[int], is_first: bool) -> np.ndarray:
@@ -55,7 +63,7 @@ def _entries(
     size, digits = math.prod(shape) * array.dtype.itemsize, len(str(array.shape[0]))
     folders, split = array.name.split("/")[:-1], {} if is_single else split_in(array.name)
     for i, values in enumerate(image for chunk in array.chunks() for image in chunk):
-        record = {role: _text(column[i]) for role, column in columns.items()}
+        record = {role: column[i] for role, column in columns.items()}
         facts = split | facts_in(record, {role: role for role in record})
         address = array.place and (
             "array",
@@ -110,7 +118,7 @@ def _window(arrays: Sequence[Array], value_range: tuple[float, ...]) -> Window |
     if value_range:
         return value_range[0], value_range[1]
     if types in ({"uint8"}, {"uint16"}, {"bool"}):
-        return {"uint8": (0, 255), "uint16": (0, 65535), "bool": (0, 1)}[types.pop()]
+        return {"uint8": (0, 255), "uint16": None, "bool": (0, 1)}[types.pop()]
     is_whole = all(array.dtype.kind in "iu" for array in arrays)
     possible: list[Window] = [(0, 255)] if is_whole else [*_FLOAT_WINDOWS]
     least, most = math.inf, -math.inf
@@ -132,7 +140,3 @@ def _window(arrays: Sequence[Array], value_range: tuple[float, ...]) -> Window |
 def _is_on_levels(values: np.ndarray, window: Window, slack: float) -> bool:
     levels = (values - window[0]) * (255 / (window[1] - window[0]))
     return bool((np.abs(levels - np.rint(levels).clip(0, 255)) < slack).all())
-
-
-def _text(value: Any) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

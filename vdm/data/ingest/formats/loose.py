@@ -2,15 +2,17 @@
 
 import io
 import posixpath
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from vdm.data.ingest import kinds
 from vdm.data.ingest.entries import (
     Entry,
     Facts,
     Found,
+    Ignored,
     Note,
     Reading,
     Row,
@@ -21,7 +23,11 @@ from vdm.data.ingest.entries import (
 )
 from vdm.data.ingest.formats import tables
 
-TABLES = ("metadata.jsonl", "metadata.csv", "metadata.tsv")
+TABLES = (*(f"metadata.{kind}" for kind in "jsonl csv tsv json parquet".split()), "dataset.json")
+# img2dataset, StyleGAN's tool and FFHQ number their folders, and begin each name with that number.
+_IN_A_SHARD = re.compile(
+    r"(?:^|/)(?:(\d{5,})/(?:img)?\1\d{3,}|(\d\d)000/(?:img000)?\2\d{3})\.[^/]*$"
+)
 _SIDECARS, _MOST_SIDECAR_BYTES = (".txt", ".cls", ".json"), 2**20
 
 
@@ -48,28 +54,51 @@ def found_in(
         else:
             # An archive must be read in order, but a folder's files can be read in threads.
             content = member.read if root else member.read()
-            yield Entry(name, content, path.parts[:-1], facts or {}, member.address)
+            folders = path.parts[: -2 if _IN_A_SHARD.search(member.name) else -1]
+            yield Entry(name, content, folders, facts or {}, member.address)
+    elif path.name.lower() in TABLES:
+        on_disk = Path(member.address[1]) if root and member.address else None
+        with on_disk.open("rb") if on_disk else io.BytesIO(member.read()) as opened:
+            yield from table_in(opened, name, reading, root)
     elif member.kind in kinds.WAYS_OUT:
         yield Skipped(name, kinds.refusal(member.kind), is_damaged=False)
     elif member.kind:
         yield other_kind(name, member.kind, "image")
-    elif path.name.lower() in TABLES:
-        opened = (
-            (root / member.name).open("rb")
-            if root and member.size > 2**24
-            else io.BytesIO(member.read())
-        )
-        yield from rows_of(name, tables.records(opened, name, reading), root)
-    elif path.suffix.lower() in _SIDECARS and member.size <= _MOST_SIDECAR_BYTES:
-        yield Sidecar(name, member.read())
+    elif path.suffix.lower() not in _SIDECARS:
+        yield unknown(name)
+    elif member.size > _MOST_SIDECAR_BYTES:
+        yield Ignored(name, f"it is over {_MOST_SIDECAR_BYTES:,} bytes, and so is no caption")
     else:
-        yield Note(path.suffix.lower() or path.name, "ignored")
+        yield Sidecar(name, member.read())
 
 
-def rows_of(table: str, records: tables.TableRecords, root: Path | None) -> Found:
+def table_in(file: IO[bytes], name: str, reading: Reading, root: Path | None) -> Found:
+    """Yields the rows of a table that was found by its name."""
+    try:
+        yield from rows_of(name, records(file, name, reading), root)
+    except tables.NotATable:
+        yield Ignored(name, "it holds no list of records that name files")
+
+
+def records(file: IO[bytes], name: str, reading: Reading) -> tables.TableRecords:
+    if not name.lower().endswith(".parquet"):
+        return tables.records(file, name, reading)
+    from vdm.data.ingest.formats import parquet  # pyarrow is slow to import.
+
+    return parquet.records(file, name, reading)
+
+
+def unknown(name: str) -> Ignored:
+    return Ignored(name, "it is no kind of file that is read")
+
+
+def rows_of(table: str, found: tables.TableRecords, root: Path | None) -> Found:
     """A row only ever picks among the files that were listed, so none can reach outside."""
     scope, record = posixpath.dirname(table), None
-    for record in records:
+    for record in found:
+        if isinstance(record, Ignored):
+            yield record
+            continue
         given = tidy(record.image)
         if root and PurePosixPath(given).is_relative_to(root / scope):
             given = PurePosixPath(given).relative_to(root / scope).as_posix()

@@ -2,14 +2,17 @@
 
 import collections
 import dataclasses
+import errno
 import functools
 import itertools
+import posixpath
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from vdm.data.ingest import kinds
-from vdm.data.ingest.entries import Entry, Found, Note, Reading, Skipped
+from vdm.data.ingest.entries import Entry, Found, Ignored, Note, Reading, Skipped, split_in
 from vdm.data.ingest.formats import (
     archives,
     arrays,
@@ -25,11 +28,12 @@ from vdm.data.ingest.formats.folders import File
 from vdm.data.ingest.formats.urls import Downloader
 from vdm.errors import UserError
 
-_TEXT_ENDINGS = (".csv", ".tsv", ".txt", ".jsonl")
+_TEXT_ENDINGS = (".csv", ".tsv", ".txt", ".jsonl", ".json")
+_OF_HUGGING_FACE = re.compile(r"-\d{5}-of-\d{5}[^/]*$")
 _MOST_NESTING, _A_FEW = 2, 10
 _WHAT_IS_READ = (
-    "It can be a folder of images, zip or tar archives, .npy, .npz, Parquet, idx or CIFAR files, "
-    "or a table of file names or URLs."
+    "It can be a folder of images, zip or tar archives, .npy, .npz, Parquet, Arrow, idx or CIFAR "
+    "files, or a table of file names or URLs."
 )
 
 
@@ -44,6 +48,7 @@ class Reader:
         if table := lone_table(path):
             yield from self._table(table)
             return
+        _require_one_config(path)
         kind = _commonest_kind(path)
         if kind in kinds.WAYS_OUT:
             raise UserError(f"Can't use {path}: {kinds.refusal(kind)}")
@@ -52,22 +57,24 @@ class Reader:
             return
         chosen = []
         for file, found in _with_kinds(path):
-            if found == kind:
+            name = file.path.name.lower()
+            if found == "Arrow" and name.startswith("cache-") and path.is_dir():
+                yield Ignored(file.name, "it is a cache of the library datasets")
+            elif found == kind:
                 chosen.append(file)
             elif isinstance(found, OSError):
                 yield Skipped(file.name, found.strerror or "it can't be read")
+            elif name in loose.TABLES and kind == "NumPy":
+                yield from loose.table_in(file.path.open("rb"), file.name, self.reading, path)
             elif found:
                 yield loose.other_kind(file.name, found, kind)
-            elif file.path.name.lower() in loose.TABLES:
-                if kind != "NumPy":
-                    raise UserError(
-                        f"{file.name} describes image files, but lies among {kind} files. Unpack "
-                        "those beside it, or move it away."
-                    )
-                records = tables.records(file.path.open("rb"), file.name, self.reading)
-                yield from loose.rows_of(file.name, records, path)
+            elif name in loose.TABLES and not name.endswith(".json"):
+                raise UserError(
+                    f"{file.name} describes image files, but lies among {kind} files. Unpack "
+                    "those beside it, or move it away."
+                )
             else:
-                yield Note(file.path.suffix.lower() or file.path.name, "ignored")
+                yield Ignored(file.name, f"only the {kind} files are read")
         yield from self._containers(kind, chosen, path.is_file(), depth)
 
     def _containers(self, kind: str, files: list[File], is_alone: bool, depth: int) -> Found:
@@ -80,7 +87,7 @@ class Reader:
             yield from arrays.read(list(map(idx.array_in, files)), self.reading)
         elif kind == "CIFAR":
             yield from itertools.chain.from_iterable(map(cifar.read, files))
-        elif kind == "Parquet":
+        elif kind in ("Parquet", "Arrow"):
             yield from itertools.chain.from_iterable(map(self._parquet, files))
         elif (inside := _commonest_inside(files[0].path)) == "image":
             for file in files:
@@ -105,7 +112,7 @@ class Reader:
                 )
 
     def _table(self, path: Path) -> Found:
-        records = tables.records(path.open("rb"), path.name, self.reading)
+        records = loose.records(path.open("rb"), path.name, self.reading)
         if lists_urls(path, self.reading):
             yield from self.downloader.read(records)
         else:
@@ -117,9 +124,11 @@ class Reader:
 
         if parquet.has_images(file):
             return parquet.read(file, self.reading)
-        if not _are_urls(parquet.records(file, self.reading)):
-            raise UserError(f"{file.name} holds no images or URLs. Save a list of files as CSV.")
-        return self.downloader.read(parquet.records(file, self.reading))
+        if not _are_urls(parquet.records(file.path.open("rb"), file.name, self.reading)):
+            raise UserError(
+                f"{file.name} holds no images or URLs. If it lists files, call it metadata.parquet."
+            )
+        return self.downloader.read(parquet.records(file.path.open("rb"), file.name, self.reading))
 
     def _unpacked(self, files: list[File], is_alone: bool, depth: int) -> Found:
         if depth == _MOST_NESTING:
@@ -134,16 +143,37 @@ class Reader:
 def lone_table(path: Path) -> Path | None:
     """The table that `path` is, or is all that it holds."""
     found = [file.path for file in itertools.islice(folders.files_in(path), 2)]
+    if [file.name.lower() for file in found] == ["metadata.parquet"]:
+        return found[0]
     is_text = len(found) == 1 and found[0].suffix.lower() in _TEXT_ENDINGS
     return found[0] if is_text and kinds.of_file(found[0]) is None else None
 
 
 def lists_urls(table: Path, reading: Reading) -> bool:
-    return _are_urls(tables.records(table.open("rb"), table.name, reading))
+    return _are_urls(loose.records(table.open("rb"), table.name, reading))
 
 
 def _are_urls(records: tables.TableRecords) -> bool:
-    return any(tables.is_url(record.image) for record in itertools.islice(records, 20))
+    rows = (record for record in records if isinstance(record, tables.TableRecord))
+    return any(tables.is_url(record.image) for record in itertools.islice(rows, 20))
+
+
+def _require_one_config(path: Path) -> None:
+    """A Hugging Face repository may hold several data sets, which are often views of the same."""
+    if not path.is_dir():
+        return
+    card = (path / "README.md").read_bytes() if (path / "README.md").is_file() else b""
+    header = card.decode(errors="replace").partition("\n---")[0] if card[:3] == b"---" else ""
+    configs = set(re.findall(r"config_name: *(\S+)", header))
+    if len(configs) < 2:
+        shards = (name for name, _ in folders.listing(path) if _OF_HUGGING_FACE.search(name))
+        places = {tuple(name.split("/")[:-1]) for name in shards}
+        configs = {"/".join(x for x in place if not split_in(x)) or "." for place in places}
+    if len(configs) > 1:
+        raise UserError(
+            f"{path} holds several of Hugging Face's configs: {', '.join(sorted(configs)[:6])}. "
+            f"Name the folder of one in data.path, or pool them with the pattern '{path}/**'."
+        )
 
 
 def _with_kinds(path: Path) -> Iterator[tuple[File, str | OSError | None]]:
@@ -153,7 +183,9 @@ def _with_kinds(path: Path) -> Iterator[tuple[File, str | OSError | None]]:
             kind = (
                 kinds.of_file(file.path) if file.path.is_file() or not file.path.exists() else None
             )
-        except (FileNotFoundError, PermissionError) as error:
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP):
+                raise  # That is the disk's fault, and the file may be sound.
             yield file, error
         else:
             yield file, kind
@@ -162,12 +194,22 @@ def _with_kinds(path: Path) -> Iterator[tuple[File, str | OSError | None]]:
 def _commonest_kind(path: Path) -> str:
     counts, sizes = collections.Counter[str](), collections.Counter[str]()
     others: list[str] = []
+    stems, caches = set[str](), list[tuple[str, int]]()
     for file, kind in _with_kinds(path):
-        if isinstance(kind, str):
+        if kind == "image":
+            stems.add(posixpath.splitext(file.name)[0])
+        elif kind == "NumPy" and file.name.endswith(".npz"):
+            caches.append((file.name, file.path.stat().st_size))
+        if isinstance(kind, str) and file.path.name.lower() not in loose.TABLES:
             counts[kind] += 1
             sizes[kind] += file.path.stat().st_size
         elif len(others) < 3:
-            others.append(file.name + (f" ({kind.strerror})" if kind else ""))
+            others.append(file.name + (f" ({kind.strerror})" if isinstance(kind, OSError) else ""))
+    for name, size in caches if len(stems) > 1 else ():
+        # Other trainers keep latents beside each picture, as a.npz or a_512x512.npz for a.png.
+        if any(name[: match.start()] in stems for match in re.finditer("[._]", name)):
+            counts["NumPy"] -= 1
+            sizes["NumPy"] -= size
     if not counts:
         holds = f"only files such as {', '.join(others)}" if others else "no files"
         what = f"holds {holds}" if path.is_dir() else "is of no known format"
@@ -184,4 +226,6 @@ def _commonest_kind(path: Path) -> str:
 
 def _commonest_inside(archive: Path) -> str:
     found = archives.first_kinds(archive)
+    if found.count("image") > 1:  # Arrays beside pictures are their latents or embeddings.
+        found = [kind for kind in found if kind != "NumPy"]
     return max(found, key=found.count, default="image")

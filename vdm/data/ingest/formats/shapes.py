@@ -8,14 +8,26 @@ import json
 import posixpath
 import zipfile
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from vdm.data.ingest.entries import Entry, Found, Note, Reading, Row, Sidecar, Unusable, plain, tidy
-from vdm.data.ingest.formats import folders, loose, tables
+from vdm.data.ingest.entries import (
+    Entry,
+    Found,
+    Ignored,
+    Outcome,
+    Reading,
+    Row,
+    Sidecar,
+    Unusable,
+    composed,
+    plain,
+    tidy,
+)
+from vdm.data.ingest.formats import folders, loose
 from vdm.data.ingest.formats.reading import lone_table
 from vdm.errors import UserError
 from vdm.geometry import voxels
@@ -60,30 +72,36 @@ def found_in(path: Path, reading: Reading, features: int) -> Found:
             f"{path} holds no {', '.join(endings)} file. Set data.features to 0 for meshes, and "
             "for .npz files to the number of their features."
         )
-    paths = {file.name: file.path for file in listed}
+    paths = {composed(file.name): file.path for file in listed}
     stems = collections.Counter(file.path.stem for file in shapes)
     by_stem = {file.path.stem: file.name for file in shapes if stems[file.path.stem] == 1}
     by_stem |= {posixpath.splitext(file.name)[0]: file.name for file in shapes}
+    views, others = set(), []
     for name, file in listed:
         ending = file.suffix.lower()
         if ending in endings:
             locate: Any = functools.partial(_Located, file, file.parents[name.count("/")])
             yield Entry(name, locate, name.split("/")[:-1])
         elif file == table or (not table and file.name.lower() in loose.TABLES):
-            for item in loose.rows_of(name, tables.records(file.open("rb"), name, reading), None):
-                yield _completed(item, by_stem, paths) if isinstance(item, Row) else item
+            for item in loose.table_in(file.open("rb"), name, reading, None):
+                if isinstance(item, Row):
+                    views.add((item := _completed(item, by_stem, paths)).facts.get("view_path"))
+                yield item
         elif ending in (".txt", ".cls"):
             yield Sidecar(name, file.read_bytes())
         else:
-            yield Note(ending or file.name, "ignored")
+            others.append((name, file))
+    for name, file in others:
+        if str(file) not in views:  # The cache takes back those that a mesh turns out to name.
+            yield Ignored(name, f"it is no {'/'.join(endings)} file, and no shape names it")
 
 
 def _completed(row: Row, by_stem: dict[str, str], paths: dict[str, Path]) -> Row:
     """A view is one of the files that were listed, so that no table can reach outside."""
     facts = dict(row.facts)
-    if facts.get("caption", "").startswith('["'):  # a list within a CSV's cell
+    if (cell := facts.get("caption", [""])[0]).startswith('["'):  # TRELLIS has a list in each cell.
         with contextlib.suppress(ValueError):
-            facts["caption"] = json.loads(facts["caption"])[0]
+            facts["caption"] = list(map(str, json.loads(cell)))
     if "view" in facts:
         name = posixpath.normpath(posixpath.join(row.scope, tidy(facts["view"])))
         facts["view_path"] = str(paths.get(name, ""))
@@ -96,6 +114,7 @@ class Shape(NamedTuple):
     outline: np.ndarray  # Occupied voxels that no config key changes, by which it is recognised.
     has_colour: bool = True
     missing: Sequence[str] = ()
+    used: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,8 +131,8 @@ class Grid:
     def channels(self) -> int:
         return self.features or voxels.MESH_FEATURES
 
-    def prepare(self, name: str, content: Any, window: None) -> Shape:
-        return self._from_arrays(content.path) if self.features else self._from_mesh(*content)
+    def read(self, name: str, content: Any, window: None) -> Iterator[Outcome]:
+        yield None, self._from_arrays(content.path) if self.features else self._from_mesh(*content)
 
     def picture(self, shape: Voxels, size: int) -> np.ndarray:
         tints = voxels.colours(shape, are_colours=not self.features)
@@ -126,7 +145,7 @@ class Grid:
         from vdm.geometry import mesh_files  # trimesh is slow to import
 
         try:
-            mesh, has_colour, missing = mesh_files.read(path, self.up_axis, root)
+            mesh, has_colour, missing, used = mesh_files.read(path, self.up_axis, root)
         except MemoryError:
             raise
         except Exception as error:  # trimesh's readers raise all sorts for a broken file
@@ -135,7 +154,7 @@ class Grid:
         shape = outline = voxels.voxelised(mesh, self.resolution)
         if (self.resolution, self.up_axis) != (_OUTLINE_RESOLUTION, "y"):
             outline = voxels.voxelised(mesh_files.as_saved(mesh, self.up_axis), _OUTLINE_RESOLUTION)
-        return Shape(shape, view, outline.coords, has_colour, missing)
+        return Shape(shape, view, outline.coords, has_colour, missing, used)
 
     def _from_arrays(self, path: Path) -> Shape:
         try:

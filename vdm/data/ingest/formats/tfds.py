@@ -1,16 +1,157 @@
-"""Records that tensorflow-datasets has prepared as array_record, which need no TensorFlow."""
+"""What tensorflow-datasets has prepared, as TFRecord or as array_record, without TensorFlow.
 
+Images stay encoded, so that they go through the same decoder as any file.
+"""
+
+import dataclasses
 import functools
+import itertools
+import struct
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import google_crc32c
 import numpy as np
 import tensorflow_datasets as tfds
+from tensorflow_datasets.proto import tf_example_generated_pb2 as example_proto
+
+from vdm.data.ingest.entries import (
+    SPLIT_WORDS,
+    Classes,
+    Content,
+    Entry,
+    Found,
+    Ignored,
+    Reading,
+    facts_in,
+)
+from vdm.errors import UserError
+
+_HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 
 
-def fetch(folder: str, split: str, column: str, i: int) -> np.ndarray:
-    return np.atleast_3d(records(folder, split)[i][column])
+def read(builder: Any, reading: Reading, name: str) -> Found:
+    info, folder = builder.info, str(builder.data_dir)
+    features = dict(_leaves(info.features))
+    roles = roles_of(info.features, reading, name)
+    if names := getattr(features.get(roles.get("label", "")), "names", None):
+        yield Classes(names)
+    kind, image = info.file_format.value, roles["image"]
+    if kind not in _RECORDS:
+        raise UserError(
+            f"{folder} holds {name} as {kind}, and not as TFRecord or array_record. Name those "
+            "files in data.path with data.dataset=files, or prepare it in another folder."
+        )
+    is_encoded = isinstance(features[image], tfds.features.Image)
+    for split in info.splits:
+        if split not in SPLIT_WORDS and len(info.splits) > 1:
+            yield Ignored(f"the split {split}", "it isn't named as train, validation or test are")
+            continue
+        paths, numbers = map(str, info.splits[split].filepaths), itertools.count()
+        for path, (place, data) in ((p, x) for p in paths for x in _RECORDS[kind](p)):
+            stored = example_proto.Example.FromString(data).features.feature
+            described = {*roles.values()} - {image}
+            record = {key: _values(stored[key]) if key in described else True for key in stored}
+            content = _values(stored[image])[0] if is_encoded else _tensor(folder, image, data)
+            facts = facts_in(record, roles) | {"split": SPLIT_WORDS.get(split, "train")}
+            address = ("tfds", kind, path, place, image, "" if is_encoded else folder)
+            yield Entry(f"{split}[{next(numbers):09}]", content, (), facts, address)
+
+
+def roles_of(features: Any, reading: Reading, name: str) -> dict[str, str]:
+    """Chooses among the features by their types first, since `file_name` is text and no image."""
+    leaves = dict(_leaves(features))
+    single = dict(_leaves(features, in_sequences=False))
+    pictures = {key: x for key, x in single.items() if _is_picture(x)}
+    if not pictures:
+        raise UserError(f"{name} has no single 8-bit or 16-bit image, only {', '.join(leaves)}.")
+    photos = [key for key, x in pictures.items() if type(x) is tfds.features.Image] or [*pictures]
+    image = reading.image_column or (photos[0] if len(photos) == 1 else "image")
+    if image not in pictures:
+        raise UserError(
+            f"{name} has images in {', '.join(pictures)}. Choose one with data.image_column."
+        )
+
+    texts = [key for key, x in leaves.items() if isinstance(x, tfds.features.Text)]
+    scalars = [key for key, x in single.items() if x.shape == () and key not in texts]
+    # COCO's captions are in captions/text.
+    columns = {key: key for key in (*texts, *scalars)}
+    columns = {key.removesuffix("/text"): key for key in texts} | columns
+    found = dataclasses.replace(reading, image_column="").columns(columns, name)
+    roles = {role: columns[found[role]] for role in found.keys() & {"caption", "label", "group"}}
+    return roles | {"image": image}
+
+
+def fetch(kind: str, path: str, place: int, column: str, folder_of_tensors: str) -> Content:
+    data = next(_RECORDS[kind](path, place))[1]
+    if folder_of_tensors:
+        return _tensor(folder_of_tensors, column, data)
+    return _values(example_proto.Example.FromString(data).features.feature[column])[0]
+
+
+def _leaves(feature: Any, path: str = "", in_sequences: bool = True) -> Iterator[tuple[str, Any]]:
+    if isinstance(feature, tfds.features.Sequence):
+        yield from _leaves(feature.feature, path) if in_sequences else ()
+    elif isinstance(feature, tfds.features.FeaturesDict):
+        for key, inner in feature.items():
+            yield from _leaves(inner, f"{path}/{key}" if path else key, in_sequences)
+    else:
+        yield path, feature
+
+
+def _is_picture(feature: Any) -> bool:
+    if isinstance(feature, tfds.features.Image):  # One of floats is a PNG of their bytes.
+        return np.dtype(feature.np_dtype).kind == "u"
+    is_tensor = type(feature) is tfds.features.Tensor
+    return is_tensor and len(feature.shape) in (2, 3) and np.dtype(feature.np_dtype).kind in "uif"
+
+
+def _values(stored: Any) -> list[Any]:
+    kind = stored.WhichOneof("kind")
+    return list(getattr(stored, kind).value) if kind else []
+
+
+def _tensor(folder: str, column: str, data: bytes) -> np.ndarray:
+    return np.atleast_3d(_only(folder, column).deserialize_example_np(data)[column])
 
 
 @functools.cache
-def records(folder: str, split: str) -> Any:
-    return tfds.builder_from_directory(folder).as_data_source(split)
+def _only(folder: str, column: str) -> Any:
+    features = dict(_leaves(tfds.builder_from_directory(folder).info.features))
+    return tfds.features.FeaturesDict({column: features[column]})
+
+
+def _tfrecords(path: str, start: int = 0) -> Iterator[tuple[int, bytes]]:
+    """Yields each record with its offset. A checksum follows its length, and another its bytes."""
+    with open(path, "rb") as file:
+        file.seek(start)
+        while header := file.read(_HEADER.size):
+            is_sound = header[8:] == _checksum(header[:8])
+            data = file.read(_HEADER.unpack(header)[0]) if is_sound else b""
+            if not is_sound or file.read(_CHECKSUM.size) != _checksum(data):
+                raise UserError(f"{path} is cut off or damaged. Prepare the data set again.")
+            yield start, data
+            start = file.tell()
+
+
+def _checksum(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    return _CHECKSUM.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+
+def _array_records(path: str, start: int = 0) -> Iterator[tuple[int, bytes]]:
+    try:
+        source = _array_source(path)
+        yield from ((i, source[i]) for i in range(start, len(source)))
+    except RuntimeError as error:
+        raise UserError(f"{path} is cut off or damaged. Prepare the data set again.") from error
+
+
+@functools.lru_cache(maxsize=64)
+def _array_source(path: str) -> Any:
+    from array_record.python.array_record_data_source import ArrayRecordDataSource
+
+    return ArrayRecordDataSource([path])
+
+
+_RECORDS: Mapping[str, Any] = {"tfrecord": _tfrecords, "array_record": _array_records}

@@ -15,10 +15,10 @@ import urllib3
 
 from vdm.config.migration import UNFETCHED
 from vdm.data.ingest import kinds
-from vdm.data.ingest.entries import Entry, Found, Skipped, Unusable
+from vdm.data.ingest.entries import Entry, Found, Ignored, Skipped, Unusable
 from vdm.data.ingest.formats import loose, tables
 from vdm.errors import redacted
-from vdm.io import files
+from vdm.io import deadline, files
 from vdm.runtime.version import __version__
 
 _THREADS, _AHEAD, _TRIES = 32, 1024, 3
@@ -47,13 +47,18 @@ class Downloader:
         first = list(itertools.islice(records, _AHEAD))
         # Format 1 kept no list of dead links, but its downloads show which were alive.
         is_as_fetched = UNFETCHED in self.dead_links and any(
-            self._path(record.image, _FORMAT_1).exists() for record in first
+            self._path(record.image, _FORMAT_1).exists()
+            for record in first
+            if not isinstance(record, Ignored)
         )
         threads = concurrent.futures.ThreadPoolExecutor(_THREADS)
         under_way: collections.deque[concurrent.futures.Future[Entry | Skipped]]
         under_way = collections.deque()
         try:
             for record in itertools.chain(first, records):
+                if isinstance(record, Ignored):
+                    yield record
+                    continue
                 under_way.append(threads.submit(self._outcome, record, is_as_fetched))
                 if len(under_way) > _AHEAD:
                     yield under_way.popleft().result()
@@ -109,27 +114,29 @@ class Downloader:
         if not hasattr(_sessions, "session"):
             _sessions.session = requests.Session()
             _sessions.session.headers["User-Agent"] = f"vdm/{__version__}"
-        too_slow = _TryAgain(f"dead link: no whole answer in {self.timeout:g} s")
-        too_large = Unusable(f"it is over {kinds.MOST_BYTES_PER_DOWNLOAD:,} bytes")
-        deadline, data = time.monotonic() + self.timeout, bytearray()
         try:
-            with _sessions.session.get(url, stream=True, timeout=self.timeout) as response:
-                if not response.ok:
-                    kind = _TryAgain if response.status_code in _PASSING else Unusable
-                    raise kind(f"dead link: HTTP {response.status_code}")
-                if (response.raw.length_remaining or 0) > kinds.MOST_BYTES_PER_DOWNLOAD:
-                    raise too_large
-                # read1 returns what has come, so a server that trickles can't outlast the deadline.
-                while piece := response.raw.read1(2**16, decode_content=True):
-                    data += piece
-                    if len(data) > kinds.MOST_BYTES_PER_DOWNLOAD:
-                        raise too_large
-                    if time.monotonic() > deadline:
-                        raise too_slow
-        except (requests.Timeout, urllib3.exceptions.TimeoutError) as error:
-            raise too_slow from error
+            return deadline.within(
+                self.timeout, functools.partial(self._body, _sessions.session, url)
+            )
+        except (TimeoutError, requests.Timeout, urllib3.exceptions.TimeoutError) as error:
+            del _sessions.session  # The thread that was left behind still has it.
+            raise _TryAgain(f"dead link: no whole answer in {self.timeout:g} s") from error
         except (requests.ConnectionError, urllib3.exceptions.ProtocolError) as error:
             raise _TryAgain("dead link: no connection, or a broken one") from error
         except (requests.RequestException, urllib3.exceptions.HTTPError, ValueError) as error:
             raise Unusable(f"dead link: {type(error).__name__}") from error
-        return bytes(data)
+
+    def _body(self, session: requests.Session, url: str) -> bytes:
+        end, data = time.monotonic() + self.timeout, bytearray()
+        with session.get(url, stream=True, timeout=self.timeout) as response:
+            if not response.ok:
+                kind = _TryAgain if response.status_code in _PASSING else Unusable
+                raise kind(f"dead link: HTTP {response.status_code}")
+            announced = response.raw.length_remaining or 0
+            while max(announced, len(data)) <= kinds.MOST_BYTES_PER_DOWNLOAD:
+                if time.monotonic() > end:
+                    raise TimeoutError
+                if not (piece := response.raw.read1(2**16, decode_content=True)):
+                    return bytes(data)
+                data += piece
+        raise Unusable(f"it is over {kinds.MOST_BYTES_PER_DOWNLOAD:,} bytes")
