@@ -14,6 +14,17 @@ def uniform(schedule: Schedule, steps: int, start: float = 1.0) -> jax.Array:
     return jnp.round(times * schedule.steps) / schedule.steps if schedule.steps else times
 
 
+def leading(schedule: Schedule, steps: int, start: float = 1.0) -> jax.Array:
+    """diffusers' default, which counts whole strides up from a discrete schedule's first step.
+
+    So it begins up to one stride before `start`. In continuous time it is `uniform`.
+    """
+    if not schedule.steps:
+        return uniform(schedule, steps, start)
+    stride = round(start * schedule.steps) // steps
+    return jnp.append(jnp.arange(steps)[::-1] * stride + 1, 0) / schedule.steps
+
+
 def karras(schedule: Schedule, steps: int, start: float = 1.0, rho: float = 7.0) -> jax.Array:
     """(σ/α)^(1/ρ) falls evenly (Karras et al. 2022, eq. 5)."""
 
@@ -37,4 +48,4 @@ def warped(schedule: Schedule, steps: int, start: float = 1.0, warp: float = 3.0
     return start * jnp.minimum(warp * t / (1 + (warp - 1) * t), 1)
 
 
-GRIDS = {"uniform": uniform, "karras": karras, "warped": warped}
+GRIDS = {"uniform": uniform, "leading": leading, "karras": karras, "warped": warped}

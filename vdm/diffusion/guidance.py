@@ -27,19 +27,21 @@ def guided(
     return denoise if scale != 1 else conditional
 
 
-def clipped(denoiser: Denoiser, schedule: Schedule) -> Denoiser:
-    """Static thresholding: x̂ is held within [−1, 1]."""
-    return lambda z, t: _from_x(jnp.clip(denoiser(z, t).x, -1, 1), z, schedule, t)
+def clipped(denoiser: Denoiser, schedule: Schedule, most: float = 1) -> Denoiser:
+    """Static thresholding: x̂ is held within ±`most`."""
+    return lambda z, t: _from_x(jnp.clip(denoiser(z, t).x, -most, most), z, schedule, t)
 
 
-def thresholded(denoiser: Denoiser, schedule: Schedule, percentile: float) -> Denoiser:
+def thresholded(
+    denoiser: Denoiser, schedule: Schedule, percentile: float, most: float = jnp.inf
+) -> Denoiser:
     """Dynamic thresholding (Saharia et al. 2022): each x̂ is clipped at that percentile of its
-    sizes, and scaled into [−1, 1]."""
+    sizes or at `most`, and scaled into [−1, 1]."""
 
     def denoise(z: jax.Array, t: jax.Array) -> Prediction:
         x = denoiser(z, t).x
         limit = jnp.percentile(jnp.abs(x).reshape(len(x), -1), percentile, axis=1)
-        limit = jnp.maximum(limit, 1).reshape(-1, *[1] * (x.ndim - 1))
+        limit = jnp.clip(limit, 1, most).reshape(-1, *[1] * (x.ndim - 1))
         return _from_x(jnp.clip(x / limit, -1, 1), z, schedule, t)
 
     return denoise

@@ -40,6 +40,18 @@ def ddpm_large(
     return _first_order(denoiser, schedule, times, z, keys, 1, is_large=True)
 
 
+def ddpm_large_or_ddim(
+    denoiser: Denoiser, schedule: Schedule, times: jax.Array, z: jax.Array, keys: jax.Array
+) -> jax.Array:
+    """`ddpm_large` if it visits every step of the schedule, and otherwise `ddim`.
+
+    Over longer steps, the larger variance adds noise that no later step removes (Song et al. 2021,
+    table 1).
+    """
+    sampler = ddpm_large if len(times) - 1 == schedule.steps else ddim
+    return sampler(denoiser, schedule, times, z, keys)
+
+
 def _first_order(
     denoiser: Denoiser,
     schedule: Schedule,
@@ -148,6 +160,7 @@ SAMPLERS: dict[str, Callable[..., jax.Array]] = {
     "ddpm": ancestral,
     "euler_ancestral": ancestral,
     "ddpm_large": ddpm_large,
+    "ddpm_large_or_ddim": ddpm_large_or_ddim,
     "ddim": ddim,
     "euler": ddim,
     "heun": heun,

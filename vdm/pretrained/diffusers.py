@@ -1,13 +1,13 @@
 """diffusers' `UNet2DModel` and `AutoencoderKL`, as our config keys and parameters."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vdm.errors import UserError
-from vdm.pretrained.hub import Repository, Weights
+from vdm.pretrained.hub import Repository, Unreachable, Weights
 
 Config = Mapping[str, Any]
 Params = dict[tuple[str, ...], np.ndarray]
@@ -29,6 +29,17 @@ _FIXED = {
     "trained_betas": None,
     "rescale_betas_zero_snr": False,
 }
+# Every other setting that is known. Any beyond these is refused, since it may change the model.
+_OF_NETWORKS = """sample_size in_channels out_channels block_out_channels down_block_types
+    up_block_types layers_per_block norm_num_groups norm_eps freq_shift flip_sin_to_cos
+    downsample_padding attention_head_dim dropout add_attention num_train_timesteps latent_channels
+    use_quant_conv use_post_quant_conv mid_block_add_attention""".split()
+# We measure the latents' mean and deviation ourselves, and always compute them in float32.
+_WITHOUT_EFFECT = "scaling_factor shift_factor latents_mean latents_std force_upcast".split()
+_OF_SCHEDULERS = """num_train_timesteps beta_start beta_end beta_schedule prediction_type
+    variance_type clip_sample clip_sample_range thresholding dynamic_thresholding_ratio
+    sample_max_value timestep_spacing steps_offset set_alpha_to_one tensor_format""".split()
+_PIPELINES, _SCHEDULERS = ("DDPMPipeline", "DDIMPipeline"), ("DDPMScheduler", "DDIMScheduler")
 _RENAMED = (
     (r"^(post_)?quant_conv", lambda m: "decoder.mix" if m[1] else "encoder.mix"),
     (r"time_embedding\.linear_", "conditioning.time_"),
@@ -47,18 +58,22 @@ _RENAMED = (
 
 
 class Imported(NamedTuple):
-    keys: dict[str, Any]  # by dotted name
+    """Keys by dotted name. `keys` are part of the model's id in stored runs, so they must stay as
+    they are; `sample_keys` are laid over them."""
+
+    keys: dict[str, Any]
+    sample_keys: dict[str, Any]
     read_params: Callable[[], Params]
 
 
 def find(repository: Repository) -> Imported | None:
     """The model of a pipeline, or a model alone. None if it isn't diffusers'."""
-    for folder in ("", "unet/"):
-        if repository.find(f"{folder}config.json"):
-            config = repository.json(f"{folder}config.json")
-            break
-    else:
+    file = repository.first_of("config.json", "unet/config.json")
+    if file and repository.json(file).get("_class_name") != "AutoencoderKL":
+        _require_plain_pipeline(repository)
+    if file is None:
         return None
+    folder, config = file.removesuffix("config.json"), repository.json(file)
     if (kind := config.get("_class_name")) is None:
         return None
     if kind not in ("UNet2DModel", "AutoencoderKL"):
@@ -76,7 +91,7 @@ def find(repository: Repository) -> Imported | None:
         params = _converted(weights, len(config["block_out_channels"]))
         return {("network", *path): x for path, x in params.items()}
 
-    return Imported(keys, read_params)
+    return Imported(keys, _sample_keys(repository) if is_unet else {}, read_params)
 
 
 def _require(is_supported: bool, name: str, what: str) -> None:
@@ -84,13 +99,31 @@ def _require(is_supported: bool, name: str, what: str) -> None:
         raise UserError(f"{name} can't be loaded, since it has {what}.")
 
 
-def _require_fixed(config: Config, name: str) -> None:
-    for key, value in _FIXED.items():
-        _require(config.get(key, value) == value, name, f"{key}={config.get(key)!r}")
+def _require_known(config: Config, known: Sequence[str], name: str) -> None:
+    for key, value in config.items():
+        is_known = key.startswith("_") or key in known or value is None
+        _require(_FIXED[key] == value if key in _FIXED else is_known, name, f"{key}={value!r}")
+
+
+def _require_plain_pipeline(repository: Repository) -> None:
+    """A latent pipeline has a `UNet2DModel` too, whose output is no picture."""
+    try:
+        if not repository.find("model_index.json"):
+            return
+    except Unreachable:  # The model was downloaded without one, and there is no connection now.
+        return
+    index = repository.json("model_index.json")
+    parts = {part for part, x in index.items() if isinstance(x, list) and any(x)}
+    kind = index.get("_class_name")
+    if kind not in _PIPELINES or parts - {"unet", "scheduler"}:
+        raise UserError(
+            f"{repository.name} is diffusers' {kind}, with {', '.join(sorted(parts))}. Only a "
+            f"{' or a '.join(_PIPELINES)} loads, or the folder of an AutoencoderKL."
+        )
 
 
 def _shared_keys(config: Config, name: str) -> dict[str, Any]:
-    _require_fixed(config, name)
+    _require_known(config, (*_OF_NETWORKS, *_WITHOUT_EFFECT), name)
     widths, channels = config["block_out_channels"], config.get("in_channels", 3)
     _require(all(width % widths[0] == 0 for width in widths), name, f"the widths {widths}")
     _require(config.get("out_channels", 3) == channels, name, "other channels out than in")
@@ -132,10 +165,43 @@ def _unet_keys(config: Config, repository: Repository) -> dict[str, Any]:
     }
 
 
+def _scheduler(repository: Repository) -> Config:
+    file = "scheduler_config.json"
+    config = repository.json(repository.first_of(file, f"scheduler/{file}") or file)
+    kind = config.get("_class_name", _SCHEDULERS[0])
+    _require(kind in _SCHEDULERS, repository.name, f"a {kind}, and no {' or '.join(_SCHEDULERS)}")
+    _require_known(config, _OF_SCHEDULERS, repository.name)
+    return config
+
+
+def _sample_keys(repository: Repository) -> dict[str, Any]:
+    config, name = _scheduler(repository), repository.name
+    choices = {
+        "variance_type": ("fixed_small", "fixed_small_log", "fixed_large"),
+        "timestep_spacing": ("trailing", "leading"),
+        "steps_offset": (0,),
+        "set_alpha_to_one": (True,),
+    }
+    for key, allowed in choices.items():
+        _require(config.get(key, allowed[0]) in allowed, name, f"{key}={config.get(key)!r}")
+    keys: dict[str, Any] = {}
+    if config.get("clip_sample_range", 1) != 1:
+        keys["sample.threshold_limit"] = config["clip_sample_range"]
+    if config.get("thresholding"):
+        keys["sample.threshold"] = "dynamic"
+        keys["sample.threshold_percentile"] = 100 * config.get("dynamic_thresholding_ratio", 0.995)
+        keys["sample.threshold_limit"] = config.get("sample_max_value", 1.0)
+    if config.get("timestep_spacing") == "leading":
+        keys["sample.grid"] = "leading"
+    if config.get("_class_name") == "DDIMScheduler":
+        keys["sample.sampler"] = "ddim"
+    elif config.get("variance_type") == "fixed_large":
+        keys["sample.sampler"] = "ddpm_large_or_ddim"
+    return keys
+
+
 def _scheduler_keys(repository: Repository) -> dict[str, Any]:
-    name, file = repository.name, "scheduler_config.json"
-    config = repository.json(file if repository.find(file) else f"scheduler/{file}")
-    _require_fixed(config, name)
+    name, config = repository.name, _scheduler(repository)
     course, steps = config.get("beta_schedule", ""), config.get("num_train_timesteps", 1000)
     args = {"steps": steps}
     _require(

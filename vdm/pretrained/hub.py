@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import hashlib
 import json
+import re
+import urllib.parse
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +19,23 @@ from vdm.io.logs import log
 
 SCHEME = "hf://"
 
+_ON_THE_HUB = re.compile(
+    r"(?P<model>\w[^/@]*/[^/@]+)(?:@(?P<revision>refs/pr/\d+|\w[^/]*))?(?:/(?P<subfolder>.*))?"
+)
+
 Weights = dict[str, np.ndarray]
+
+
+class Unreachable(UserError):
+    """The hub didn't say whether a file exists."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Repository:
-    """`name` is a folder, or `owner/name[/subfolder]` with or without hf:// before it.
+    """`name` is a folder, or `owner/name[@revision][/subfolder]` with or without hf:// before it.
 
-    A file that has been downloaded is used as it is, so only the first use needs a connection.
+    Every file comes from the commit that the first download found, and one that has been downloaded
+    is used as it is. So only the first use needs a connection.
     """
 
     name: str
@@ -33,9 +44,13 @@ class Repository:
 
     def find(self, file: str) -> Path | None:
         """Returns the file's local path, or None if the model has no such file."""
-        if not self.name.startswith(SCHEME) and (folder := Path(self.name).expanduser()).is_dir():
-            return folder / file if (folder / file).is_file() else None
-        return self._from_hub(file)
+        name = self.first_of(file)
+        return self._locate(name, may_fetch=False) if name else None
+
+    def first_of(self, *files: str) -> str | None:
+        """Returns the name of one that the model has. One that is at hand saves asking the hub."""
+        attempts = ((file, may_fetch) for may_fetch in (False, True) for file in files)
+        return next((file for file, may_fetch in attempts if self._locate(file, may_fetch)), None)
 
     def file(self, file: str) -> Path:
         if (path := self.find(file)) is None:
@@ -43,9 +58,10 @@ class Repository:
         return path
 
     def json(self, file: str) -> dict[str, Any]:
+        data = self.file(file).read_bytes()
         try:
-            return json.loads(self.file(file).read_bytes())
-        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            return {**json.loads(data)}
+        except (ValueError, TypeError) as error:
             raise UserError(f"The {file} of {self.name} is damaged: {error}.") from error
 
     def weights(self, stem: str = "model") -> Weights:
@@ -54,7 +70,7 @@ class Repository:
         for path in self._weight_files(stem):
             try:
                 weights |= safetensors.numpy.load_file(path)
-            except safetensors.SafetensorError as error:
+            except (safetensors.SafetensorError, ValueError, TypeError, KeyError) as error:
                 raise UserError(f"{path} is cut off or damaged: {error}.") from error
         return {name: x.astype(np.float32, copy=False) for name, x in weights.items()}
 
@@ -66,31 +82,35 @@ class Repository:
 
     def _weight_files(self, stem: str) -> list[Path]:
         whole, index = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
-        if self.find(whole) or not self.find(index):
+        if self.first_of(whole, index) != index:
             return [self.file(whole)]
         return [self.file(shard) for shard in sorted(set(self.json(index)["weight_map"].values()))]
 
-    def _from_hub(self, file: str) -> Path | None:
+    def _locate(self, file: str, may_fetch: bool) -> Path | None:
+        if not self.name.startswith(SCHEME) and (folder := Path(self.name).expanduser()).is_dir():
+            return folder / file if (folder / file).is_file() else None
         import httpx2
         import huggingface_hub as hub
         from huggingface_hub import errors
 
-        owner, _, rest = self.name.removeprefix(SCHEME).partition("/")
-        name, _, subfolder = rest.partition("/")
-        if owner in ("", ".", "..", "~") or not name:
+        if not (parts := _ON_THE_HUB.fullmatch(self.name.removeprefix(SCHEME))):
             raise UserError(f"{self.key} is {self.name}: neither a folder nor a hub's owner/name.")
-        place = (f"{owner}/{name}", f"{subfolder}/{file}".lstrip("/"))
+        place = (parts["model"], f"{parts['subfolder'] or ''}/{file}".lstrip("/"))
+        revision = urllib.parse.unquote(parts["revision"] or "main")
+        cache = Path(hub.constants.HF_HUB_CACHE, f"models--{parts['model'].replace('/', '--')}")
+        reference = cache / "refs" / revision
+        commit = reference.read_text().strip() if reference.is_file() else revision
         try:
-            cached = hub.try_to_load_from_cache(*place)
-            if cached is not None:  # else than a path, it says that there is no such file
+            cached = hub.try_to_load_from_cache(*place, revision=commit)
+            if cached is not None or not may_fetch:  # Anything but a path says that there is none.
                 return Path(cached) if isinstance(cached, str) else None
             log.info(f"Fetching {place[1]} of {place[0]}")
-            return Path(hub.hf_hub_download(*place))
+            return Path(hub.hf_hub_download(*place, revision=commit))
         except errors.RemoteEntryNotFoundError:
             return None
         except (OSError, httpx2.HTTPError, errors.HFValidationError) as error:
             reason = str(error).strip().splitlines()[0].rstrip(".")
-            raise UserError(
-                f"{self.key} is {self.name}, which is no folder and can't be fetched from the "
-                f"hub: {reason}. Check the name, or download the model and name its folder."
+            raise Unreachable(
+                f"{self.key} is {self.name}, which is no folder, and its {file} can't be fetched "
+                f"from the hub: {reason}. Check the name, or download it and name its folder."
             ) from error

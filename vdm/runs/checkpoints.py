@@ -8,7 +8,7 @@ import contextlib
 import io
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -25,6 +25,7 @@ FORMAT_VERSION = 2
 _DESCRIPTION, _REPORT = "checkpoint.json", "report.json"
 _RECORD, _KEEP = "trained_on.npy", "keep.txt"
 
+_Result = TypeVar("_Result")
 Arrays = dict[tuple[str, ...], Any]  # by path, such as ("emas", "ema", "gamma", "w")
 Report = Mapping[str, Any]  # is_final, and of an evaluation at that step: subject, scalars, score
 
@@ -159,6 +160,19 @@ def read_arrays(step_dir: AnyPath) -> Arrays:
                 raise DamagedError(step_dir, f"{name} has changed")
         tree = reader.restore(local / "state")
     return {path: np.asarray(x) for path, x in traverse_util.flatten_dict(tree).items()}
+
+
+def read_by_another(read: Callable[[AnyPath], _Result], step_dir: AnyPath) -> _Result:
+    """Returns `read(step_dir)` for a job that doesn't hold the run's lease."""
+    try:
+        return read(step_dir)
+    except (OSError, ValueError) as error:
+        if is_whole(step_dir):
+            raise
+        raise UserError(
+            f"The checkpoint {step_dir} is gone. If its run is training, it has just pruned that "
+            "step: give the same command again, or name a step that training.keep_every keeps."
+        ) from error
 
 
 def write_report(step_dir: AnyPath, report: Report) -> None:

@@ -112,21 +112,26 @@ def _of_run(run: AnyPath, which: str, for_training: bool) -> Checkpoint:
 
 
 def _ours(step_dir: AnyPath, which: str) -> Checkpoint:
-    description, run_dir = checkpoints.read_description(step_dir), step_dir.parent.parent
+    description, run_dir = (
+        checkpoints.read_by_another(checkpoints.read_description, step_dir),
+        step_dir.parent.parent,
+    )
     is_in_a_run = step_dir.parent.name == "checkpoints"
     run = record.read(run_dir) if is_in_a_run else None
     return Checkpoint(
         location=str(step_dir),
         name=str(step_dir),
         id=f"{description['run_id']}@{which}",
-        read=functools.partial(checkpoints.read_arrays, step_dir),
+        read=functools.partial(checkpoints.read_by_another, checkpoints.read_arrays, step_dir),
         config=description["config"],
         data_fingerprint=description["data_fingerprint"],
         code=description["code"],
         run_dir=run_dir if run and (run_dir / "run.json").is_file() else None,
         is_whole_run=not which,
         step_dir=step_dir,
-        read_record=functools.partial(checkpoints.read_record, step_dir),
+        read_record=functools.partial(
+            checkpoints.read_by_another, checkpoints.read_record, step_dir
+        ),
         trained_config=_by_its_run(description, run),
     )
 
@@ -175,7 +180,10 @@ def _of_diffusers(name: str) -> Checkpoint | None:
     def read() -> Arrays:
         return {("step",): 0, **{("params", *p): x for p, x in imported.read_params().items()}}
 
-    schema, given = keys_of(TASKS[imported.keys["task"]]), nested(imported.keys)
+    schema, given = (
+        keys_of(TASKS[imported.keys["task"]]),
+        nested(imported.keys | imported.sample_keys),
+    )
     config = layered(schema, ConfigDict(given, type_safe=False), {}, {}).to_dict()
     # A folder may be saved into again.
     local = [files.digest(file) for file in sorted(Path(name).glob("**/*.safetensors"))]

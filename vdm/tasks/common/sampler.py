@@ -32,7 +32,7 @@ def keys(sampler: str) -> dict[str, Key]:
         ),
         "sample.grid": Key(
             "uniform",
-            "The times that it visits: `uniform`, `karras` or `warped`.",
+            "The times that it visits: `uniform`, `leading`, `karras` or `warped`.",
             choices=tuple(GRIDS),
             changes_weights=False,
         ),

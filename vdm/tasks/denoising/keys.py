@@ -83,6 +83,9 @@ KEYS = {
         "none", "How x̂ is kept within the pixels' range.", choices=("none", "static", "dynamic")
     ),
     "sample.threshold_percentile": Setting(99.5, "That of `dynamic`.", above=0, at_most=100),
+    "sample.threshold_limit": Setting(
+        0.0, "The largest size that x̂ is clipped at. 0 is 1, or no limit for `dynamic`.", at_least=0
+    ),
     "sample.image_size": Setting(0, "The samples' height and width. 0 is training's.", at_least=0),
     "sample.image_width": Setting(0, "Their width, if it differs.", at_least=0),
     "sample.image": Setting("", "A picture or a folder to start from: `--input`.", is_path=True),

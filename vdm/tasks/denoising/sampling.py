@@ -88,9 +88,10 @@ class Sampling:
             return adapters.styled(sample, variables, predict, lambda: guided(z, t))
 
         if sample.threshold == "static":
-            return guidance.clipped(denoiser, model.schedule)
+            return guidance.clipped(denoiser, model.schedule, sample.threshold_limit or 1)
         if sample.threshold == "dynamic":
-            return guidance.thresholded(denoiser, model.schedule, sample.threshold_percentile)
+            limits = (sample.threshold_percentile, sample.threshold_limit or math.inf)
+            return guidance.thresholded(denoiser, model.schedule, *limits)
         return denoiser
 
     def _strips(self, variables: Variables, frames: jax.Array, times: jax.Array) -> jax.Array:
