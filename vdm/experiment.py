@@ -37,9 +37,10 @@ from vdm.runs.locating import find_checkpoint, find_on_process_0
 from vdm.runs.models import Checkpoint
 from vdm.runs.opening import Start, open_run
 from vdm.runs.writer import RunWriter
-from vdm.runtime import devices, hosts, memory, signals
+from vdm.runtime import cost, devices, hosts, memory, signals, sizes
 from vdm.tasks import build_task, find_task, keys_of
 from vdm.tasks.common import adapters
+from vdm.tasks.common.conditions import ConditionalTask
 from vdm.tasks.shapes.features import FIRST_STAGE, SparseFlowTask
 from vdm.tasks.task import Task, encoded
 from vdm.training import planning
@@ -158,6 +159,7 @@ class Experiment:
     ) -> dict[str, Any]:
         """Resumes this config's run in `destination`, or starts one."""
         with signals.handled(), logs.recording() as log_into:
+            signals.watched(self._require_room)
             experiment = signals.watched(lambda: self._as_resumed(destination, checkpoint))
             parts = signals.watched(experiment._build_parts)
             try:
@@ -184,9 +186,12 @@ class Experiment:
     @functools.cached_property
     def dataset(self) -> Dataset:
         source, spec = self.task.source, self.task.raw_example_spec()
+        self._require_room_on_host()
         dataset = load_dataset(source, spec, self.config.data.validation_size)
-        sizes = ", ".join(f"{len(split):,} {name}" for name, split in dataset.splits.items())
-        log.info(f"Data: {source.description} ({sizes})")
+        counts = ", ".join(f"{len(split):,} {name}" for name, split in dataset.splits.items())
+        log.info(f"Data: {source.description} ({counts})")
+        for name, reason in dataset.ignored.items():
+            log.warning(f"Not used: {name} of {source.description}, since {reason}.")
         return dataset
 
     def with_keys(self, values: Mapping[str, Any]) -> "Experiment":
@@ -194,6 +199,18 @@ class Experiment:
             return self
         overrides: Overrides = {name: str(value) for name, value in values.items()}
         return self._with(loading.resolve(self.config, overrides, task=self._loaded.task))
+
+    def _require_room(self) -> None:
+        """Comes before the data is read, which can take long."""
+        self._require_room_on_host()
+        state = self.train_step.shapes
+        what = f"The state of {self._parameter_count():,} parameters, with its gradient,"
+        memory.require_room(what, cost.tree_bytes(state) + cost.tree_bytes(state.params))
+
+    def _require_room_on_host(self) -> None:
+        room = hosts.count() * memory.host_bytes()
+        whose = "this machine has" if hosts.count() == 1 else "the hosts have"
+        sizes.require_room(self.config, getattr(self.task.source, "image_shape", (0,)), room, whose)
 
     def _build_parts(self) -> _Parts:
         """What can be the user's mistake shows here, before any directory is made."""
@@ -209,6 +226,7 @@ class Experiment:
             wandb.require_installed()
         evaluation = self._evaluator_and_sampler(self.dataset)
         identity, plan = self._identity(), self._plan(is_exact=False)
+        memory.require_room("A step, however it is divided,", cost.SURE_SHARE * plan.memory_bytes)
         most_steps = min(training.substeps, *intervals(config))
         program = choose_program(step, plan, training.deterministic, most_steps)
         packer = self._packer(plan)
@@ -272,10 +290,10 @@ class Experiment:
             nonlocal writer
             initializer = self._initializer(parts.identity, destination, checkpoint)
             identity = dataclasses.replace(parts.identity, origin=initializer.origin())
-            cost = {"loss_name": self.task.loss_name, "flops_per_step": parts.flops_per_step}
+            facts = {"loss_name": self.task.loss_name, "flops_per_step": parts.flops_per_step}
             try:
                 start, arrays, writer, record = open_run(
-                    stack, destination, identity, blank.arrays(), initializer, log_into, cost
+                    stack, destination, identity, blank.arrays(), initializer, log_into, facts
                 )
             except OSError as error:
                 raise MachineError(f"Couldn't open the run: {error}.") from error
@@ -320,16 +338,19 @@ class Experiment:
             if hosts.from_process_0(functools.partial(resumes, other, other._identity())):
                 return other
         inherited = hosts.from_process_0(lambda: filled_keys.from_weights(self.config, destination))
-        return self.with_keys(inherited)
+        new = self.with_keys(inherited)
+        if isinstance(new.task, ConditionalTask):
+            return new.with_keys(new.task.conditions.fitted_keys(new.dataset.splits["train"]))
+        return new
 
     def _packer(self, plan: planning.Plan) -> Packer | None:
         if self.task.packing is None:
             return None
-        training, sizes = self.config.training, self.dataset.splits["train"].column("sizes")[:]
+        training, voxels = self.config.training, self.dataset.splits["train"].column("sizes")[:]
         packs = devices.count() * plan.micro_batches
-        packer = Packer(self.task.packing, sizes, training.batch_size_train, packs, training.seed)
+        packer = Packer(self.task.packing, voxels, training.batch_size_train, packs, training.seed)
         rows = " or ".join(f"{rows * training.batch_size_train:,}" for rows in packer.usual)
-        log.info(f"Packing: a batch takes {rows} rows. The mean example has {sizes.mean():,.0f}")
+        log.info(f"Packing: a batch takes {rows} rows. The mean example has {voxels.mean():,.0f}")
         return packer
 
     @functools.cached_property

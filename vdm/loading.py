@@ -14,7 +14,8 @@ from vdm.config.migration import with_original_groups
 from vdm.config.overrides import Overrides
 from vdm.config.schema import COMMON_KEYS
 from vdm.errors import UserError
-from vdm.tasks import find_task, keys_of
+from vdm.io.logs import log
+from vdm.tasks import TASKS, find_task, keys_of
 from vdm.tasks.task import Task
 from vdm.training.optimizer import find_optimizer
 
@@ -64,6 +65,8 @@ def resolve(
             layering.require_trust("task", name, trust_given if "task" in given else trust_code)
             precedence.require_same_task(stored.get("task", name), name)
         task = find_task(name)
+        if "task" in overrides and given.get("task", name) in TASKS.keys() - {name}:
+            _drop_other_tasks_keys(given, TASKS[given.task], task)
     resolved = layering.layered(
         *(keys_of(task), given, overrides, stored),
         is_whole=not layering.is_partial(config),
@@ -75,6 +78,17 @@ def resolve(
     if not plugins.is_user_code(resolved.optimizer.name):
         find_optimizer(resolved)
     return resolved
+
+
+def _drop_other_tasks_keys(given: ConfigDict, own: type[Task], task: type[Task]) -> None:
+    """A config's model means nothing to a task with other keys, but its data and training do."""
+    names = layering.flatten(given.to_dict(), keys_of(own)).keys() & own.keys.keys()
+    if names <= task.keys.keys():
+        return
+    log.warning(f"The config's keys for task={given.task} are left out, its model's among them.")
+    with given.unlocked():
+        for name in names - COMMON_KEYS.keys():
+            del given[name]
 
 
 def with_checkpoint(

@@ -3,6 +3,7 @@
 # Slow imports wait inside functions, so that --help and a mistake in the config come back quickly.
 
 import contextlib
+import errno
 import functools
 import gc
 import importlib
@@ -31,6 +32,10 @@ _TRAINING = ("train", "sweep")
 # With Python's 700, importing and tracing spend much of their time looking for cycles.
 OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _FAILED, _MISTAKE, _DIVERGED, _STOPPED = 1, 2, 3, 75
+_UNWRITABLE = (
+    *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM),
+    *(errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG),
+)
 
 
 def run() -> NoReturn:
@@ -80,6 +85,12 @@ def main(arguments: Sequence[str]) -> int:
             return _report(f"error: {error}", _DIVERGED)
         except MachineError as error:
             return _report(f"error: {error}", _FAILED)
+        except OSError as error:
+            if error.errno not in _UNWRITABLE or options.mode in _TRAINING:
+                raise
+            where = error.filename2 or error.filename or options.output or "the run's folder"
+            reason = f"Can't use {where}: {storage.reason(error)}"
+            return _report(f"error: {reason}. Mend that, or choose another --output.", _MISTAKE)
         except Stopped as stop:
             with contextlib.suppress(OSError):  # the same signal may have ended our reader
                 _print_result(stop.result)

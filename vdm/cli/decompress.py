@@ -19,7 +19,7 @@ def run(command: Command) -> dict[str, Any]:
     assert command.input and command.output
     source = storage.as_path(command.input)
     try:
-        archive = container.from_bytes(source.read_bytes(), str(source))
+        archive = container.read(source)
     except OSError as error:
         raise UserError(f"Can't read {source}: {storage.reason(error)}.") from error
     if "://" in command.output:

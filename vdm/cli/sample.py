@@ -26,6 +26,7 @@ def run(command: Command) -> dict[str, Any]:
     config, count = command.config, command.config.sample.count
     folder = command.results_dir()
     model = Model(config, command.checkpoint, command.trust_code, command.workdir)._drawing
+    ranking = Ranking(config, model._task.source) if config.sample.rank_by else None
     task, request = model._task, model._task.sample_brief(model._variables, None)
     if (asked := max(map(len, request.fields.values()), default=0)) > count:
         log.warning(f"sample.count is {count}, so only that many of the {asked} given are used.")
@@ -35,7 +36,6 @@ def run(command: Command) -> dict[str, Any]:
     given += ascii(list(request.notes.get("prompt", ())))
     Identity(config.to_dict(), model._schema, model._hashes, given).require_same_on_all_hosts()
     sampler = model._sampler_for(count, None, request, with_steps=True)
-    ranking = Ranking(config, task.source) if config.sample.rank_by else None
     writer = SampleWriter(
         json.loads(files.json_line(settings)), count, lambda i: drawn | request.note(i)
     )

@@ -1,11 +1,13 @@
 """The compressed file, which docs/formats.md describes."""
 
 import hashlib
+import io
 import json
 import re
 import struct
 import zlib
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -61,12 +63,28 @@ def to_bytes(archive: Archive) -> bytes:
     return body + _checksum(body)
 
 
-def from_bytes(data: bytes, name: str) -> Archive:
-    if not data.startswith(_MAGIC):
+def read(path: storage.AnyPath) -> Archive:
+    """A local file is checked before it is loaded, since a wrong one may be larger than memory."""
+    if isinstance(path, Path):
+        with path.open("rb") as file:
+            _require_sound(file, str(path))
+    return from_bytes(path.read_bytes(), str(path))
+
+
+def _require_sound(file: IO[bytes], name: str) -> None:
+    if file.read(len(_MAGIC)) != _MAGIC:
         raise UserError(f"{name} isn't a file that --mode=compress wrote, or its start is damaged.")
-    body, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
-    if len(body) < _START.size or _checksum(body) != checksum:
+    size, digest = file.seek(0, io.SEEK_END) - _CHECKSUM_BYTES, hashlib.sha256()
+    file.seek(0)
+    for start in range(0, size, 2**24):
+        digest.update(file.read(min(2**24, size - start)))
+    if size < _START.size or digest.digest()[:_CHECKSUM_BYTES] != file.read():
         raise UserError(f"{name} is damaged or cut short: its checksum doesn't match.")
+
+
+def from_bytes(data: bytes, name: str) -> Archive:
+    _require_sound(io.BytesIO(data), name)
+    body = data[:-_CHECKSUM_BYTES]
     _, version, length = _START.unpack_from(body)
     storage.require_readable(name, version, FORMAT_VERSION)
     try:

@@ -18,7 +18,7 @@ from vdm.evaluation.scoring import Scorer
 from vdm.io import images
 from vdm.io.logs import log
 from vdm.runtime import devices
-from vdm.tasks.task import Task, Variables, encoded
+from vdm.tasks.task import Task, Variables, encoded, request_like
 
 _INPUTS_SHOWN = 64
 
@@ -72,7 +72,7 @@ class _Distances:
             config.sample.seed,
         )
         self._distances = FeatureDistances(config, dataset, task.source.levels, count)
-        request = task.sample_brief(None, self._distances.examples)
+        request = request_like(task, self._distances.examples)
         self._sampler = Sampler(config, task, shapes, count, steps, request)
         how = {key: config.sample[key] for key in ("sampler", "guidance") if key in config.sample}
         self.subject = self._distances.subject | how | {"sample_steps": steps}

@@ -10,7 +10,7 @@ from vdm.config import plugins
 from vdm.data.dataset import Split
 from vdm.errors import UserError
 from vdm.evaluation.sampling import Sampler, joined, sample_steps
-from vdm.tasks.task import Task, Variables
+from vdm.tasks.task import Task, Variables, request_like
 
 
 class Metric:
@@ -22,7 +22,7 @@ class Metric:
         self._function = plugins.bind(function, "metric.args", settings.args.to_dict())
         self._file, self._name = plugins.split(settings.function)
         self._examples = split.shuffled(settings.count)
-        steps, request = sample_steps(config, task), task.sample_brief(None, self._examples)
+        steps, request = sample_steps(config, task), request_like(task, self._examples)
         self._sampler = Sampler(config, task, shapes, settings.count, steps, request)
 
     def __call__(self, variables: Variables) -> dict[str, float]:

@@ -26,8 +26,8 @@ class Ranking:
     """Ranks samples by the mean cosine between their DINOv2 class token and the given pictures'."""
 
     def __init__(self, config: ConfigDict, source: Source) -> None:
-        if source.image_shape[-1] not in (1, 3):
-            raise UserError("sample.rank_by is for grey or colour pictures.")
+        if source.image_shape[-1] not in (1, 3) or config.data.dataset == "shapes":
+            raise UserError("sample.rank_by is for samples that are grey or colour pictures.")
         self._kept, judging = config.sample.keep_best, config.distances
         repository = Repository(judging.encoder, "distances.encoder")
         self._encoder = ImageEncoder(repository, judging.image_size)

@@ -4,7 +4,9 @@ import itertools
 import json
 import re
 import time
+import zipfile
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -100,7 +102,23 @@ class SampleWriter:
 
     def _finished_lines(self, folder: AnyPath) -> list[Line]:
         there = set(storage.names_in(folder))
-        return list(itertools.takewhile(lambda line: line.get("file") in there, _index(folder)))
+
+        def is_finished(line: Line) -> bool:
+            return line.get("file") in there and _is_whole(folder / line["file"])
+
+        return list(itertools.takewhile(is_finished, _index(folder)))
+
+
+def _is_whole(file: AnyPath) -> bool:
+    """A power cut or a broken copy can cut a sample short. A bucket's objects are whole."""
+    if not isinstance(file, Path):
+        return True
+    data = file.read_bytes()
+    if file.suffix == ".glb":
+        return len(data) == int.from_bytes(data[8:12], "little") > 0
+    if file.suffix == ".npz":
+        return zipfile.is_zipfile(file)
+    return data.endswith(b"IEND\xaeB`\x82") if file.suffix == ".png" else bool(data)
 
 
 def _index(folder: AnyPath) -> list[Line]:

@@ -86,7 +86,7 @@ def _of_file(path: AnyPath) -> tuple[Tree, dict[str, Any]]:
         raise
     except OSError as error:
         raise UserError(f"Can't read the adapter {path}: {storage.reason(error)}.") from error
-    except (safetensors.SafetensorError, ValueError, KeyError) as error:
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise UserError(
             f"{path} is damaged or cut off, or isn't an adapter of vdm ({error!r})."
         ) from error

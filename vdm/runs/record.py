@@ -51,7 +51,10 @@ class Record:
         return max(checkpoints.saved_steps(self.run_dir / "checkpoints"), default=0)
 
     def is_finished(self) -> bool:
-        return self.newest_step() == self.config["training"]["num_steps_train"] > 0
+        """A run that diverged may have its last checkpoint too, but not that step's report."""
+        last = self.config["training"]["num_steps_train"]
+        reports = checkpoints.read_reports(self.run_dir / "checkpoints", [last])
+        return self.newest_step() == last > 0 and reports.get(last, {}).get("is_final", False)
 
 
 def read(run_dir: AnyPath) -> Record | None:

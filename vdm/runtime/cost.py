@@ -17,6 +17,8 @@ _ELEMENTWISE = frozenset(
 _REDUCTIONS = frozenset("argmax argmin cumsum reduce_max reduce_min reduce_prod reduce_sum".split())
 # Times n³: the symmetric QR algorithm with eigenvectors (Golub and Van Loan, section 8.3).
 _EIGH = 9
+# XLA fuses some arrays away, so only this share of `peak_bytes` is sure to be needed.
+SURE_SHARE = 0.25
 
 
 def once_in(steps: int) -> contextlib.AbstractContextManager[Any]:

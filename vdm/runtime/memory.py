@@ -1,5 +1,6 @@
 """How much memory a device has for arrays, and how many examples fit into it."""
 
+import math
 import resource
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +10,7 @@ import jax
 import psutil
 
 from vdm.errors import UserError
-from vdm.runtime import cost, devices, hosts
+from vdm.runtime import cost, devices, hosts, sizes
 
 GB = 1e9
 # A CPU gains no speed from larger micro-batches, and compiling needs gigabytes of its own.
@@ -26,10 +27,22 @@ def budget_bytes(memory_gb: float) -> float:
 
 def _own_budget_bytes() -> float:
     if devices.is_cpu():
-        return min(_CPU_SHARE * _host_bytes(), _CPU_MOST) / devices.local_count()
+        return min(_CPU_SHARE * host_bytes(), _CPU_MOST) / devices.local_count()
     if stats := jax.local_devices()[0].memory_stats():
         return _ACCELERATOR_SHARE * stats["bytes_limit"]
     raise UserError("The device doesn't report its memory. Set --config.training.memory_gb.")
+
+
+def capacity_bytes() -> float:
+    """Returns all the memory that one device has, past which no layout can help."""
+    if devices.is_cpu():
+        return host_bytes() / devices.local_count()
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
+
+
+def require_room(what: str, needed: float) -> None:
+    if needed > (room := capacity_bytes()):
+        raise sizes.too_large(what, needed, room, "a device has")
 
 
 def fitting_batch_size(
@@ -41,13 +54,14 @@ def fitting_batch_size(
     """
     share = -(-wanted // devices.count())
     needed = cost.peak_bytes(jaxpr_for(share))
+    require_room("One example of this size", cost.SURE_SHARE * needed / share)
     # The training state may be resident too: weights, their EMA and Adam's two moments.
     room = max(budget - 4 * cost.tree_bytes(variables), needed / share)
     pieces = -(-needed // room) if needed else 1
     return devices.count() * int(-(-share // pieces))
 
 
-def _host_bytes() -> int:
+def host_bytes() -> int:
     """The machine's memory, or less where a container, Slurm or `ulimit -v` sets a limit."""
     limits = [psutil.virtual_memory().total, resource.getrlimit(resource.RLIMIT_AS)[0]]
     limits += [int(text) for file in _cgroup_limit_files() if (text := file.read_text()) != "max\n"]

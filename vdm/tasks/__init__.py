@@ -7,6 +7,7 @@ from vdm.config.keys import Key
 from vdm.config.schema import COMMON_KEYS
 from vdm.data.sources import build_source
 from vdm.errors import UserError
+from vdm.runtime import sizes
 from vdm.tasks.autoencoder import AutoencoderTask
 from vdm.tasks.denoising.task import DenoisingTask
 from vdm.tasks.masked.task import MaskedTask
@@ -45,4 +46,6 @@ def keys_of(task: type[Task]) -> dict[str, Key]:
 
 def build_task(config: ConfigDict, task: type[Task] | None = None) -> Task:
     """Builds the config's task, or one of the class `task`, without reading any data."""
-    return (task or find_task(config.task))(config, build_source(config.data))
+    source = build_source(config.data)
+    sizes.require_possible(config, getattr(source, "image_shape", (0,)))
+    return (task or find_task(config.task))(config, source)

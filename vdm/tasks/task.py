@@ -1,6 +1,7 @@
 """`Task`, which says what is learned, and the types that its methods take and return."""
 
 import abc
+import copy
 import dataclasses
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,7 @@ from vdm.io.images import png_bytes, to_picture
 
 Tree = Any  # nested dicts of arrays
 Batch = Mapping[str, jax.Array]  # the first axis is the example
+_ASKING = ("label", "prompt", "prompt_file", "reference")  # These are keys of `sample`.
 
 
 class Variables(struct.PyTreeNode):
@@ -279,6 +281,15 @@ def digest(tree: Tree) -> str:
     for array in jax.tree.leaves(tree):
         found.update(np.asarray(array).tobytes())
     return found.hexdigest()
+
+
+def request_like(task: Task, examples: Split) -> SampleRequest:
+    """Returns these examples' own conditions, whatever the config asks samples to be."""
+    config = copy.deepcopy(task.config)
+    asked = [key for key in _ASKING if f"sample.{key}" in task.keys and config.sample[key]]
+    for key in asked:
+        config.sample[key] = task.keys[f"sample.{key}"].default
+    return (type(task)(config, task.source) if asked else task).sample_brief(None, examples)
 
 
 def can_sample(task: Task) -> bool:
