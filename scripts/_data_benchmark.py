@@ -44,7 +44,19 @@ def measure(scratch: Path, count: int) -> dict[str, float]:
         "seconds_to_open_the_cache": again.seconds,
         "share_of_steps_waiting_for_data": waiting,
         "images_delivered_per_second": _delivery_rate(vdm.Experiment(config)),
+        "large_picture_memory_over_its_size": _memory_for_a_large_picture(scratch),
     }
+
+
+def _memory_for_a_large_picture(scratch: Path) -> float:
+    """Returns what one RGBA file of 100 megapixels adds to the peak, over its decoded size."""
+    folder, side = scratch / "large", 10_000
+    _write_images(folder, range(10))
+    flags = ["--config=folder", f"--workdir={scratch}", f"--config.data.path={folder}"]
+    flags.append(f"--config.data.cache_dir={scratch / 'cache'}")
+    without = _start(flags)
+    Image.new("RGBA", (side, side), (0, 0, 0, 102)).save(folder / "large.png", compress_level=1)
+    return (_start(flags).gigabytes - without.gigabytes) * 1e9 / (4 * side**2)
 
 
 def _write_images(folder: Path, numbers: range) -> None:

@@ -141,8 +141,10 @@ def test_a_task_can_be_handed_over_in_python(tmp_path):
     result = experiment.train_and_evaluate(tmp_path)
     again = Experiment(experiment.config, experiment.task).evaluate(tmp_path, tmp_path)
     assert again["eval_loss"] == result["eval_loss"] and "eval_loss_stderr" in result
-    with pytest.raises(vdm.UserError, match="handed to Experiment in Python"):
+    with pytest.raises(vdm.UserError, match=r"handed to Experiment.*config=\{'task': 'my_file"):
         vdm.load(tmp_path)
+    named = {"task": f"{parts.__file__}:Regression"}
+    assert vdm.load(tmp_path, config=named, trust_code=True).step == 4
 
 
 def test_parts_that_break_the_contract_are_told_how(tmp_path):

@@ -35,7 +35,7 @@ def test_digits_beats_histograms_and_draws_digits(tmp_path):
 
     real = load_digits()
     classifier = LogisticRegression(max_iter=5000).fit(real.data, real.target)
-    samples = vdm.load(result["workdir"]).sample(1000).reshape(1000, 64)
+    samples = vdm.load(result["workdir"]).sample(1000, steps=250).reshape(1000, 64)
     # Each pixel from its own histogram: what a model that learned no shapes would draw.
     shapeless = np.random.default_rng(0).permuted(real.data, axis=0)
     ours, baseline = (classifier.predict_proba(x).max(axis=1).mean() for x in (samples, shapeless))

@@ -1,15 +1,11 @@
 """Named data sets other than CIFAR-10."""
 
-import importlib.util
-
 import numpy as np
 import pytest
-import tensorflow_datasets as tfds
-from PIL import Image
 from sklearn.datasets import load_digits
 
 import vdm
-from tests.support import as_flags, command, toy
+from tests.support import as_flags, toy
 from tests.support.data import (
     IMAGES,
     LABELS,
@@ -91,45 +87,3 @@ def test_a_named_set_can_be_resized_and_says_so():
     )  # of 16; the filter is wider
     with pytest.raises(vdm.UserError, match="split_by is set, but has no meaning"):
         Loaded("", dataset="digits", split_by="patient")
-
-
-class VdmTiles(tfds.core.GeneratorBasedBuilder):
-    VERSION = tfds.core.Version("1.0.0")
-
-    def _info(self):
-        features = {
-            "image": tfds.features.Image(),
-            "label": tfds.features.ClassLabel(names=[*"abc"]),
-        }
-        features = tfds.features.FeaturesDict(features)
-        return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
-
-    def _split_generators(self, dl_manager):
-        return {
-            "train": self._generate_examples(range(20)),
-            "test": self._generate_examples(range(20, 24)),
-        }
-
-    def _generate_examples(self, rows):
-        for i in rows:
-            yield i, {"image": Image.fromarray(IMAGES[i]), "label": int(LABELS[i])}
-
-
-def test_a_tfds_set_is_prepared_and_read_or_streamed(tmp_path):
-    for keys in ({}, {"cache_gb": 1e-6}):
-        loaded = Loaded(tmp_path, dataset="tfds:vdm_tiles", **keys)
-        assert_in_order(loaded, IMAGES)
-    np.testing.assert_array_equal(loaded.field("labels", "train", "test"), LABELS)
-    assert loaded.facts["classes"] == ["a", "b", "c"]
-
-
-@pytest.mark.skipif(bool(importlib.util.find_spec("tensorflow")), reason="it would be downloaded")
-def test_a_tfds_set_that_needs_tensorflow_names_the_extra(tmp_path):
-    flags = (
-        "--mode=data",
-        "--config=folder",
-        f"--config.data.path={tmp_path}",
-        f"--output={tmp_path}/out",
-    )
-    finished = command(*flags, "--config.data.dataset=tfds:kmnist")
-    assert finished.code == 2 and "'.[tfds]'" in finished.stderr

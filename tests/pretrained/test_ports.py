@@ -9,11 +9,12 @@ from PIL import Image
 import vdm
 from tests.support import images, saved, shared, train
 from vdm.diffusion import guidance
-from vdm.diffusion.grids import uniform
-from vdm.diffusion.samplers import ddim
+from vdm.diffusion.grids import GRIDS, uniform
+from vdm.diffusion.samplers import SAMPLERS, ddim
 from vdm.pretrained.dinov2 import ImageEncoder
 from vdm.pretrained.hub import Repository
 from vdm.pretrained.text import TextEncoder
+from vdm.tasks.denoising import density
 
 pytestmark = pytest.mark.slow
 
@@ -159,8 +160,37 @@ def test_ddpm_samples_evaluates_and_fine_tunes_from_the_command_line(main, tmp_p
     assert Image.open(f"{drawn['output']}/00000.png").size == (32, 32)
     before = main("--mode=eval", *flags).result
     assert 0.015 < before["eval_loss"] < 0.05 and before["changes"] == []
+    assert density.has_large_variance(vdm.load(f"hf://{DDPM}").config.sample)
     tuned = main(*flags, "--config.training.num_steps_train=2").result
     assert 0 < abs(tuned["eval_loss"] - before["eval_loss"]) < 0.003
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"thresholding": True, "dynamic_thresholding_ratio": 0.9, "sample_max_value": 1.5},
+        {"clip_sample_range": 0.6},
+        {"clip_sample": False, "timestep_spacing": "trailing"},
+    ],
+    ids=range(3),
+)
+def test_a_pipelines_settings_give_its_own_trajectory(settings, torch, tmp_path):
+    import diffusers
+
+    blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
+    unet = disturbed(torch, diffusers.UNet2DModel(8, block_out_channels=(32,), **blocks))
+    scheduler = diffusers.DDIMScheduler(200, **settings)
+    diffusers.DDIMPipeline(unet, scheduler).save_pretrained(tmp_path)
+    scheduler.set_timesteps(5)
+    theirs = planes(torch, z := RANDOM.standard_normal((2, 8, 8, 3), np.float32))
+    for t in scheduler.timesteps:
+        noise = unet(theirs, t).sample
+        theirs = scheduler.step(noise, t, theirs, use_clipped_model_output=True).prev_sample
+    model = vdm.load(tmp_path)
+    sample, schedule = model.config.sample, model._task.model.schedule
+    denoiser = model._task._sampling._denoiser(model._variables, {}, len(z))
+    ours = SAMPLERS[sample.sampler](denoiser, schedule, GRIDS[sample.grid](schedule, 5), z, None)
+    np.testing.assert_allclose(ours, last(theirs), atol=2e-3)
 
 
 def test_a_unet_with_diffusers_defaults_in_a_pipelines_folder(torch, tmp_path):

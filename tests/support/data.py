@@ -39,6 +39,17 @@ def photo(number):
     return (smooth + random.integers(-6, 7, smooth.shape)).clip(0, 255).astype(np.uint8)
 
 
+def tile(number):
+    """A small PNG that is like no other, and whose first two values give its number."""
+    pixels = np.random.default_rng(number).integers(256, size=(4, 4, 3), dtype=np.uint8)
+    pixels[0, 0, :2] = divmod(number, 256)
+    return encoded(pixels)
+
+
+def numbers_of(images):
+    return (images[:, 0, 0, :2].astype(int) @ (256, 1)).tolist()
+
+
 def larger_jpeg(image):
     return encoded(Image.fromarray(image).resize((image.shape[1] * 2, image.shape[0] * 2)), "JPEG")
 
@@ -91,6 +102,12 @@ def write_parquet(path, rows, names=()):
     return path
 
 
+def write_parquet_of(path, **columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path)
+    return path
+
+
 def pictures():
     return dict(zip(NAMES, map(encoded, IMAGES), strict=True))
 
@@ -117,6 +134,10 @@ class Loaded:
     def by_name(self, field="images"):
         return dict(zip(self.field("names"), self.field(field), strict=True))
 
+    def class_names(self):
+        classes = self.facts["classes"]
+        return {name: classes[y] if y >= 0 else None for name, y in self.by_name("labels").items()}
+
     def batches(self):
         with training_batches(self.source, self.splits["train"], 8, 1, range(7), 1) as batches:
             return np.stack([batch["images"] for batch in batches])
@@ -135,6 +156,8 @@ def serving(answer):
                 elif body is not None:
                     self.begin(len(body))
                     self.wfile.write(body)
+
+        do_HEAD = do_GET
 
         def begin(self, length):
             self.send_response(200)

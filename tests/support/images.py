@@ -124,13 +124,13 @@ def _save(folder, config, layers, tables, seed):
     return folder
 
 
-def bert(folder, seed=0):
+def bert(folder, seed=0, positions=16):
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "a", "tile", *SHADES]
-    sizes = {"word": len(words), "token_type": 2, "position": 16}
+    sizes = {"word": len(words), "token_type": 2, "position": positions}
     tables = {f"embeddings.{name}_embeddings.weight": (size, 8) for name, size in sizes.items()}
-    config = {"model_type": "bert", "max_position_embeddings": 16}
+    config = {"model_type": "bert", "max_position_embeddings": positions}
     _save(folder, config, {"embeddings.LayerNorm": (8,)}, tables, seed)
     tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "[UNK]"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()

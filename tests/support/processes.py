@@ -7,6 +7,7 @@ codes or other numbers of devices. `support.new_interpreter` starts `python main
 import concurrent.futures
 import multiprocessing
 import os
+import resource
 import runpy
 import signal
 import subprocess
@@ -78,6 +79,9 @@ def _run(arguments, environment, ends):
     os.chdir(_ROOT)
     if devices := environment.get("JAX_NUM_CPU_DEVICES"):  # JAX has read its variables already.
         jax.config.update("jax_num_cpu_devices", int(devices))
+    for limit in ("RLIMIT_DATA", "RLIMIT_FSIZE"):  # These stand for little memory and a full disk.
+        if limit in environment:
+            resource.setrlimit(getattr(resource, limit), (int(environment[limit]),) * 2)
     if offline := environment["PYTHONPATH"]:
         runpy.run_path(f"{offline}/sitecustomize.py")
     sys.argv = ["main.py", *arguments]

@@ -68,7 +68,7 @@ class Folder:
         if not path.exists():
             raise UserError(f"--input is {path}, which doesn't exist.")
         for name, file in _below(path) if path.is_dir() else [(path.name, path)]:
-            if path.is_dir() and kinds.is_systems(name):
+            if path.is_dir() and kinds.is_hidden(name):
                 self._skip(name, "it is hidden, or the system's")
             elif not file.is_file():
                 self._skip(name, "it is a link to a folder, or no plain file")
@@ -122,7 +122,7 @@ def _each(layouts: Sequence[Layout], tiles: np.ndarray, tiling: Tiling) -> Itera
 def _below(folder: Path, prefix: str = "") -> Iterator[tuple[str, Path]]:
     """Unlike a glob, it overlooks nothing in silence."""
     for entry in sorted(folder.iterdir()):
-        if entry.is_dir() and not (entry.is_symlink() or kinds.is_systems(entry.name)):
+        if entry.is_dir() and not (entry.is_symlink() or kinds.is_hidden(entry.name)):
             yield from _below(entry, f"{prefix}{entry.name}/")
         else:
             yield f"{prefix}{entry.name}", entry

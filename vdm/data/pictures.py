@@ -100,7 +100,7 @@ def _files(path: Path, key: str) -> list[Path]:
     found = [
         file
         for file in sorted(path.glob("*" if (path / SAMPLING_FILE).exists() else "**/*"))
-        if not kinds.is_systems(file.relative_to(path).as_posix())
+        if not kinds.is_hidden(file.relative_to(path).as_posix())
         and file.is_file()
         and is_image(file)
     ]

@@ -81,6 +81,8 @@ def find(repository: Repository) -> Imported | None:
             f"{repository.name} is diffusers' {kind}. Only UNet2DModel and AutoencoderKL load."
         )
     is_unet = kind == "UNet2DModel"
+    for key in ("block_out_channels", "down_block_types", "up_block_types"):
+        _require(bool(config.get(key)), repository.name, f"no {key}")
     keys = _shared_keys(config, repository.name)
     keys |= _unet_keys(config, repository) if is_unet else _autoencoder_keys(config, repository)
 
@@ -202,7 +204,7 @@ def _sample_keys(repository: Repository) -> dict[str, Any]:
 
 def _scheduler_keys(repository: Repository) -> dict[str, Any]:
     name, config = repository.name, _scheduler(repository)
-    course, steps = config.get("beta_schedule", ""), config.get("num_train_timesteps", 1000)
+    course, steps = config.get("beta_schedule", "linear"), config.get("num_train_timesteps", 1000)
     args = {"steps": steps}
     _require(
         course in ("linear", "scaled_linear", "squaredcos_cap_v2"),
@@ -210,7 +212,8 @@ def _scheduler_keys(repository: Repository) -> dict[str, Any]:
         f"a {config.get('_class_name')} with beta_schedule={course!r}",
     )
     if course.endswith("linear"):
-        args |= {end: config[end] * steps / 1000 for end in ("beta_start", "beta_end")}
+        ends = {"beta_start": 1e-4, "beta_end": 0.02}
+        args |= {end: config.get(end, usual) * steps / 1000 for end, usual in ends.items()}
         args["power"] = 1 if course == "linear" else 2
     predictions = {"epsilon": "eps", "sample": "x", "v_prediction": "v"}
     prediction = config.get("prediction_type", "epsilon")

@@ -91,13 +91,13 @@ class Repository:
             return folder / file if (folder / file).is_file() else None
         import httpx2
         import huggingface_hub as hub
-        from huggingface_hub import errors
+        from huggingface_hub import constants, errors
 
         if not (parts := _ON_THE_HUB.fullmatch(self.name.removeprefix(SCHEME))):
             raise UserError(f"{self.key} is {self.name}: neither a folder nor a hub's owner/name.")
         place = (parts["model"], f"{parts['subfolder'] or ''}/{file}".lstrip("/"))
         revision = urllib.parse.unquote(parts["revision"] or "main")
-        cache = Path(hub.constants.HF_HUB_CACHE, f"models--{parts['model'].replace('/', '--')}")
+        cache = Path(constants.HF_HUB_CACHE, f"models--{parts['model'].replace('/', '--')}")
         reference = cache / "refs" / revision
         commit = reference.read_text().strip() if reference.is_file() else revision
         try:

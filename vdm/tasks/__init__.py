@@ -31,8 +31,8 @@ TASKS: dict[str, type[Task]] = {
 def find_task(name: str) -> type[Task]:
     if name.startswith("<"):
         raise UserError(
-            f"The task {name} was handed to Experiment in Python. Hand it over again, or name it "
-            "with --config.task=my_file.py:Name."
+            f"The task {name} was handed to Experiment in Python. Name its file and class, as "
+            "--config.task=my_file.py:Name, or as config={'task': 'my_file.py:Name'} in Python."
         )
     task = plugins.find("task", name, TASKS)
     if not (isinstance(task, type) and issubclass(task, Task)):

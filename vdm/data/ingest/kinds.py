@@ -4,8 +4,10 @@ import contextlib
 import re
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from vdm.data.ingest.entries import Ignored
 from vdm.errors import UserError
 
 HEAD_BYTES = 4096
@@ -54,7 +56,10 @@ WAYS_OUT = {
     "pickle": "Reading one can run any code. If you trust it, load it yourself, and save the "
     "images as one array of numbers with numpy.save.",
 }
-_SYSTEM_NAMES = "thumbs.db ehthumbs.db desktop.ini __macosx @eadir $recycle.bin icon\r".split(" ")
+_SYSTEM_NAMES = (
+    *(".ds_store", "__macosx", "icon\r", "@eadir"),
+    *("thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin"),
+)
 
 
 def of_content(name: str, head: bytes, size: int) -> str | None:
@@ -88,11 +93,26 @@ def of_file(path: Path) -> str | None:
     return "pickle" if any(name.endswith("/data.pkl") for name in names) else kind
 
 
-def is_systems(name: str) -> bool:
-    """Whether a path is, or is inside, something that an operating system left behind."""
+def is_hidden(name: str) -> bool:
+    """Says whether a path is, or is inside, something that a file manager doesn't show."""
+    return _is_systems(name) or any(map(_has_a_dot, name.split("/")))
+
+
+def hidden(name: str) -> Iterator[Ignored]:
+    """Reports a hidden path, unless an operating system made it and so nobody meant it as data."""
+    parts = name.rstrip("/").split("/")
+    if not _is_systems(name):
+        first = list(map(_has_a_dot, parts)).index(True)
+        yield Ignored("/".join(parts[: first + 1]), "it is hidden, as its name begins with a dot")
+
+
+def _has_a_dot(part: str) -> bool:
+    return part.startswith(".") and part not in (".", "..")
+
+
+def _is_systems(name: str) -> bool:
     return name.endswith(":Zone.Identifier") or any(
-        (part.startswith(".") and part not in (".", "..")) or part.lower() in _SYSTEM_NAMES
-        for part in name.split("/")
+        part.startswith("._") or part.lower() in _SYSTEM_NAMES for part in name.split("/")
     )
 
 

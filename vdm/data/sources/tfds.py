@@ -50,10 +50,8 @@ class Tfds(Files):
         try:
             builder = tfds.builder(name, **options)
             if not builder.is_prepared():
-                formats.roles_of(
-                    builder.info.features, self._reading(), name
-                )  # Before any download.
-                # Its module says so before any download does.
+                # Both mistakes show before a download that may take hours.
+                formats.roles_of(builder.info.features, self._reading(), name)
                 uses_tensorflow = hasattr(sys.modules[type(builder).__module__], "tf")
                 if uses_tensorflow and not importlib.util.find_spec("tensorflow"):
                     raise needs_tensorflow

@@ -9,6 +9,7 @@ import numpy as np
 
 from vdm.nets.kernels.choice import backend, widened
 
+_MOST_CHANNELS_FOR_A_MATRIX = 4096
 _EPSILON = 1e-6
 
 
@@ -40,7 +41,7 @@ def _pixel_mean(x: jax.Array) -> jax.Array:
 
 def _group_mean(x: jax.Array, groups: int) -> jax.Array:
     channels = x.shape[-1]
-    if backend() == "cpu":
+    if backend() == "cpu" and channels <= _MOST_CHANNELS_FOR_A_MATRIX:
         # XLA would fuse the other form's indexing into the loop over pixels, and not vectorise it.
         group = np.arange(channels) // (channels // groups)
         return x @ np.float32((group[:, None] == group) * groups / channels)

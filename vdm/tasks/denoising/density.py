@@ -51,7 +51,7 @@ def density(
 
 
 def is_wide(sample: ConfigDict) -> bool:
-    return sample.sampler == "ddpm_large"
+    return sample.sampler in ("ddpm_large", "ddpm_large_or_ddim")
 
 
 def _own_gamma(schedule: FixedSchedule) -> Callable[[jax.Array], jax.Array]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from vdm.data.ingest import kinds
-from vdm.data.ingest.entries import Found, Reading, Skipped, split_in, tidy
+from vdm.data.ingest.entries import Found, Ignored, Reading, Skipped, split_in, tidy
 from vdm.data.ingest.formats import loose, webdataset
 from vdm.data.ingest.formats.folders import File
 from vdm.errors import UserError
@@ -38,8 +38,8 @@ def _found_in(file: File, reading: Reading, prefix: str) -> Found:
     facts = split_in(file.name)
     with _members(file.path) as members:
         for stored in members:
-            if problem := _problem(stored):
-                yield Skipped(prefix + stored.name, problem)
+            if (reported := _passed_over(stored, prefix)) is not None:
+                yield from reported
                 continue
             assert stored.open is not None
             try:
@@ -60,15 +60,11 @@ def first_kinds(path: Path) -> list[str]:
     found: list[str] = []
     with _members(path) as members:
         for stored in members:
-            if stored.open and not _problem(stored):
-                with (
-                    contextlib.suppress(zipfile.BadZipFile),
-                    stored.open() as opened,
-                ):  # `read` reports it
-                    found += filter(
-                        None,
-                        [kinds.of_content(stored.name, opened.read(kinds.HEAD_BYTES), stored.size)],
-                    )
+            if stored.open and _passed_over(stored) is None:
+                # Damage is left for `read` to report.
+                with contextlib.suppress(zipfile.BadZipFile), stored.open() as opened:
+                    head = opened.read(kinds.HEAD_BYTES)
+                    found += filter(None, [kinds.of_content(stored.name, head, stored.size)])
             if len(found) == _MEMBERS_TO_JUDGE_BY:
                 break
     return found
@@ -78,8 +74,8 @@ def unpack(path: Path, folder: Path) -> Found:
     """Unpacks an archive of other formats than images, whose readers need files."""
     with _members(path) as members:
         for stored in members:
-            if problem := _problem(stored):
-                yield Skipped(stored.name, problem)
+            if (reported := _passed_over(stored)) is not None:
+                yield from reported
             elif (folder / stored.name).exists():
                 yield Skipped(stored.name, "an earlier member has its name")
             elif stored.open:
@@ -103,10 +99,16 @@ def _rest(head: bytes, opened: IO[bytes]) -> bytes:
     return head + opened.read()
 
 
-def _problem(stored: _Stored) -> str | None:
+def _passed_over(stored: _Stored, prefix: str = "") -> list[Skipped | Ignored] | None:
+    """Returns what to report of a member that isn't read, or None if it is."""
+    name = prefix + stored.name
+    if kinds.is_hidden(stored.name):
+        return [found._replace(name=prefix + found.name) for found in kinds.hidden(stored.name)]
     if loose.is_outside(stored.name):
-        return "its name leads outside the archive"
-    return None if stored.open else "it is a link. Make the archive with tar --dereference"
+        return [Skipped(name, "its name leads outside the archive")]
+    if not stored.open:
+        return [Skipped(name, "it is a link. Make the archive with tar --dereference")]
+    return None
 
 
 def _is_zip(path: Path) -> bool:
@@ -124,7 +126,7 @@ def _members(path: Path) -> Iterator[Iterator[_Stored]]:
     members = _zip_members(path) if _is_zip(path) else _tar_members(path)
     try:
         with contextlib.closing(members):  # type: ignore[type-var]
-            yield (stored for stored in members if not kinds.is_systems(stored.name))
+            yield members
     except _DAMAGE as error:
         if getattr(error, "errno", None):
             raise  # the disk's fault, and not the archive's

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import bracex
 
 from vdm.data.ingest import kinds
-from vdm.data.ingest.entries import printable
+from vdm.data.ingest.entries import Ignored, printable
 from vdm.errors import UserError
 
 # They mark our own results, whose pictures must not become data if they lie inside data.path.
@@ -23,21 +23,34 @@ _OUTPUT_MARKS = (
 )
 
 
+_Listing = Iterator[tuple[str, str] | Ignored]
+
+
 class File(NamedTuple):
     name: str  # below data.path
     path: Path
 
 
 def listing(path: Path, key: str = "data.path") -> Iterator[tuple[str, str]]:
-    """The name and the path of each file, in order, holding one folder's names at a time."""
+    """Yields the name and the path of each file, in order, holding one folder's names at a time."""
+    return (found for found in _everything(path, key) if not isinstance(found, Ignored))
+
+
+def passed_over(path: Path) -> Iterator[Ignored]:
+    """Yields what `listing` leaves out."""
+    return (found for found in _everything(path, "data.path") if isinstance(found, Ignored))
+
+
+def _everything(path: Path, key: str) -> _Listing:
     if path.is_dir():
         yield from _walk(str(path), "", ())
     elif path.exists():
         yield printable(path.name), str(path)
     elif matches := _matching(str(path)) or _in_braces(str(path), key):
         root = os.path.commonpath([os.path.dirname(match) for match in matches])
-        named = ((printable(os.path.relpath(match, root)), match) for match in matches)
-        yield from (pair for pair in named if not kinds.is_systems(pair[0]))
+        for match in matches:
+            name = printable(os.path.relpath(match, root))
+            yield from kinds.hidden(name) if kinds.is_hidden(name) else [(name, match)]
     else:
         raise UserError(f"{key} is {path}, which doesn't exist and matches no file.")
 
@@ -80,9 +93,10 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
 
-def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> _Listing:
     real = os.path.realpath(folder)
-    if real in above:  # a link that leads in a circle
+    if real in above:
+        yield Ignored(prefix[:-1], "it is a link to a folder that it lies in")
         return
     try:
         with os.scandir(folder) as found:
@@ -91,11 +105,12 @@ def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[tuple[st
     except OSError as error:
         raise UserError(f"Can't list {folder}: {error.strerror}.") from error
     if above and any(marks.issubset(filter(marks.__contains__, names)) for marks in _OUTPUT_MARKS):
+        yield Ignored(prefix[:-1], "vdm wrote this folder. To read it, name it in data.path")
         return
     for name in names:
-        if kinds.is_systems(name):
-            continue
-        if name.endswith("/"):
+        if kinds.is_hidden(name):
+            yield from kinds.hidden(prefix + printable(name))
+        elif name.endswith("/"):
             yield from _walk(f"{folder}/{name[:-1]}", prefix + printable(name), (*above, real))
         else:
             yield prefix + printable(name), f"{folder}/{name}"

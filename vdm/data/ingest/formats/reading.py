@@ -49,6 +49,7 @@ class Reader:
             yield from self._table(table)
             return
         _require_one_config(path)
+        yield from folders.passed_over(path)
         kind = _commonest_kind(path)
         if kind in kinds.WAYS_OUT:
             raise UserError(f"Can't use {path}: {kinds.refusal(kind)}")

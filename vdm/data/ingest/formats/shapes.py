@@ -72,6 +72,7 @@ def found_in(path: Path, reading: Reading, features: int) -> Found:
             f"{path} holds no {', '.join(endings)} file. Set data.features to 0 for meshes, and "
             "for .npz files to the number of their features."
         )
+    yield from folders.passed_over(table.parent if table else path)
     paths = {composed(file.name): file.path for file in listed}
     stems = collections.Counter(file.path.stem for file in shapes)
     by_stem = {file.path.stem: file.name for file in shapes if stems[file.path.stem] == 1}

@@ -65,7 +65,10 @@ def roles_of(features: Any, reading: Reading, name: str) -> dict[str, str]:
     pictures = {key: x for key, x in single.items() if _is_picture(x)}
     if not pictures:
         raise UserError(f"{name} has no single 8-bit or 16-bit image, only {', '.join(leaves)}.")
-    photos = [key for key, x in pictures.items() if type(x) is tfds.features.Image] or [*pictures]
+    # Failing an Image, a tensor of levels will do. Floats may be anything, such as positions.
+    photos = [key for key, x in pictures.items() if type(x) is tfds.features.Image]
+    photos = photos or [key for key, x in pictures.items() if np.dtype(x.np_dtype).kind == "u"]
+    photos = [key for key in photos if "image" in key] or photos
     image = reading.image_column or (photos[0] if len(photos) == 1 else "image")
     if image not in pictures:
         raise UserError(
