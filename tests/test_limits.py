@@ -134,8 +134,8 @@ def test_a_sample_that_was_cut_short_is_drawn_again(run, main, tmp_path):
 
 class FailsInEvaluation(Regression):
     def loss(self, variables, batch, context):
-        total = super().loss(variables, batch, context).total
-        return vdm.Loss(total if context.training else total * np.nan)
+        loss = super().loss(variables, batch, context)
+        return vdm.Loss(loss.total * (1 if context.training else np.nan), stats=loss.stats)
 
 
 def test_a_run_that_diverges_at_its_last_evaluation_is_not_finished(main, tmp_path):

@@ -203,3 +203,15 @@ def test_the_captions_length_comes_from_the_data_and_stays_with_the_run(tmp_path
     assert vdm.load(tmp_path / "run").config.model.text_length == 24  # It holds 18 and 2 marks.
     train(text_model(tmp_path, {"training.num_steps_train": 2}), tmp_path / "run")
     assert vdm.load(tmp_path / "run").step == 2 and "lose their ends" not in caplog.text
+
+
+def test_a_stored_run_whose_data_now_reads_otherwise_says_how_to_go_on(main, tmp_path):
+    keys = {"data.dataset": "files", "data.image_size": 4, "model.vocab_size": 256}
+    flags = [*as_flags(toy(keys | {"data.path": tmp_path / "data"})), f"--workdir={tmp_path}/runs"]
+    write_folder(tmp_path / "data", {f"{i}.png": tile(i) for i in range(12)})
+    stored = main(*flags, "--config.data.split_on_prepared").result["workdir"]
+    write_folder(tmp_path / "data", {"12.png": tile(12)})  # It stands for a page that was missed.
+    flags.append("--config.training.num_steps_train=6")
+    finished = main(*flags)
+    assert finished.result["start_step"] == 0 and f"add --checkpoint={stored}." in finished.stderr
+    assert main(*flags, f"--checkpoint={stored}").result["start_step"] == 4

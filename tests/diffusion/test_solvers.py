@@ -95,11 +95,16 @@ def test_a_few_steps_end_at_zero_noise(name):
 
 @pytest.mark.parametrize("name", some_slow("linear", "flow", "vdm"))
 def test_grids_fall_from_their_start_to_zero(name):
-    for grid in GRIDS.values():
+    for grid in GRIDS.keys() - ({"leading"} if SCHEDULES[name].steps else set()):
         for start in (1.0, 0.6):
-            times = np.asarray(grid(SCHEDULES[name], 6, start))
+            times = np.asarray(GRIDS[grid](SCHEDULES[name], 6, start))
             assert len(times) == 7 and (np.diff(times) < 0).all()
             np.testing.assert_allclose(times[[0, -1]], [start, 0])
+
+
+def test_the_leading_grid_visits_the_steps_that_diffusers_does():
+    steps = 1000 * GRIDS["leading"](SCHEDULES["linear"], 6) - 1
+    np.testing.assert_allclose(steps, [830, 664, 498, 332, 166, 0, -1], atol=1e-3)
 
 
 def test_the_karras_grid_has_the_papers_noise_levels_on_any_exploding_schedule():

@@ -160,7 +160,7 @@ def test_ddpm_samples_evaluates_and_fine_tunes_from_the_command_line(main, tmp_p
     assert Image.open(f"{drawn['output']}/00000.png").size == (32, 32)
     before = main("--mode=eval", *flags).result
     assert 0.015 < before["eval_loss"] < 0.05 and before["changes"] == []
-    assert density.has_large_variance(vdm.load(f"hf://{DDPM}").config.sample)
+    assert density.is_wide(vdm.load(f"hf://{DDPM}").config.sample)
     tuned = main(*flags, "--config.training.num_steps_train=2").result
     assert 0 < abs(tuned["eval_loss"] - before["eval_loss"]) < 0.003
 
