@@ -213,5 +213,6 @@ def test_a_stored_run_whose_data_now_reads_otherwise_says_how_to_go_on(main, tmp
     write_folder(tmp_path / "data", {"12.png": tile(12)})  # It stands for a page that was missed.
     flags.append("--config.training.num_steps_train=6")
     finished = main(*flags)
-    assert finished.result["start_step"] == 0 and f"add --checkpoint={stored}." in finished.stderr
+    assert finished.result["start_step"] == 0
+    assert finished.stderr.count(f"add --checkpoint={stored}.") == 1
     assert main(*flags, f"--checkpoint={stored}").result["start_step"] == 4

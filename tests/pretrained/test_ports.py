@@ -179,7 +179,7 @@ def test_a_pipelines_settings_give_its_own_trajectory(settings, torch, tmp_path)
 
     blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
     unet = disturbed(torch, diffusers.UNet2DModel(8, block_out_channels=(32,), **blocks))
-    scheduler = diffusers.DDIMScheduler(200, **settings)
+    scheduler = diffusers.DDIMScheduler(num_train_timesteps=200, **settings)
     diffusers.DDIMPipeline(unet, scheduler).save_pretrained(tmp_path)
     scheduler.set_timesteps(5)
     theirs = planes(torch, z := RANDOM.standard_normal((2, 8, 8, 3), np.float32))

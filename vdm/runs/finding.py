@@ -24,6 +24,7 @@ _MOST_DIFFERENCES_SHOWN = 6
 class Choice(NamedTuple):
     resumed: Record | None
     why_new: str = ""
+    warning: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +58,7 @@ class InDirectory:
         if changes := found.differences(identity, with_origin=is_elsewhere):
             raise UserError(
                 f"{self.path} holds another run: {'; '.join(map(str, changes))}. Train in a new "
-                f"directory.{_after_a_correction(found, changes)}"
+                f"directory.{_after_a_correction(found, identity, changes)}"
             )
         return Choice(found)
 
@@ -120,9 +121,9 @@ class InWorkdir:
         if not nearest:
             return Choice(None, f"there is no earlier one in {self.workdir}")
         run, changes = min(nearest, key=lambda pair: len(pair[1]))
-        if advice := _after_a_correction(run, changes):
-            log.warning(f"{run.run_dir} isn't resumed, since its data is different.{advice}")
-        return Choice(None, f"differs from {run.run_dir} in {_listed(changes)}")
+        advice = _after_a_correction(run, identity, changes)
+        warning = advice and f"{run.run_dir} isn't resumed, since its data is different.{advice}"
+        return Choice(None, f"differs from {run.run_dir} in {_listed(changes)}", warning)
 
     def make(self) -> AnyPath:
         if (self.workdir / "run.json").is_file():
@@ -140,10 +141,11 @@ class InWorkdir:
 Destination = InDirectory | InWorkdir
 
 
-def _after_a_correction(run: Record, changes: list[Difference]) -> str:
+def _after_a_correction(run: Record, identity: Identity, changes: list[Difference]) -> str:
     """Returns advice if only the data differs, and format 1 may have misread it."""
-    is_of_format_1 = run.config["data"].get("split_on_prepared")
-    if not is_of_format_1 or any(change.what != "the data" for change in changes):
+    filled = {name for name, key in identity.schema.items() if key.is_filled}
+    others = [change.what for change in changes if change.key not in filled]
+    if others != ["the data"] or not run.config["data"].get("split_on_prepared"):
         return ""
     return (
         " If your files are as they were, the release that began it misread them; CHANGELOG.md "

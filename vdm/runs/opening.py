@@ -110,6 +110,8 @@ def open_run(
         launch = {"is_fresh": destination.fresh, "launch_id": destination.launch_id}
         run = record.create(run_dir, identity, sources | launch | for_reports)
         log.info(f"new run: {choice.why_new}. It goes into {run_dir}")
+        if choice.warning:
+            log.warning(choice.warning)
     destination.note_made()
 
     writer = _writer(stack, run, held, identity, start, trained_on, log_into)
