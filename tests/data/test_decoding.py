@@ -10,6 +10,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 
 import vdm
 from tests.support.data import IMAGES, Loaded, encoded, photo, write_folder, write_parquet_of
+from vdm.compression import folders
 from vdm.data.columns import PIXELS_AT_ONCE
 
 # ProPhoto RGB's white and primaries as x, y and Y, from ISO 22028-2.
@@ -51,6 +52,11 @@ PROFILED = {
 @pytest.mark.parametrize("name", PROFILED)
 def test_a_colour_profile_is_converted_to_srgb(name, tmp_path):
     assert read(tmp_path, PROFILED[name]).mean((0, 1)) == pytest.approx(RED, abs=3)
+
+
+def test_compression_refuses_a_picture_that_would_come_back_in_other_colours(tmp_path):
+    with pytest.raises(vdm.UserError, match=r"a\.png: its colour profile isn't sRGB"):
+        folders.Folder(write_folder(tmp_path, {"a.png": PROFILED["PNG"]}), tiling=None)
 
 
 def test_the_decoder_is_the_same_inside_parquet(tmp_path):

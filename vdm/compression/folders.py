@@ -135,7 +135,7 @@ def _read(name: str, file: Path) -> tuple[np.ndarray, Layout]:
         raise Unusable("its metadata is broken")
     pixels, image = decoded.stored[:], decoding.opened(data)
     if decoded.srgb is not None:
-        log.warning(f"{name} will come back with the same values, but without its colour profile.")
+        raise Unusable("its colour profile isn't sRGB, and without it the colours would change")
     if image.format in ("AVIF", "JPEG2000") or (image.format == "PPM" and _is_rescaled(image)):
         raise Unusable(f"this kind of {image.format} may be read at another depth than its own")
     if getattr(image, "is_animated", False):
