@@ -1,6 +1,8 @@
 """Which run a command means."""
 
 import json
+import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -72,6 +74,25 @@ def test_a_change_starts_a_new_run_and_each_command_keeps_its_own(base, change, 
     assert second.result["start_step"] == 0
     for changes, finished in ((base, first), (base | change, second)):
         assert run(changes).result["workdir"] == finished.result["workdir"]
+
+
+def test_an_unfinished_run_of_a_recipe_that_has_changed_is_named_with_its_command(main, tmp_path):
+    recipe, workdir = tmp_path / "recipe.py", f"--workdir={tmp_path}/my runs"
+
+    def start(rate, *flags):
+        keys = regression({"training.steps_per_save": 2, "optimizer.learning_rate": rate})
+        recipe.write_text(f"def get_config():\n    return {keys!r}\n")
+        return main(f"--config={recipe}", workdir, *flags)
+
+    old = Path(start(0.01).result["workdir"])
+    assert "is unfinished" not in start(0.02).stderr
+    shutil.rmtree(next(old.glob("checkpoints/*4")))
+    assert "is unfinished" not in start(0.01, "--config.optimizer.learning_rate=0.03").stderr
+    warned = start(0.04).stderr
+    assert f"{old} is unfinished, at step 2" in warned
+    advised = shlex.split(re.search("`python main.py (.*)`", warned)[1])
+    resumed = main(*advised, "--trust_code").result
+    assert (resumed["workdir"], resumed["start_step"], resumed["step"]) == (str(old), 2, 4)
 
 
 def test_fresh_starts_another_which_the_plain_command_then_means(run):

@@ -27,7 +27,8 @@ def run(command: Command, should_stop: ShouldStop = None) -> dict[str, Any]:
     is_fresh = command.fresh or bool(
         launch_id or (marker and hosts.from_process_0(marker.is_there))
     )
-    destination = InWorkdir(command.writable_workdir(), name, is_fresh, named, launch_id, marker)
+    launch = (launch_id, marker, frozenset(command.overrides))
+    destination = InWorkdir(command.writable_workdir(), name, is_fresh, named, *launch)
     experiment = Experiment(command.loaded.for_run(destination, checkpoint))
     return experiment.train(destination, checkpoint, should_stop)
 

@@ -4,6 +4,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import os
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -77,6 +78,7 @@ class InWorkdir:
       named: A run to carry on in place, if nothing about it has changed and it has no such branch.
       launch_id: A launcher's id for a `--fresh` command. Only the runs that it made count.
       marker: Stands for `fresh` until the run exists.
+      overridden: The keys that the command line sets.
     """
 
     workdir: AnyPath
@@ -85,6 +87,7 @@ class InWorkdir:
     named: AnyPath | None = None
     launch_id: str = ""
     marker: Marker | None = None
+    overridden: frozenset[str] = frozenset()
 
     @property
     def beside(self) -> AnyPath:
@@ -123,7 +126,26 @@ class InWorkdir:
         run, changes = min(nearest, key=lambda pair: len(pair[1]))
         advice = _after_a_correction(run, identity, changes)
         warning = advice and f"{run.run_dir} isn't resumed, since its data is different.{advice}"
+        warning = warning or self._about_a_changed_recipe(nearest)
         return Choice(None, f"differs from {run.run_dir} in {_listed(changes)}", warning)
+
+    def _about_a_changed_recipe(self, others: list[tuple[Record, list[Difference]]]) -> str:
+        """Returns advice for the newest unfinished run that differs in a key which neither command
+        set. Its config file has changed since, as a recipe may with a release."""
+        for run, changes in others:
+            if run.run_dir.parent.name != self.name.parent.name or not run.newest_step():
+                continue
+            flags = " ".join(run.facts.get("command", ()))
+            keys = {change.key for change in changes if change.what == change.key}
+            unasked = (key not in self.overridden and f"config.{key}" not in flags for key in keys)
+            if any(unasked) and not run.is_finished():
+                resuming = (f"--checkpoint={run.run_dir}", f"--workdir={self.workdir}")
+                return (
+                    f"{run.run_dir} is unfinished, at step {run.newest_step():,}. It isn't "
+                    f"resumed, since the config {self.name.parent.name} has changed after it "
+                    f"began. To resume it as it was, run `python main.py {shlex.join(resuming)}`."
+                )
+        return ""
 
     def make(self) -> AnyPath:
         if (self.workdir / "run.json").is_file():
