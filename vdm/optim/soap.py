@@ -1,6 +1,7 @@
 """SOAP (Vyas et al. 2024): Adam, in the eigenbasis of the gradient's covariance along each axis."""
 
 import collections
+import math
 from typing import Any
 
 import jax
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from vdm.runtime import cost
+
+_LONGEST_UNROLLED = 4  # A matrix product along so short an axis is slower than a plain sum.
 
 
 def soap(
@@ -92,15 +95,32 @@ def _eigenvectors(covariances: jax.Array) -> jax.Array:
 
 
 def _rotated(stack: jax.Array, matrices: dict[str, jax.Array]) -> jax.Array:
+    """No form transposes the stack, which on a CPU would take longer than the products do."""
     for axis, matrix in matrices.items():
-        last = jnp.moveaxis(stack, int(axis), -1)
-        stack = jnp.moveaxis(jnp.einsum("n...i,nij->n...j", last, matrix), -1, int(axis))
+        folded = _around(stack, int(axis))
+        if int(axis) == stack.ndim - 1:
+            folded = folded[..., 0] @ matrix
+        elif len(matrix[0]) <= _LONGEST_UNROLLED:
+            rows = matrix[:, None, :, :, None]
+            terms = [folded[:, :, i, None] * rows[:, :, i] for i in range(len(matrix[0]))]
+            folded = sum(terms[1:], terms[0])
+        else:
+            turn = jnp.broadcast_to(matrix.mT[:, None], (*folded.shape[:2], *matrix.shape[1:]))
+            folded = turn @ folded
+        stack = folded.reshape(stack.shape)
     return stack
 
 
 def _covariance(stack: jax.Array, axis: int) -> jax.Array:
-    rows = jnp.moveaxis(stack, axis, 1).reshape(len(stack), stack.shape[axis], -1)
-    return rows @ rows.mT
+    folded = _around(stack, axis)
+    if axis == stack.ndim - 1:
+        return folded[..., 0].mT @ folded[..., 0]
+    return jnp.sum(folded @ folded.mT, axis=1)
+
+
+def _around(stack: jax.Array, axis: int) -> jax.Array:
+    """Reshapes to [array, the axes before, this axis, the axes after]."""
+    return stack.reshape(len(stack), math.prod(stack.shape[1:axis]), stack.shape[axis], -1)
 
 
 def _stacked(tree: Any) -> dict[str, jax.Array]:
