@@ -7,7 +7,7 @@ import pytest
 from scipy import special, stats
 
 from tests.support import parts
-from vdm.compression import stream
+from vdm.compression import calibration, stream
 from vdm.compression.chain import Chain
 from vdm.compression.rounding import Rounding
 from vdm.compression.stack import OutOfRangeError, Stack
@@ -50,6 +50,34 @@ def test_the_stack_grows_by_the_bound_which_is_above_the_entropy(steps, noise):
     assert max(coded.batches) > 1 and initial == pytest.approx(chain.initial_bits, abs=0.15)
 
 
+def calibrated(predict_noise, decoder, ends, tiles, steps):
+    stored = calibration.measure(predict_noise, decoder, ends, tiles)
+    gammas, errors = calibration.fitted_steps(stored, ends, steps)
+    return Chain(gammas.tolist(), predict_noise, decoder, False, Rounding(), errors)
+
+
+def test_calibrated_steps_cost_far_less_than_even_ones_and_still_more_than_the_entropy():
+    tiles = drawn((6, 40, 40, 2))
+    chain = calibrated(exact, VdmLevels(16), (-10, 6), tiles, 20)
+    coded, growth = stream.encode(chain, tiles, 4)
+    even = bound_by_quadrature(np.linspace(-10, 6, 21)) - stats.entropy(SHARES, base=2)
+    assert 0 < growth / tiles.size + np.log2(SHARES[tiles]).mean() < even / 4
+    assert np.array_equal(stream.decode(chain, coded, tiles.shape[1:], ""), tiles)
+
+
+def test_calibration_measures_a_gaussians_known_error():
+    power = 0.2**2
+    levels = np.random.default_rng(1).normal(127.5, 0.2 * 128, (4, 8192)).round().clip(0, 255)
+
+    def wiener(z, gamma):
+        return z * special.expit(-gamma) ** -0.5 * np.exp(gamma / 2) / (power + np.exp(gamma))
+
+    stored = calibration.measure(wiener, VdmLevels(256), (-8, 3), levels)
+    gammas, errors = calibration.fitted_steps(stored, (-8, 3), 10)
+    assert gammas[[0, -1]] == pytest.approx([-8, 3]) and len(gammas) == 11
+    assert errors == pytest.approx(power / (power + np.exp(gammas)), rel=0.05)
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_any_chain_gives_the_tiles_back_however_bad_its_network(seed):
     random = np.random.default_rng(seed)
@@ -58,9 +86,13 @@ def test_any_chain_gives_the_tiles_back_however_bad_its_network(seed):
     tiles = random.integers(decoder.count, size=shape).astype(np.uint16) // random.choice([1, 99])
     gammas = np.sort(random.uniform(-16, 8, random.integers(2, 12))).repeat(random.integers(1, 3))
     gain = random.choice([0, 1, 1000])
-    chain = Chain(
-        gammas.tolist(), lambda z, _: gain * np.sin(9 * z), decoder, seed % 3 == 0, Rounding()
-    )
+
+    def network(z, _):
+        return gain * np.sin(9 * z)
+
+    chain = Chain(gammas.tolist(), network, decoder, seed % 3 == 0, Rounding())
+    if seed % 3 == 1:
+        chain = calibrated(network, decoder, gammas[[0, -1]], tiles, len(gammas))
     coded, _ = stream.encode(chain, tiles, 4)
     assert np.array_equal(stream.decode(chain, coded, shape[1:], ""), tiles)
 

@@ -5,6 +5,8 @@ With y = z/α, s = σ/α and c = 1 − s_k²/s_(k+1)²:
 
     q(y_(k+1) | y_k) = N(y_k, c·s_(k+1)²)        p(y_k | y_(k+1)) = N(y_(k+1) − c·s_(k+1)·ε̂, c·s_k²)
 
+With m, the network's mean of (ε − ε̂)², the variance of p gains c²·s_(k+1)²·m.
+
 Encoding draws y₀ from the stack, pushes x, and then for each step draws y_(k+1) and pushes y_k.
 The draws take back what the pushes cost beyond the bound. Each y_k lies on a lattice about as
 coarse as its own step, so a draw takes few bits, and few are needed to start.
@@ -34,18 +36,24 @@ class Chain:
         decoder: VdmLevels | DdpmLevels,
         is_wide: bool,
         rounded: Rounding | None,
+        errors: np.ndarray | None = None,
     ) -> None:
-        """`predict_noise` takes the values of whole tiles, in a row, and one γ.
+        """`predict_noise` takes the values of whole tiles, in a row, and one γ. `errors` are m at
+        each γ.
 
         Format 1 has no `rounded`, and so depends on every bit that its machine computed.
         """
         self._rounded, self._first_call = rounded, 0
         gammas = self._same_everywhere(np.array(gammas, float), rounding.GAMMA, -1).tolist()
         exp, expm1 = (rounding.exp, rounding.expm1) if rounded else (math.exp, math.expm1)
+        errors = np.zeros(len(gammas)) if errors is None else errors
+        errors = self._same_everywhere(errors, rounding.GAMMA, -2)
         self.gammas = kept = [gammas[0]]
-        for gamma in gammas[1:]:
+        self._errors = []  # Each is that at the upper end of a step.
+        for gamma, error in zip(gammas[1:], errors[1:].tolist(), strict=True):
             if gamma - kept[-1] > _LEAST_RISE:
                 kept.append(gamma)
+                self._errors.append(error)
         self._predict_noise, self._decoder = predict_noise, decoder
         self._noise = [exp(gamma / 2) for gamma in kept]
         self._alpha = [1 / math.sqrt(1 + s * s) for s in self._noise]
@@ -99,6 +107,8 @@ class Chain:
     def _down(self, above: np.ndarray, k: int) -> tuple[np.ndarray, float]:
         s, alpha = self._noise, self._alpha
         deviation = s[k + 1] * alpha[k + 1] / alpha[k] if self._is_wide else s[k]
+        if error := self._errors[k]:
+            deviation = math.sqrt(s[k] * s[k] + self._c[k] * s[k + 1] * s[k + 1] * error)
         mean = self._denoised(above, k + 1, self._c[k])
         return self._on_lattice(mean, deviation * math.sqrt(self._c[k]), k)
 

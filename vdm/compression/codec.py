@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from vdm.compression import stream
+from vdm.compression import calibration, stream
 from vdm.compression.chain import Chain
 from vdm.compression.container import Archive, Maker
 from vdm.compression.network import Network
@@ -36,21 +36,24 @@ class Codec:
         """
         self.tiling = Tiling(task.source.image_shape, task.source.levels)
         self.network, self.coder_seconds = Network(task, variables, timesteps, is_portable), 0.0
-        self._timesteps, self._name = timesteps, name
+        self._timesteps, self._name, self._is_continuous = timesteps, name, not task.timesteps
+        self._ends = (float(self.network.gammas[0]), float(self.network.gammas[-1]))
         self._weights = digest(variables)[:_HASH_LENGTH]
 
     def compress(
         self, tiles: np.ndarray, layouts: list[Layout], largest_batch: int
     ) -> tuple[Archive, int]:
         """Returns the archive, and the bits by which the model's tiles made the stack grow."""
-        chain = self._chain(rounding := Rounding())
         try:
+            measured = (self.network, self.network.density.decoder, self._ends, tiles)
+            errors = calibration.measure(*measured) if self._is_continuous else []
+            chain = self._chain(rounding := Rounding(), errors)
             coded, growth = self._timed(stream.encode, chain, tiles, largest_batch)
         except OutOfRangeError:
             raise UserError("The model's output is huge or not finite, so it can't code.") from None
         maker = self._maker(chain, coded.batches, with_bits=False)
         facts = (maker, self._timesteps, layouts, _pixels_hash(tiles))
-        return Archive(*facts, coded, rounding.middles), growth
+        return Archive(*facts, coded, rounding.middles, errors), growth
 
     def decompress(self, archive: Archive, title: str = "Decompressing") -> np.ndarray:
         """The very tiles that were compressed, or a `UserError`."""
@@ -64,7 +67,7 @@ class Codec:
         if count != archive.stream.tiles or not archive.stream.can_pay_for_batches(values):
             raise UserError("The file is damaged, or was made with another data.image_size.")
         is_format_1 = archive.middles is None
-        chain = self._chain(None if is_format_1 else Rounding(archive.middles))
+        chain = self._chain(None if is_format_1 else Rounding(archive.middles), archive.errors)
         ours = self._maker(chain, archive.stream.batches, with_bits=is_format_1)
         if len(theirs.behaviour) != len(ours.behaviour) or not np.allclose(
             ours.behaviour, theirs.behaviour, 0.01, 0.01
@@ -91,9 +94,12 @@ class Codec:
             raise differs
         return tiles
 
-    def _chain(self, rounding: Rounding | None) -> Chain:
-        gammas, density = self.network.gammas.tolist(), self.network.density
-        return Chain(gammas, self.network, density.decoder, density.is_wide, rounding)
+    def _chain(self, rounding: Rounding | None, stored_errors: list[int]) -> Chain:
+        gammas, errors, density = self.network.gammas, None, self.network.density
+        if stored_errors:
+            gammas, errors = calibration.fitted_steps(stored_errors, self._ends, density.steps)
+        model = (self.network, density.decoder, density.is_wide)
+        return Chain(gammas.tolist(), *model, rounding, errors)
 
     def _timed(self, work: Any, *arguments: Any) -> Any:
         def clock() -> float:

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from vdm.compression import folders
+from vdm.compression import calibration, folders
 from vdm.compression.stream import Stream
 from vdm.compression.tiling import Layout
 from vdm.config import keys
@@ -47,6 +47,7 @@ class Archive(NamedTuple):
     pixels_hash: str
     stream: Stream
     middles: list[list[int]] | None  # Those of `Rounding`. Format 1 has none.
+    errors: list[int]  # Those of `calibration`, or none if the chain is the model's own.
 
     @property
     def source(self) -> tuple[str, int] | None:
@@ -57,7 +58,8 @@ class Archive(NamedTuple):
 
 def to_bytes(archive: Archive) -> bytes:
     words, *plan = archive.stream
-    fields = json.dumps([*archive[:-2], plan, archive.middles], separators=(",", ":"))
+    entries = [*archive[:4], plan, archive.middles, *archive.errors]
+    fields = json.dumps(entries, separators=(",", ":"))
     header = zlib.compress(fields.encode(), 9, wbits=-15)
     body = _START.pack(_MAGIC, FORMAT_VERSION, len(header)) + header + words.astype("<u4").tobytes()
     return body + _checksum(body)
@@ -97,7 +99,10 @@ def from_bytes(data: bytes, name: str) -> Archive:
 def _parsed(header: bytes, stack: bytes, version: int) -> Archive:
     fields = zlib.decompressobj(wbits=-15).decompress(header, _LONGEST_HEADER)
     maker, timesteps, layouts, pixels_hash, plan, *rest = json.loads(fields)
-    (untouched, primer_bytes, batches), (middles,) = plan, rest if version > 1 else [None]
+    untouched, primer_bytes, batches = plan
+    middles, errors = (rest[0], rest[1:]) if version > 1 else (None, [])
+    is_in_range = (type(x) is int and abs(x) <= calibration.LARGEST for x in errors)
+    _require(all(is_in_range) and len(errors) in (0, calibration.KNOTS), "calibration")
     is_place = (type(call) is type(index) is int and index >= 0 for call, index in middles or ())
     _require(all(is_place) and (middles is None) == (version == 1), "rounding")
     maker, layouts = Maker(*maker), [Layout(*layout) for layout in layouts]
@@ -118,7 +123,7 @@ def _parsed(header: bytes, stack: bytes, version: int) -> Archive:
     names = [layout.name for layout in layouts]
     _require(all(type(name) is str and folders.is_safe(name) for name in names), "names")
     _require(bool(names) and not folders.clashes(names), "names")
-    return Archive(maker, timesteps, layouts, pixels_hash, stream, middles)
+    return Archive(maker, timesteps, layouts, pixels_hash, stream, middles, errors)
 
 
 def _require(holds: Any, what: str) -> None:
