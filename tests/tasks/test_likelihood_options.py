@@ -16,11 +16,13 @@ ENTROPY = stats.entropy(parts.bumps(16), base=2)
     ("source", "levels", "entropy", "slack"),
     [("Independent", 16, ENTROPY, 0.06), ("RandomBytes", 256, 8, 0.15)],
 )
+@pytest.mark.parametrize("network", ["gated", "axial"])
 @pytest.mark.slow
 def test_with_every_option_training_nears_the_entropy_from_above(
-    source, levels, entropy, slack, main, tmp_path
+    network, source, levels, entropy, slack, main, tmp_path
 ):
     changes = {
+        "model.network": network,
         "data.dataset": f"{PARTS}:{source}",
         "data.args": {"levels": levels, "image_shape": (4, 6, 2), "train": 8000, "test": 16_000},
         "model.vocab_size": levels,
@@ -50,7 +52,7 @@ def some_inputs(task, count=8):
 
 
 def test_two_images_that_give_the_same_z_get_the_same_prediction():
-    task = vdm.Experiment(toy(EVERY_OPTION)).task
+    task = vdm.Experiment(toy(EVERY_OPTION | {"model.network": "axial"})).task
     variables, batch, _ = some_inputs(task)
     t, eps = np.linspace(0.3, 0.9, 8), np.random.default_rng(1).normal(size=(8, 4, 4, 1))
     alpha, sigma, gamma = task._after_shape(variables.params)(t).against(eps)
@@ -138,6 +140,7 @@ def test_the_variance_falls_fourfold_and_the_mean_stays(changes, with_linear_gam
     [
         ({"model.network": "gated", "model.network_args.kernels": 0}, "must be at least 1"),
         ({"model.network": "gated", "model.network_args.kernel": 2}, "Did you mean kernels"),
+        ({"model.network": "axial"}, "Set model.linear_start too"),
         ({"optimizer.name": "soap", "optimizer.args.refresh_every": 0}, "whole number above 0"),
     ],
 )

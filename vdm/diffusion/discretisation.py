@@ -77,6 +77,8 @@ class VdmLevels:
         nearest = jnp.round(inside)
         total, pull = jnp.ones(()), jnp.zeros(())
         precision = 1 / (variance + _LEAST_VARIANCE)
+        # Or a CPU would compute these again for each neighbour, one value at a time.
+        mean, nearest, precision = jax.lax.optimization_barrier((mean, nearest, precision))
         for step in (-2, -1, 1, 2):
             exists = (nearest + step >= 0) & (nearest + step < self.count)
             exponent = step * (mean - nearest - step / 2) * precision

@@ -4,7 +4,8 @@ Its coefficients are independent in a fixed orthonormal basis: the principal com
 channels, and a 2D DCT. With variance P, a coefficient c of y = x + s·ε gives
 E[ε | y] = c·s/(P + s²).
 
-Arrays here are planes, [n, channels, height, width], so that loops run along rows.
+Arrays here are planes, [n, channels, height, width], so that loops run along rows. The barriers
+keep a transpose or a slice out of its neighbours' loops, which a CPU would then not vectorise.
 """
 
 from collections.abc import Callable, Iterable
@@ -51,11 +52,13 @@ def fit(batches: Callable[[], Iterable[np.ndarray]]) -> Spectrum:
 def dct(planes: jax.Array, inverse: bool = False) -> jax.Array:
     for _ in range(2):
         matrix = fft.dct(np.eye(planes.shape[-1], dtype=planes.dtype), norm="ortho", axis=0)
-        planes = jnp.matmul(planes, matrix if inverse else matrix.T, precision=_HIGHEST).mT
+        planes = jnp.matmul(planes, matrix if inverse else matrix.T, precision=_HIGHEST)
+        planes = jax.lax.optimization_barrier(planes.mT)
     return planes
 
 
 def mix_channels(planes: jax.Array, matrix: jax.Array) -> jax.Array:
     """`matrix` is [in, out]."""
+    planes = jax.lax.optimization_barrier(planes)
     terms = [planes[:, i, None] * row[:, None, None] for i, row in enumerate(matrix)]
-    return sum(terms[1:], terms[0])
+    return jax.lax.optimization_barrier(sum(terms[1:], terms[0]))

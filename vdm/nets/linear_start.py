@@ -22,6 +22,8 @@ class LinearGuess(NamedTuple):
     room: jax.Array  # the size of a correction, which vanishes at both ends of γ
     features: jax.Array
     summary: jax.Array  # [n, bands]: the image's power, against what the spectrum expects
+    # By DCT coefficient, this takes a change of the whitened image to one of ε̂.
+    response: jax.Array
 
 
 class LinearStart(nn.Module):
@@ -51,7 +53,8 @@ class LinearStart(nn.Module):
         gains = nn.Dense(summary.shape[1], precision=_HIGHEST, kernel_init=zeros, name="gains")(h)
         gains = jnp.matmul(gains.reshape(by_band.shape), bands.T, precision=_HIGHEST)
         # Bounded, so that a strange image can't overflow.
-        total = power * jnp.exp(12 * jnp.tanh(gains / 6)).reshape(y.shape) + noise
+        signal = power * jnp.exp(12 * jnp.tanh(gains / 6)).reshape(y.shape)
+        total = signal + noise
 
         eps = spectra.dct(coefficients * jnp.sqrt(noise) / total, inverse=True)
         whitened = spectra.dct(coefficients * jax.lax.rsqrt(total), inverse=True)
@@ -61,7 +64,8 @@ class LinearStart(nn.Module):
         )
         scaled = centred * jax.lax.rsqrt(power.mean() + noise)
         features = jnp.concatenate([whitened, eps * jax.lax.rsqrt(known), scaled], axis=1)
-        return LinearGuess(eps, jnp.sqrt(known * unknown), features, summary)
+        response = jnp.sqrt(noise) * jnp.sqrt(signal) / total
+        return LinearGuess(eps, jnp.sqrt(known * unknown), features, summary, response)
 
 
 def _bands(size: int, dtype: np.dtype) -> np.ndarray:

@@ -19,6 +19,8 @@ from vdm.io.logs import log
 from vdm.runtime import hosts, machine
 
 _AXIS = "batch"
+# By default XLA drops optimization barriers on a CPU before it fuses, and uses 256-bit vectors.
+_FOR_CPU = {"xla_disable_hlo_passes": "cse_barrier_expander", "xla_cpu_prefer_vector_width": 512}
 _DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
 
 
@@ -67,6 +69,10 @@ def share(batch_size: int, key: str) -> int:
     return batch_size // count()
 
 
+def compiler_options(deterministic: bool) -> dict[str, Any]:
+    return {**(_FOR_CPU if is_cpu() else {}), **(_DETERMINISTIC if deterministic else {})}
+
+
 class Parallel:
     """A function that runs on every device, each with its own entry of every argument.
 
@@ -91,7 +97,7 @@ class Parallel:
             on_one_device, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
         )
         self._jitted = jax.jit(mapped, out_shardings=sharding, donate_argnums=donate)
-        self._options = {**(options or {}), **(_DETERMINISTIC if deterministic else {})}
+        self._options = compiler_options(deterministic) | dict(options or {})
         self._compiled: Any = None
 
     def jaxpr(self, *shapes: Any) -> Any:

@@ -40,9 +40,13 @@ KEYS = {
     "model.level_grid": Key(
         False, "The network also gives a variance, by which its guess is drawn to the levels."
     ),
-    "model.network": Key("unet", "The network: `unet`, `gated`, or your own.", is_part=True),
+    "model.network": Key(
+        "unet", "The network: `unet`, `gated`, `axial`, or your own.", is_part=True
+    ),
     "model.network_args": Key(
-        {}, "Arguments for your own network. `gated` takes `kernels` and `code_size`."
+        {},
+        "Arguments for your own network. `gated` takes `kernels` and `code_size`, and "
+        "`axial` also `line_size` and `line_hidden`.",
     ),
     "model.sm_n_embd": Key(128, "The network's width. `unet`'s is an even number.", at_least=4),
     "model.sm_norm_groups": Key(
@@ -53,7 +57,7 @@ KEYS = {
         is_filled=True,
     ),
     "model.sm_n_layer": Key(
-        32, "Blocks: all of `gated`'s, or `unet`'s on its way down.", at_least=0
+        32, "Blocks: all of `gated`'s and `axial`'s, or `unet`'s on its way down.", at_least=0
     ),
     "model.sm_pdrop": Key(0.1, "The dropout rate.", at_least=0, below=1),
     "model.with_attention": Key(False, "Attention after every block, not only in the middle."),
@@ -92,11 +96,13 @@ def check(model: ConfigDict, source: Source) -> None:
         if model.vocab_size < source.levels:
             raise UserError(mismatch)
         log.warning(mismatch)
-    if model.network == "gated":
+    if model.network == "axial" and not model.linear_start:
+        raise UserError("model.network=axial refines the linear start. Set model.linear_start too.")
+    if model.network in ("gated", "axial"):
         for name, value in model.network_args.items():
             checked(f"model.network_args.{name}", Key(1, "", at_least=1), value)
         if model.with_attention:
-            log.warning("model.with_attention is for `unet`. `gated` has no attention.")
+            log.warning(f"model.with_attention is for `unet`. `{model.network}` has no attention.")
     if model.network == "unet":
         if model.network_args:
             raise UserError("model.network_args is for your own network. Set the model.sm_ keys.")

@@ -14,6 +14,7 @@ from vdm.diffusion import noise, spectrum
 from vdm.diffusion.discretisation import VdmLevels
 from vdm.errors import UserError
 from vdm.io.logs import log
+from vdm.nets.axial import AxialNet
 from vdm.nets.features import with_fourier_features
 from vdm.nets.gated import GatedNet
 from vdm.nets.linear_start import LinearGuess, LinearStart
@@ -21,7 +22,7 @@ from vdm.nets.unet import UNet
 from vdm.tasks.common import modules
 from vdm.tasks.task import Context, Tree, Variables
 
-_NETWORKS = {"unet": UNet, "gated": GatedNet}
+_NETWORKS = {"unet": UNet, "gated": GatedNet, "axial": AxialNet}
 _MOST_VALUES_FITTED, _FEWEST_IMAGES_FITTED, _VALUES_AT_ONCE = 2**25, 256, 2**21
 
 
@@ -45,7 +46,9 @@ class Predictor:
             )
         self._has_start = model.linear_start and not self._is_bare
         self._has_grid = model.level_grid and not self._is_bare
-        self._outputs = image_shape[-1] * (2 if self._has_grid else 1)
+        # That network also returns a change of the whitened image, and sees the levels.
+        self._is_axial = model.network == "axial"
+        self._outputs = image_shape[-1] * (1 + self._has_grid + self._is_axial)
         self._frequencies = model.fourier_frequencies if model.with_fourier_features else ()
         self._network = self._build(remat=False, dtype=jnp.float32)
         self._in_float64 = self._build(remat=False, dtype=jnp.float64)  # For compressing.
@@ -62,7 +65,7 @@ class Predictor:
             )
             params["linear_start"] = own["params"]
         start = self._start(Variables(params, stats=stats), z, scalar)
-        inputs, conditioning = self._inputs(z, scalar, start)
+        inputs, conditioning = self._inputs(z, scalar, scalar, start)
         arguments = (key, inputs, scalar, conditioning, None if self._is_ours else False)
         params["score_model"] = modules.initial_params(
             self._model.network, self._network, *arguments
@@ -92,7 +95,7 @@ class Predictor:
         context: Context | None = None,
     ) -> jax.Array:
         start = self._start(variables, z, gamma)
-        inputs, conditioning = self._inputs(z, conditioning, start)
+        inputs, conditioning = self._inputs(z, gamma, conditioning, start)
         with jax.default_matmul_precision(self._model.matmul_precision):
             network = self._bound_network(variables.params.get("score_model", {}), context)
             output = network(inputs, gamma, conditioning)
@@ -100,7 +103,8 @@ class Predictor:
             raise UserError(f"The network returned shape {output.shape}, but must return {wanted}.")
         if self._is_bare and self._model.prediction == "eps":
             return output
-        return _channels_last(self._finished(variables, _planes(z), gamma, start, _planes(output)))
+        eps = self._finished(variables, _planes(z), gamma, start, _planes(output))
+        return _channels_last(jax.lax.optimization_barrier(eps))
 
     def _start(self, variables: Variables, z: jax.Array, gamma: jax.Array) -> LinearGuess | None:
         if not self._has_start:
@@ -112,7 +116,7 @@ class Predictor:
         return self._linear.apply(own, y, gamma, variables.stats["spectrum"])
 
     def _inputs(
-        self, z: jax.Array, conditioning: jax.Array, start: LinearGuess | None
+        self, z: jax.Array, gamma: jax.Array, conditioning: jax.Array, start: LinearGuess | None
     ) -> tuple[jax.Array, jax.Array]:
         if self._is_bare:
             return z, conditioning
@@ -120,6 +124,9 @@ class Predictor:
         if start is None:
             return inputs, conditioning
         inputs = jnp.concatenate([start.features, _planes(inputs)[:, z.shape[-1] :]], axis=1)
+        if self._is_axial and self._has_grid:
+            pull = self._on_grid(_planes(z), gamma, jnp.zeros(()), jnp.ones(()))
+            inputs = jnp.concatenate([inputs, -2 * pull], axis=1)
         if self._is_ours:
             conditioning = jnp.column_stack([conditioning, start.summary])
         return _channels_last(inputs), conditioning
@@ -133,6 +140,8 @@ class Predictor:
         output: jax.Array,
     ) -> jax.Array:
         """ε̂ from the network's output. All are planes."""
+        if self._is_axial:
+            change, output = jnp.split(output, [z.shape[1]], axis=1)
         correction, log_odds = jnp.split(output, [z.shape[1]], axis=1)
         alpha, sigma = _alpha(gamma), _alpha(-gamma)
         is_v = self._model.prediction == "v"
@@ -140,11 +149,19 @@ class Predictor:
             eps = sigma * z + (alpha if is_v else 1) * correction
         else:
             eps = start.eps + (alpha if is_v else start.room) * correction
+            if self._is_axial:
+                eps += spectrum.dct(start.response * spectrum.dct(change), inverse=True)
             eps = spectrum.mix_channels(eps, variables.stats["spectrum"]["colours"].T)
         if not self._has_grid:
             return eps
-        y, deviation = z / alpha, sigma / alpha
-        variance = deviation**2 * jax.nn.sigmoid(2 * log_odds + 2)
+        return self._on_grid(z, gamma, eps, jax.nn.sigmoid(2 * log_odds + 2))
+
+    def _on_grid(
+        self, z: jax.Array, gamma: jax.Array, eps: jax.Array, share: jax.Array
+    ) -> jax.Array:
+        """Returns ε̂ after x̂ is drawn to the levels. Its variance is that `share` of the noise's."""
+        y, deviation = z / _alpha(gamma), _alpha(-gamma) / _alpha(gamma)
+        variance = deviation**2 * share
         return (y - self._levels.posterior_mean(y - deviation * eps, variance)) / deviation
 
     def _bound_network(self, params: Tree, context: Context | None) -> Callable[..., jax.Array]:
@@ -184,6 +201,7 @@ class Predictor:
             most_groups=model.sm_norm_groups,
             attention_everywhere=model.with_attention,
             remat=remat,
+            **({"channels": self._shape[-1]} if self._is_axial else {}),
             dtype=dtype,
             **({"outputs": self._outputs} if is_told else {}),
         )
@@ -195,11 +213,11 @@ def _has_outputs(model: ConfigDict) -> bool:
 
 
 def _alpha(gamma: jax.Array) -> jax.Array:
-    return jnp.sqrt(jax.nn.sigmoid(-gamma))[:, None, None, None]
+    return jax.lax.optimization_barrier(jnp.sqrt(jax.nn.sigmoid(-gamma)))[:, None, None, None]
 
 
 def _planes(images: jax.Array) -> jax.Array:
-    return jnp.moveaxis(images, -1, 1)
+    return jax.lax.optimization_barrier(jnp.moveaxis(images, -1, 1))
 
 
 def _channels_last(planes: jax.Array) -> jax.Array:
