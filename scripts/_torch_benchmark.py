@@ -103,7 +103,7 @@ def _ours(
     program = programs.choose_program(rule, plan, deterministic=False, most_steps=1)
     state = jax.jit(rule.initial_state)(variables)
     carry = devices.replicate(program.blank_carry()._replace(state=state))
-    program.compile(carry)
+    program.compile()
 
     def train() -> Any:
         nonlocal carry

@@ -242,6 +242,12 @@ class Experiment:
         log_into: Callable[[Path], None],
     ) -> Trainer | dict[str, Any]:
         """Opens the run and compiles the step. Returns the result if the run has finished."""
+        rows = parts.packer.usual if parts.packer else (0,)
+        compiling = functools.cache(
+            lambda: stack.enter_context(signals.beside(lambda: parts.program.compile(rows)))
+        )
+        if self._will_surely_train(parts.identity, destination, checkpoint):
+            compiling()
         start, carry, writer, seen = self._open(stack, parts, destination, checkpoint, log_into)
         result = result_at(start, int(carry.state.health.skipped))
         if start.final_evaluation is not None:
@@ -267,12 +273,25 @@ class Experiment:
             training_batches(task.source, train, size, training.seed, steps, *layout)
         )
         log.info(f"Compiling the step for {devices.describe()}")
-        rows = parts.packer.usual if parts.packer else (0,)
-        dispatcher = interruptibly(lambda: Dispatcher(parts.program, carry, batches, rows))
+        interruptibly(compiling().result)
+        dispatcher = Dispatcher(parts.program, carry, batches)
         workdir = str(destination.workdir or "")
         diagnosis = Diagnosis(self.config, start.run_dir, workdir, bool(parts.identity.code))
         work = (dispatcher, evaluator, sampler, writer, diagnosis)
         return Trainer(self.config, task, start, *work, len(train), parts.flops_per_step)
+
+    def _will_surely_train(
+        self, identity: Identity, destination: Destination, checkpoint: Checkpoint | None
+    ) -> bool:
+        """Whether compiling may start before the run is open. Weights to start from may yet be
+        refused, and other hosts don't know what process 0 finds."""
+        has_source = self.task.frozen_parts or adapters.is_in(identity.config)
+        if has_source or hosts.count() > 1:
+            return False
+        if self._initializer(identity, destination, checkpoint).is_from_weights:
+            return False
+        runs = (run for run in destination.candidates() if not run.differences(identity))
+        return not any(run.is_finished() for run in runs)
 
     def _open(
         self,

@@ -6,7 +6,7 @@ import vdm
 from tests.support import toy
 from vdm.evaluation.scoring import Scorer
 from vdm.nets import kernels
-from vdm.runtime import cost, devices, memory
+from vdm.runtime import cost, memory
 from vdm.training import programs
 
 MEDIUM = {
@@ -24,8 +24,7 @@ def compiled_step(remat):
     program = programs.choose_program(
         experiment.train_step, plan, deterministic=False, most_steps=1
     )
-    state = programs._zeros(experiment.train_step.shapes)
-    program.compile(devices.replicate(program.blank_carry()._replace(state=state)))
+    program.compile()
     (call,) = program._executables.values()
     used = call._compiled.memory_analysis()
     flops = call._compiled.cost_analysis()["flops"]

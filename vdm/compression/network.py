@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from vdm.errors import UserError
+from vdm.io.progress import progress
 from vdm.nets import kernels
 from vdm.runtime import cost, devices
 from vdm.tasks.likelihood import WithDensity
@@ -76,6 +77,7 @@ class Network:
                 "it wouldn't decode on other machines. Have it compute in the type of its input, "
                 "or in that of a field named dtype."
             )
-        compiled = traced.lower().compile()
+        with progress("Compiling"):
+            compiled = traced.lower().compile()
         self.compile_seconds += time.perf_counter() - started
         return compiled

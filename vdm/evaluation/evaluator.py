@@ -126,6 +126,9 @@ class Evaluator:
         rows = self._split.rows[: self._subject["examples"]]
         return dataclasses.replace(self._split, rows=rows)
 
+    def compile_ahead(self) -> None:
+        self._scorer.compile_ahead()
+
     def encode(self, variables: Variables) -> None:
         """Must come before the first call. `variables` are on the host."""
         self._split = encoded(self._task, variables, self._split)

@@ -41,7 +41,7 @@ class Sampler:
     ) -> None:
         if not can_sample(task):
             raise UserError(f"The task {config.task} doesn't sample.")
-        self.count, self.request = count, request
+        self.count, self.request, self._shapes = count, request, shapes
         draw = task.sample_with_steps if with_steps else task.sample
 
         def sample(variables: Variables, numbers: jax.Array, asked: Batch, seed: jax.Array) -> Any:
@@ -50,16 +50,22 @@ class Sampler:
             return draw(variables, keys, steps, **asked)
 
         self._sample = devices.Parallel(sample, deterministic=config.training.deterministic)
-        one = request.arrays(np.zeros(1, int))
-
-        def jaxpr_for(size: int) -> Any:
-            asked = {n: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for n, x in one.items()}
-            numbers, seed = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ((size,), ()))
-            return self._sample.jaxpr(shapes, numbers, asked, seed)
-
         budget = memory.budget_bytes(config.training.memory_gb)
-        wanted = min(count, config.training.batch_size_eval)
-        self._batch_size = memory.fitting_batch_size(jaxpr_for, shapes, wanted, budget)
+        self._batch_size = memory.fitting_batch_size(
+            lambda size: self._sample.jaxpr(*self._arguments(size)),
+            shapes,
+            min(count, config.training.batch_size_eval),
+            budget,
+        )
+
+    def compile_ahead(self) -> None:
+        self._sample.compile_ahead(*self._arguments(self._batch_size // devices.count()))
+
+    def _arguments(self, size: int) -> tuple[Any, ...]:
+        one = self.request.arrays(np.zeros(1, int))
+        asked = {n: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for n, x in one.items()}
+        numbers, seed = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ((size,), ()))
+        return self._shapes, numbers, asked, seed
 
     def __call__(
         self, variables: Variables, seed: int, request: SampleRequest | None = None

@@ -36,19 +36,26 @@ class Draws(NamedTuple):
 class Scorer:
     def __init__(self, training: ConfigDict, task: Task, shapes: Variables, wanted: int) -> None:
         """Its batches fit the memory, and `wanted` draws fill them."""
-        self._task = task
+        self._task, self._shapes = task, shapes
         self._for_rows = functools.cache(
             lambda _: devices.Parallel(self._score_on_device, deterministic=training.deterministic)
         )
-
-        def jaxpr_for(size: int) -> Any:
-            numbers, seed = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ((size,), ()))
-            draws = Draws._make([numbers] * len(Draws._fields))
-            return self._for_rows(0).jaxpr(shapes, batch_spec(task, size), draws, seed)
-
         budget = memory.budget_bytes(training.memory_gb)
-        wanted = min(wanted, training.batch_size_eval)
-        self._batch_size = memory.fitting_batch_size(jaxpr_for, shapes, wanted, budget)
+        self._batch_size = memory.fitting_batch_size(
+            lambda size: self._for_rows(0).jaxpr(*self._arguments(size)),
+            shapes,
+            min(wanted, training.batch_size_eval),
+            budget,
+        )
+
+    def compile_ahead(self) -> None:
+        if not self._task.packing:  # Otherwise the shapes depend on the examples.
+            self._for_rows(0).compile_ahead(*self._arguments(self._batch_size // devices.count()))
+
+    def _arguments(self, size: int) -> tuple[Any, ...]:
+        numbers, seed = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ((size,), ()))
+        draws = Draws._make([numbers] * len(Draws._fields))
+        return self._shapes, batch_spec(self._task, size), draws, seed
 
     def __call__(
         self,

@@ -82,6 +82,14 @@ def console_level() -> int:
     return min(levels, default=logging.INFO)
 
 
+def log_progress(line: str) -> None:
+    """A program that has left absl's verbosity alone hides our other lines, but sees these."""
+    log.info(line)
+    has_console = any(isinstance(handler, _AboveProgressBar) for handler in log.handlers)
+    if not has_console and absl_logging.get_absl_logger().getEffectiveLevel() == logging.WARNING:
+        print(redacted(line), file=sys.stderr, flush=True)
+
+
 @contextlib.contextmanager
 def recording() -> Iterator[Callable[[Path], None]]:
     """Keeps our lines, whatever the console shows, and yields a function that names their file.

@@ -5,6 +5,7 @@ Arrays on the devices have a leading axis, with one entry for each device of eve
 
 import collections
 import functools
+import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vdm.errors import MachineError, UserError
 from vdm.io.logs import log
+from vdm.io.progress import progress
 from vdm.runtime import hosts, machine
 
 _AXIS = "batch"
@@ -99,23 +101,49 @@ class Parallel:
         self._jitted = jax.jit(mapped, out_shardings=sharding, donate_argnums=donate)
         self._options = compiler_options(deterministic) | dict(options or {})
         self._compiled: Any = None
+        self._by_jaxpr: dict[Any, Any] = {}
+        self._compiling = threading.Lock()
 
     def jaxpr(self, *shapes: Any) -> Any:
         """Traces it for one device's arguments. Compiling for the same shapes reuses the trace."""
-
-        def on_all_devices(x: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((count(), *x.shape), x.dtype, sharding=_sharding())
-
-        traced = self._jitted.trace(*jax.tree.map(on_all_devices, shapes)).jaxpr
+        traced = self._jitted.trace(*on_all_devices(shapes)).jaxpr
         return next(x.params["jaxpr"] for x in traced.eqns if x.primitive.name == "shard_map")
 
+    def compile_ahead(self, *shapes: Any) -> None:
+        """Spares a first call with these shapes on each device its wait. Any thread may do that."""
+        self._executable(*on_all_devices(shapes))
+
     def compile(self, *arguments: Any) -> None:
-        self._compiled = self._jitted.lower(*arguments).compile(self._options or None)
+        with progress("Compiling"):
+            self._compiled = self._executable(*arguments)
+
+    def _executable(self, *arguments: Any) -> Any:
+        with self._compiling:
+            traced = self._jitted.trace(*arguments)
+            if traced.jaxpr not in self._by_jaxpr:
+                self._by_jaxpr[traced.jaxpr] = traced.lower().compile(self._options or None)
+            return self._by_jaxpr[traced.jaxpr]
 
     def __call__(self, *arguments: Any) -> Any:
         if self._compiled is None:
             self.compile(*arguments)
         return self._compiled(*arguments)
+
+
+def on_all_devices(shapes: Any) -> Any:
+    """Returns the shapes that `replicate` would give."""
+
+    def stacked(x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((count(), *x.shape), x.dtype, sharding=_sharding())
+
+    return jax.tree.map(stacked, shapes)
+
+
+def for_one_call(function: Callable[..., Any]) -> Any:
+    """Compiles with little effort. For a CPU, optimising would take far longer than the call."""
+    return jax.jit(
+        function, compiler_options={"xla_backend_optimization_level": 0} if is_cpu() else None
+    )
 
 
 def on_one(function: Callable[..., Any]) -> Any:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from vdm.errors import Interrupted
+from vdm.io.threads import in_background
 
 _Result = TypeVar("_Result")
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -71,19 +72,24 @@ def watched(work: Callable[[], _Result], on_signal: Callable[[], None] = abandon
 
     A signal calls `on_signal` once. If that raises, the work is left to end by itself.
     """
-    outcome: concurrent.futures.Future[_Result] = concurrent.futures.Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:  # noqa: BLE001  (it is raised in the caller's thread)
-            outcome.set_exception(error)
-
-    # A daemon, which an executor's threads are not: abandoned work must not delay the exit.
-    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    outcome = in_background(work)
     while not outcome.done():
         if is_requested():
             on_signal()
             break
         concurrent.futures.wait([outcome], _SECONDS_BETWEEN_LOOKS)
     return outcome.result()
+
+
+@contextlib.contextmanager
+def beside(work: Callable[[], _Result]) -> Iterator[concurrent.futures.Future[_Result]]:
+    """Runs `work` in a thread, and unless a signal has come, waits for it when the block ends.
+
+    Python's exit can crash while XLA compiles.
+    """
+    outcome = in_background(work)
+    try:
+        yield outcome
+    finally:
+        while not (outcome.done() or is_requested()):
+            concurrent.futures.wait([outcome], _SECONDS_BETWEEN_LOOKS)

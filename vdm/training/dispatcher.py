@@ -1,7 +1,7 @@
 """Dispatches steps to the devices ahead of their results, and times them."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import jax
 
@@ -26,17 +26,10 @@ class Dispatcher:
       data_seconds: The time that the host waited for batches.
     """
 
-    def __init__(
-        self,
-        program: Program,
-        start: Carry,
-        batches: Iterator[Columns],
-        packed_rows: Iterable[int] = (0,),
-    ) -> None:
-        """Compiles the program. `start` is on the host."""
+    def __init__(self, program: Program, start: Carry, batches: Iterator[Columns]) -> None:
+        """`start` is on the host."""
         self._program, self._batches = program, batches
         self._carry = devices.replicate(start)
-        program.compile(self._carry, packed_rows)
         self.first_step = self.step = self.finished_step = int(start.state.step)
         self.streak = int(start.state.health.streak)
         self.seconds = self.data_seconds = 0.0

@@ -21,7 +21,7 @@ from vdm.runs.identity import Identity, Origin
 from vdm.runs.locating import find_checkpoint
 from vdm.runs.models import MODEL_KEYS, Checkpoint
 from vdm.runs.opening import FirstState
-from vdm.runtime import signals
+from vdm.runtime import devices, signals
 from vdm.tasks.common import adapters
 from vdm.tasks.task import Variables
 from vdm.training import adapter_state
@@ -45,6 +45,10 @@ class Initializer:
     def __post_init__(self) -> None:
         self._records: list[np.ndarray] = []
         self._parts: dict[str, Checkpoint] = {}
+
+    @property
+    def is_from_weights(self) -> bool:
+        return self._named is not None
 
     def origin(self) -> Origin | None:
         if self._named is None:
@@ -217,7 +221,7 @@ class Initializer:
 
     def _initial_state(self, variables: Variables) -> TrainState:
         return signals.watched(
-            lambda: jax.device_get(jax.jit(self.train_step.initial_state)(variables))
+            lambda: jax.device_get(devices.for_one_call(self.train_step.initial_state)(variables))
         )
 
 

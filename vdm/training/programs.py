@@ -59,11 +59,12 @@ class Program(abc.ABC):
         """Returns the shapes of the state, with metrics that are zero."""
         return Carry(self._train_step.shapes, _zeros(self._plan.metric_shapes))
 
-    def compile(self, carry: Carry, packed_rows: Iterable[int] = (0,)) -> None:
+    def compile(self, packed_rows: Iterable[int] = (0,)) -> None:
         """Compiles ahead of time, so that no step's time includes it.
 
         A packed batch of another shape than these is compiled when it comes.
         """
+        carry = devices.on_all_devices(self.blank_carry())
         for rows in packed_rows:
             self._compile_for(carry, self.stage([self._blank_batch(rows)]))
 

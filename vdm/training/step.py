@@ -21,6 +21,7 @@ from vdm.errors import UserError
 from vdm.optim import loss_scale
 from vdm.optim.clipping import Clipper
 from vdm.optim.ema import Ema, MovingAverage, PowerEma
+from vdm.runtime import devices
 from vdm.tasks.task import Average, Batch, Context, Label, Task, Tree, Variables, averages
 from vdm.training.guard import Fault, Guard, Health
 from vdm.training.optimizer import Optimizer, build_optimizer, where_trained
@@ -91,7 +92,7 @@ class TrainStep:
     @functools.cached_property
     def compiled_variables(self) -> Any:
         """`initial_variables` under `jit`, whose one trace also serves `variable_shapes`."""
-        return jax.jit(self.initial_variables)
+        return devices.for_one_call(self.initial_variables)
 
     @functools.cached_property
     def variable_shapes(self) -> Variables:

@@ -1,5 +1,6 @@
 """The training loop. `Trainer.run` is all of it, and `training/step.py` is what a step computes."""
 
+import contextlib
 import dataclasses
 import math
 import time
@@ -63,6 +64,7 @@ class Trainer:
         self._evaluation: dict[str, Any] = {}  # The newest one, for the result.
         self._saved_at, self._has_forecast = time.monotonic(), False
         self._check_replicas = devices.ReplicaCheck()
+        self._background = contextlib.ExitStack()
 
     @property
     def step(self) -> int:
@@ -88,6 +90,8 @@ class Trainer:
         except Exception:
             self._save_after_a_failure()
             raise
+        finally:
+            self._background.close()
         self.writer.saved_steps()
         return self._result()
 
@@ -112,7 +116,16 @@ class Trainer:
         else:
             dispatcher.advance(min(most, -fewest))
         self._is_complete, self._report = False, {}
+        had_forecast = self._has_forecast
         self._forecast_once()
+        if self._has_forecast and not had_forecast:  # Any earlier, compiling would distort it.
+            self._background.enter_context(signals.beside(self._compile_the_rest))
+
+    def _compile_the_rest(self) -> None:
+        """Runs beside the steps. If it fails, the first use compiles again and raises that."""
+        self.evaluator.compile_ahead()
+        if self.sampler:
+            self.sampler.compile_ahead()
 
     def _do_what_is_due(self) -> None:
         """Logs, saves, evaluates and samples. Saving comes before the slow work."""
