@@ -141,6 +141,7 @@ def test_the_variance_falls_fourfold_and_the_mean_stays(changes, with_linear_gam
         ({"model.network": "gated", "model.network_args.kernels": 0}, "must be at least 1"),
         ({"model.network": "gated", "model.network_args.kernel": 2}, "Did you mean kernels"),
         ({"model.network": "axial"}, "Set model.linear_start too"),
+        (EVERY_OPTION | {"model.network": "axial", "model.sm_n_embd": 6}, "a multiple of 4"),
         ({"optimizer.name": "soap", "optimizer.args.refresh_every": 0}, "whole number above 0"),
     ],
 )

@@ -1,4 +1,4 @@
-"""The gated network, with a code for each row and each column of the image.
+"""A network of equivariant blocks, with a code for each row and each column of the image.
 
 A picture that was resized keeps a trace of its source: the JPEG blocks of a thumbnail become
 stripes in the colour, whose period differs from picture to picture. No pixel's neighbourhood shows
@@ -15,8 +15,8 @@ import numpy as np
 from jax.lax import optimization_barrier
 
 from vdm.diffusion import noise
-from vdm.nets import kernels
-from vdm.nets.blended import BlendedLayer, Setting, collect, inverse_rms, normalised, spread
+from vdm.nets.blended import BlendedLayer, Setting
+from vdm.nets.equivariant import PARITIES, EquivariantBlock, normalised
 from vdm.nets.gated import GatedNet
 
 _ZEROS = nn.initializers.zeros
@@ -55,9 +55,13 @@ class AxialNet(GatedNet):
         filtered = _filtered(whitened, down, across)
 
         h = jnp.concatenate([planes, filtered], axis=1).reshape(count, -1, rows * columns)
-        h = BlendedLayer(self.width, name="first")(h.astype(self.dtype), setting)
+        # The inputs and outputs turn with the image, and most are odd under negation.
+        each, h = self.width // PARITIES, h.astype(self.dtype)
+        even = BlendedLayer(each, starts_at_zero=True, name="first_even")(h, setting)
+        h = jnp.stack([even, BlendedLayer(each, name="first_odd")(h, setting)], axis=1)
+        h = optimization_barrier(jnp.stack([h, jnp.zeros_like(h)], axis=1))
         context = self._context("context", lines, setting)
-        block = nn.remat(_Block) if self.remat else _Block
+        block = nn.remat(EquivariantBlock) if self.remat else EquivariantBlock
         for i in range(self.depth):
             if (i + 1) % _BLOCKS_PER_POOLING == 0:
                 image = normalised(h).reshape(count, -1, rows, columns).astype(inputs.dtype)
@@ -70,7 +74,8 @@ class AxialNet(GatedNet):
             )
 
         last = BlendedLayer(self.channels + self.outputs, starts_at_zero=True, name="last")
-        h = last(normalised(h), setting).reshape(count, -1, rows, columns).astype(inputs.dtype)
+        h = last(normalised(h)[:, 0].reshape(count, 2 * each, -1), setting)
+        h = h.reshape(count, -1, rows, columns).astype(inputs.dtype)
         log_gain, shift, rest = optimization_barrier(
             jnp.split(h, [self.channels, 2 * self.channels], axis=1)
         )
@@ -101,15 +106,23 @@ class AxialNet(GatedNet):
         return lines
 
     def _context(self, name: str, lines: Lines, setting: Setting) -> jax.Array:
-        """Returns [n, features, pixels], the sum of each pixel's row, column and image."""
-        size, init = max(self.width // 2, 1), nn.initializers.normal(0.15)
+        """Returns the sum of each pixel's row, column and image, which starts mostly as even."""
+        each = max(self.width // PARITIES // 2, 1)
+        size, is_even = PARITIES * each, np.arange(PARITIES * each) < each
+
+        def init(key: jax.Array, shape: Any, dtype: Any) -> jax.Array:
+            return jax.random.normal(key, shape, dtype) * np.where(is_even, 0.15, 0.02).astype(
+                dtype
+            )
+
         row, column = (
             nn.Dense(size, False, kernel_init=init, name=f"{name}_{axis}")(line).mT
             for axis, line in enumerate(lines)
         )
-        row += nn.Dense(size, name=name)(setting.code)[..., None]
+        row = row.at[:, :each].add(nn.Dense(each, name=name)(setting.code)[..., None])
         row, column = optimization_barrier((row.astype(self.dtype), column.astype(self.dtype)))
-        return optimization_barrier(row[..., None] + column[:, :, None]).reshape(len(row), size, -1)
+        context = optimization_barrier(row[..., None] + column[:, :, None])
+        return context.reshape(len(row), 2, 2, each, -1)
 
     def _filter(self, name: str, line: jax.Array) -> jax.Array:
         """Returns a banded matrix for each channel, [n, channels, lines, lines]."""
@@ -135,50 +148,6 @@ class _Mixer(nn.Module):
         bias = code @ self.param("shifts", _ZEROS, (code.shape[1], self.hidden))
         hidden = nn.swish(jnp.tensordot(lines, read) + bias)
         return lines + jnp.tensordot(hidden, write, (-1, -1))
-
-
-class _Block(nn.Module):
-    """The gated network's block, in which the context takes the place of a bias."""
-
-    columns: int
-    reads_along_rows: bool
-    dropout: float
-
-    @nn.compact
-    def __call__(
-        self, x: jax.Array, context: jax.Array, setting: Setting, keys: jax.Array | None
-    ) -> jax.Array:
-        width = x.shape[1]
-        h = jnp.concatenate(
-            [spread(_normalised(x), self.columns, self.reads_along_rows), context], 1
-        )
-        h = BlendedLayer(2 * width, has_bias=False, name="read")(h, setting)
-        value, gate = jnp.split(h, 2, axis=1)
-        h = value * gate
-        if keys is not None and self.dropout:
-            h = kernels.drop(h, keys, self.dropout)
-        h = BlendedLayer(3 * width, starts_at_zero=True, is_bare=True, name="write")(h, setting)
-        return x + collect(h, self.columns, not self.reads_along_rows)
-
-
-@jax.custom_vjp
-def _normalised(x: jax.Array) -> jax.Array:
-    """`normalised`, with a backward pass that reads its arrays only twice."""
-    return normalised(x)
-
-
-def _normalised_forward(x: jax.Array) -> tuple[jax.Array, Any]:
-    scale = optimization_barrier(inverse_rms(x))
-    return (x * scale).astype(x.dtype), (x, scale)
-
-
-def _normalised_backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array]:
-    x, scale, cotangent = optimization_barrier((*saved, cotangent))
-    along = optimization_barrier(scale**3 * (kernels.widened(x) * cotangent).mean(1, keepdims=True))
-    return ((cotangent * scale - x * along).astype(x.dtype),)
-
-
-_normalised.defvjp(_normalised_forward, _normalised_backward)
 
 
 def _correlations(planes: jax.Array) -> Lines:

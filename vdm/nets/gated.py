@@ -1,5 +1,6 @@
 """A network for likelihood on a budget: thin gated blocks, with weights made for each image."""
 
+import functools
 from typing import Any
 
 import flax.linen as nn
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 
 from vdm.diffusion import noise
 from vdm.nets import kernels
-from vdm.nets.blended import BlendedLayer, Setting, collect, normalised, spread
+from vdm.nets.blended import BlendedLayer, Setting, shifted
 from vdm.nets.features import gamma_features
 
 _ZEROS = nn.initializers.zeros
@@ -51,7 +52,7 @@ class GatedNet(nn.Module):
         for i in range(self.depth):
             keys = None if dropout_keys is None else noise.fold_in(dropout_keys, i)
             h = block(columns, i % 2 == 0, self.dropout, name=f"block_{i}")(h, setting, keys)
-        h = BlendedLayer(self.outputs, starts_at_zero=True, name="last")(normalised(h), setting)
+        h = BlendedLayer(self.outputs, starts_at_zero=True, name="last")(_normalised(h), setting)
         return h.mT.reshape(count, rows, columns, -1).astype(inputs.dtype)
 
     def _setting(self, gamma: jax.Array, conditioning: jax.Array) -> Setting:
@@ -78,10 +79,34 @@ class _Block(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, setting: Setting, keys: jax.Array | None) -> jax.Array:
         width = x.shape[1]
-        h = spread(normalised(x), self.columns, self.reads_along_rows)
+        h = _spread(_normalised(x), self.columns, self.reads_along_rows)
         value, gate = jnp.split(BlendedLayer(2 * width, taps=3, name="read")(h, setting), 2, axis=1)
         h = value * gate
         if keys is not None and self.dropout:
             h = kernels.drop(h, keys, self.dropout)
         h = BlendedLayer(3 * width, starts_at_zero=True, is_bare=True, name="write")(h, setting)
-        return x + collect(h, self.columns, not self.reads_along_rows)
+        return x + _collect(h, self.columns, not self.reads_along_rows)
+
+
+def _normalised(x: jax.Array) -> jax.Array:
+    """Scales each pixel's channels to a mean square of 1."""
+    mean_square = jnp.square(kernels.widened(x)).mean(axis=1, keepdims=True)
+    return (x * jax.lax.rsqrt(mean_square + 1e-4)).astype(x.dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _spread(x: jax.Array, columns: int, along_rows: bool) -> jax.Array:
+    """Each pixel's channels, between those of its two neighbours."""
+    return jnp.concatenate([shifted(x, by, columns, along_rows) for by in (-1, 0, 1)], axis=1)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _collect(x: jax.Array, columns: int, along_rows: bool) -> jax.Array:
+    """The transpose of `_spread`."""
+    before, own, after = jnp.split(x, 3, axis=1)
+    return shifted(before, 1, columns, along_rows) + own + shifted(after, -1, columns, along_rows)
+
+
+# Left to autodiff, each would take more passes over memory.
+_spread.defvjp(lambda *a: (_spread(*a), None), lambda c, r, _, g: (_collect(g, c, r),))
+_collect.defvjp(lambda *a: (_collect(*a), None), lambda c, r, _, g: (_spread(g, c, r),))

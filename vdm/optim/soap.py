@@ -132,7 +132,11 @@ def _stacked(tree: Any) -> dict[str, jax.Array]:
 
 
 def _unstacked(stacks: dict[str, jax.Array], like: Any) -> Any:
-    remaining = {name: iter(jnp.unstack(stack)) for name, stack in stacks.items()}
+    """Behind the barrier, arrays of one shape share the compiled code of their updates."""
+    remaining = {
+        name: iter(jax.lax.optimization_barrier(jnp.unstack(stack)))
+        for name, stack in stacks.items()
+    }
     return jax.tree.map(lambda x: next(remaining[_shape_name(x)]), like)
 
 

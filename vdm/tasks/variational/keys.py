@@ -97,7 +97,12 @@ def check(model: ConfigDict, source: Source) -> None:
             raise UserError(mismatch)
         log.warning(mismatch)
     if model.network == "axial" and not model.linear_start:
-        raise UserError("model.network=axial refines the linear start. Set model.linear_start too.")
+        raise UserError(
+            "model.network=axial refines the linear start. Set model.linear_start too, or choose "
+            "model.network=gated."
+        )
+    if model.network == "axial" and model.sm_n_embd % 4:
+        raise UserError(f"model.sm_n_embd is {model.sm_n_embd}, but `axial` needs a multiple of 4.")
     if model.network in ("gated", "axial"):
         for name, value in model.network_args.items():
             checked(f"model.network_args.{name}", Key(1, "", at_least=1), value)
