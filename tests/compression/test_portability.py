@@ -126,6 +126,13 @@ def test_a_file_that_the_first_release_makes_here_still_decodes(name, main, tmp_
         archive.extractall(tmp_path / "release", filter="data")
     write_folder(tmp_path, {f"data/{i}.png": encoded(photo(i)) for i in range(20)})
 
+    # That release imports Grain. Beside its main.py, this changes no installed package.
+    missing = ("grain==0.2.19", "array-record", "cloudpickle", "more-itertools", "portpicker")
+    install = ["pip", "install", "--quiet", "--no-deps", f"--target={tmp_path}/release", *missing]
+    subprocess.run(
+        [sys.executable, "-m", *install], env=os.environ | {"PYTHONPATH": ""}, check=True
+    )
+
     def released(*flags):
         subprocess.run([sys.executable, "main.py", *flags], cwd=tmp_path / "release", check=True)
 

@@ -40,7 +40,7 @@ class Network:
         def widened(x: np.ndarray) -> np.ndarray:
             return x.astype(self._dtype) if x.dtype == np.float32 else x
 
-        self._predict_noise = devices.on_one(predict_noise)
+        self._predict_noise = devices.on_one(predict_noise, is_tuned=is_portable)
         with jax.enable_x64(is_portable):
             # A TPU has no float64.
             platform = "cpu" if is_portable and jax.default_backend() == "tpu" else None

@@ -69,9 +69,8 @@ class AxialNet(GatedNet):
                 lines = self._related(f"lines_{i}", means, lines, setting)
                 context = self._context(f"context_{i}", lines, setting)
             keys = None if dropout_keys is None else noise.fold_in(dropout_keys, i)
-            h = block(columns, i % 2 == 0, self.dropout, name=f"block_{i}")(
-                h, context, setting, keys
-            )
+            layer = block(columns, i % 2 == 0, self.dropout, name=f"block_{i}")
+            h = layer(h, context, setting, keys)
 
         last = BlendedLayer(self.channels + self.outputs, starts_at_zero=True, name="last")
         h = last(normalised(h)[:, 0].reshape(count, 2 * each, -1), setting)

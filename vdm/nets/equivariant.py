@@ -2,8 +2,8 @@
 
 Neither change alters the statistics of a picture's detail much, so a good denoiser nearly commutes
 with both. Here each channel is even or odd under each of them. A linear layer that commutes with
-them mixes only channels of one parity, and so takes a quarter of the FLOPs and of the weights
-(Bökman et al. 2025). A product of two channels has the sum of their parities.
+them mixes only channels of one parity (Schur's lemma), and so takes a quarter of the FLOPs and of
+the weights. A product of two channels has the sum of their parities.
 
 Activations are [n, 2, 2, channels, pixels]. Axis 1 is the parity under the turn, and axis 2 that
 under negation, with 0 for even.

@@ -146,9 +146,14 @@ def for_one_call(function: Callable[..., Any]) -> Any:
     )
 
 
-def on_one(function: Callable[..., Any]) -> Any:
-    """Compiles for this host's first device, with kernels that give the same bits every time."""
-    return jax.jit(function, compiler_options=_DETERMINISTIC)
+def on_one(function: Callable[..., Any], is_tuned: bool) -> Any:
+    """Compiles for this host's first device, with kernels that give the same bits every time.
+
+    Unless `is_tuned`, those are the bits that XLA's own settings give on a CPU.
+    """
+    return jax.jit(
+        function, compiler_options=compiler_options(True) if is_tuned else _DETERMINISTIC
+    )
 
 
 def index() -> jax.Array:
