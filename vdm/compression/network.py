@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from vdm.diffusion import fusion
 from vdm.errors import UserError
 from vdm.io.progress import progress
 from vdm.nets import kernels
@@ -68,7 +69,8 @@ class Network:
 
     def _compile(self, function: Any, *arguments: Any) -> Callable[..., Any]:
         started = time.perf_counter()
-        with kernels.traced_for("plain" if self._is_portable else jax.default_backend()):
+        backend = "plain" if self._is_portable else jax.default_backend()
+        with kernels.traced_for(backend), fusion.barriers(self._is_portable):
             traced = function.trace(*arguments)
         narrow = {name for name in cost.dtypes(traced.jaxpr) if "float" in name} - {"float64"}
         if self._is_portable and narrow:

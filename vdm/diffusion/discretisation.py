@@ -14,6 +14,8 @@ import numpy as np
 from jax.scipy.special import log_ndtr
 from scipy import special
 
+from vdm.diffusion.fusion import barrier
+
 # With levels this many deviations apart and |ε| ≤ 6, those more than three away weigh under e^−32.
 _NEAR, _DEVIATIONS_APART = 3, 4
 # In squared spacings. At the wide one, the grid moves a mean by under 0.005 spacings.
@@ -78,7 +80,7 @@ class VdmLevels:
         total, pull = jnp.ones(()), jnp.zeros(())
         precision = 1 / (variance + _LEAST_VARIANCE)
         # Or a CPU would compute these again for each neighbour, one value at a time.
-        mean, nearest, precision = jax.lax.optimization_barrier((mean, nearest, precision))
+        mean, nearest, precision = barrier((mean, nearest, precision))
         for step in (-2, -1, 1, 2):
             exists = (nearest + step >= 0) & (nearest + step < self.count)
             exponent = step * (mean - nearest - step / 2) * precision

@@ -4,8 +4,7 @@ Its coefficients are independent in a fixed orthonormal basis: the principal com
 channels, and a 2D DCT. With variance P, a coefficient c of y = x + s·ε gives
 E[ε | y] = c·s/(P + s²).
 
-Arrays here are planes, [n, channels, height, width], so that loops run along rows. The barriers
-keep a transpose or a slice out of its neighbours' loops, which a CPU would then not vectorise.
+Arrays here are planes, [n, channels, height, width], so that loops run along rows.
 """
 
 from collections.abc import Callable, Iterable
@@ -15,6 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import fft
+
+from vdm.diffusion.fusion import barrier
 
 _HIGHEST = jax.lax.Precision.HIGHEST
 # A coefficient that never varies still needs a logarithm and a root.
@@ -53,12 +54,12 @@ def dct(planes: jax.Array, inverse: bool = False) -> jax.Array:
     for _ in range(2):
         matrix = fft.dct(np.eye(planes.shape[-1], dtype=planes.dtype), norm="ortho", axis=0)
         planes = jnp.matmul(planes, matrix if inverse else matrix.T, precision=_HIGHEST)
-        planes = jax.lax.optimization_barrier(planes.mT)
+        planes = barrier(planes.mT)
     return planes
 
 
 def mix_channels(planes: jax.Array, matrix: jax.Array) -> jax.Array:
     """`matrix` is [in, out]."""
-    planes = jax.lax.optimization_barrier(planes)
+    planes = barrier(planes)
     terms = [planes[:, i, None] * row[:, None, None] for i, row in enumerate(matrix)]
-    return jax.lax.optimization_barrier(sum(terms[1:], terms[0]))
+    return barrier(sum(terms[1:], terms[0]))

@@ -40,8 +40,8 @@ class BlendedLayer(nn.Module):
         if self.is_bare:
             return kernel.astype(x.dtype) @ x
         gains = code @ self.param("gains", _ZEROS, (code.shape[1], inputs // self.taps))
-        kernel *= 1 + jnp.tile(gains[:, None], self.taps)
         shifts = code @ self.param("shifts", _ZEROS, (code.shape[1], self.features))
+        kernel *= 1 + jnp.tile(gains[:, None], self.taps)
         return kernel.astype(x.dtype) @ x + shifts[..., None].astype(x.dtype)
 
 

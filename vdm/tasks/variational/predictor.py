@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from vdm.config import plugins
 from vdm.diffusion import noise, spectrum
 from vdm.diffusion.discretisation import VdmLevels
+from vdm.diffusion.fusion import barrier
 from vdm.errors import UserError
 from vdm.io.logs import log
 from vdm.nets.axial import AxialNet
@@ -104,7 +105,7 @@ class Predictor:
         if self._is_bare and self._model.prediction == "eps":
             return output
         eps = self._finished(variables, _planes(z), gamma, start, _planes(output))
-        return _channels_last(jax.lax.optimization_barrier(eps))
+        return _channels_last(barrier(eps))
 
     def _start(self, variables: Variables, z: jax.Array, gamma: jax.Array) -> LinearGuess | None:
         if not self._has_start:
@@ -125,7 +126,8 @@ class Predictor:
             return inputs, conditioning
         inputs = jnp.concatenate([start.features, _planes(inputs)[:, z.shape[-1] :]], axis=1)
         if self._is_axial and self._has_grid:
-            pull = self._on_grid(_planes(z), gamma, jnp.zeros(()), jnp.ones(()))
+            y, deviation = _planes(z) / _alpha(gamma), _alpha(-gamma) / _alpha(gamma)
+            pull = self._on_grid(y, deviation, 0.0, deviation**2)
             inputs = jnp.concatenate([inputs, -2 * pull], axis=1)
         if self._is_ours:
             conditioning = jnp.column_stack([conditioning, start.summary])
@@ -154,14 +156,13 @@ class Predictor:
             eps = spectrum.mix_channels(eps, variables.stats["spectrum"]["colours"].T)
         if not self._has_grid:
             return eps
-        return self._on_grid(z, gamma, eps, jax.nn.sigmoid(2 * log_odds + 2))
+        y, deviation = z / alpha, sigma / alpha
+        return self._on_grid(y, deviation, eps, deviation**2 * jax.nn.sigmoid(2 * log_odds + 2))
 
     def _on_grid(
-        self, z: jax.Array, gamma: jax.Array, eps: jax.Array, share: jax.Array
+        self, y: jax.Array, deviation: jax.Array, eps: jax.Array | float, variance: jax.Array
     ) -> jax.Array:
-        """Returns ε̂ after x̂ is drawn to the levels. Its variance is that `share` of the noise's."""
-        y, deviation = z / _alpha(gamma), _alpha(-gamma) / _alpha(gamma)
-        variance = deviation**2 * share
+        """Returns ε̂ after x̂ = y − deviation·ε̂, which has that variance, is drawn to the levels."""
         return (y - self._levels.posterior_mean(y - deviation * eps, variance)) / deviation
 
     def _bound_network(self, params: Tree, context: Context | None) -> Callable[..., jax.Array]:
@@ -213,11 +214,11 @@ def _has_outputs(model: ConfigDict) -> bool:
 
 
 def _alpha(gamma: jax.Array) -> jax.Array:
-    return jax.lax.optimization_barrier(jnp.sqrt(jax.nn.sigmoid(-gamma)))[:, None, None, None]
+    return barrier(jnp.sqrt(jax.nn.sigmoid(-gamma)))[:, None, None, None]
 
 
 def _planes(images: jax.Array) -> jax.Array:
-    return jax.lax.optimization_barrier(jnp.moveaxis(images, -1, 1))
+    return barrier(jnp.moveaxis(images, -1, 1))
 
 
 def _channels_last(planes: jax.Array) -> jax.Array:
