@@ -20,6 +20,7 @@ from tests.support import (
     curves,
     finish,
     metrics,
+    new_interpreter,
     regression,
     saved,
     start,
@@ -114,12 +115,23 @@ def test_intervals_change_no_bit_of_the_weights(whole, tmp_path):
     for name, changes in {
         "never": {"training.num_steps_train": 12},
         "always": TWELVE | often | {"training.minutes_per_save": 1e-9},
-        "watched": TWELVE | {"training.layer_stats": True, "training.profile": True},
+        "profiled": TWELVE | {"training.profile": True},
     }.items():
         train(toy(changes), tmp_path / name)
         ours, theirs = saved(tmp_path / name), saved(whole)
         for path in theirs:
             assert ours[path].tobytes() == theirs[path].tobytes(), (name, path)
+
+
+def test_the_layers_figures_change_no_bit_of_the_weights(tmp_path):
+    # They change the compiled step, so this needs the compiler's settings that users have.
+    runs = []
+    for are_logged in (False, True):
+        flags = as_flags(toy({"training.num_steps_train": 12, "training.layer_stats": are_logged}))
+        process = new_interpreter(*flags, f"--workdir={tmp_path}/{are_logged}", XLA_FLAGS="")
+        runs.append(saved(finish(process).result["workdir"]))
+    for path, plain in runs[0].items():
+        assert runs[1][path].tobytes() == plain.tobytes(), path
 
 
 def test_the_clock_saves_too(tmp_path):

@@ -168,11 +168,13 @@ class TrainStep:
         weight = sums.metrics[self.task.loss_name].count
         divisor = weight * loss_scale.factor(state.loss_scale, self.batch_size)
         grads = optax.tree.scale(jnp.where(weight > 0, 1 / divisor, 0), sums.grads)
+        # Values that the layers' figures read are stored in any case, so that those change no bit.
+        grads = jax.lax.optimization_barrier(grads)
         clipped, clipper, figures = self.clipper.update(grads, state.clipper)
         updates, opt_state = self.optimizer.update(
             clipped, state.opt_state, state.params, state.step, self.labels
         )
-        params = optax.apply_updates(state.params, updates)
+        params = jax.lax.optimization_barrier(optax.apply_updates(state.params, updates))
         averaged = jax.tree.map(lambda label: label.averaged, self.labels)
         emas = {
             name: ema.update(state.emas[name], params, state.step, averaged)
@@ -183,9 +185,7 @@ class TrainStep:
         figures["param_norm"] = optax.tree.norm(params)
         figures["learning_rate"] = self.optimizer.rate(state.step)
         if self.layer_stats:
-            figures |= _norms_by_layer("grad_norm", grads) | _norms_by_layer("param_norm", params)
-            change = optax.tree.sub(params, state.params)
-            figures |= _norms_by_layer("update_norm", change)
+            figures |= _layer_figures(grads, state.params, params)
         moved = {"params": params, "stats": stats, "emas": emas, "opt_state": opt_state}
         return state.replace(**moved, clipper=clipper), figures
 
@@ -209,6 +209,15 @@ def build_train_step(config: ConfigDict, task: Task) -> TrainStep:
         training.freeze,
         training.layer_stats,
     )
+
+
+def _layer_figures(*trees: Tree) -> dict[str, jax.Array]:
+    """Behind the barrier, they share no work with the update, whose rounding that would change."""
+    grads, before, after = jax.lax.optimization_barrier(trees)
+    named = {"grad_norm": grads, "param_norm": after, "update_norm": optax.tree.sub(after, before)}
+    return {
+        key: x for name, tree in named.items() for key, x in _norms_by_layer(name, tree).items()
+    }
 
 
 def _norms_by_layer(figure: str, tree: Tree) -> dict[str, jax.Array]:
