@@ -10,8 +10,8 @@ def get_config() -> ConfigDict:
     config.data.dataset = "files"
     config.data.image_size = 32
     config.data.channels = 3
-    config.model.network = "gated"
-    config.model.sm_n_embd = 32
+    config.model.network = "axial"
+    config.model.sm_n_embd = 64
     config.model.sm_n_layer = 12
     config.model.linear_start = True
     config.model.level_grid = True

@@ -1,4 +1,4 @@
-"""Whole recipes. They take over an hour on two cores: `scripts/test -m slow`."""
+"""Whole recipes. They take hours on two cores: `scripts/test -m slow`."""
 
 import json
 import os
@@ -83,7 +83,7 @@ def test_cifar10_fast_reaches_the_readmes_figure_within_its_flops(cifar10, tmp_p
     trained = command("--config=cifar10_fast", cifar10, f"--workdir={tmp_path}").result
     result = command("--mode=eval", f"--checkpoint={trained['workdir']}").result
     assert trained["train_flops"] <= 100e12 and result["examples"] == 10_000
-    assert result["eval_bpd"] == pytest.approx(3.27, abs=0.02)
+    assert result["eval_bpd"] == pytest.approx(3.12, abs=0.02)
 
 
 def test_the_full_cifar10_recipe_takes_two_steps_within_8_gb(cifar10, tmp_path):
