@@ -19,7 +19,7 @@ from vdm.runs import checkpoints
 from vdm.runtime import devices, hosts
 from vdm.tasks.likelihood import with_density
 
-_TIMESTEPS = 100  # for a model in continuous time
+_TIMESTEPS = 128  # for a model in continuous time
 
 
 def run(command: Command) -> dict[str, Any]:

@@ -38,7 +38,7 @@ MODE_KEYS = {
     ),
     "compress.timesteps": Setting(
         0,
-        "T, the network's calls for each tile. 0 is the model's own, or 100 if it has none.",
+        "T, the network's calls for each tile. 0 is the model's own, or 128 if it has none.",
         at_least=0,
         at_most=_MOST_TIMESTEPS,
     ),
