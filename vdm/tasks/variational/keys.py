@@ -6,6 +6,7 @@ from vdm.config.keys import Key, checked
 from vdm.data.source import Source
 from vdm.errors import UserError
 from vdm.io.logs import log
+from vdm.nets.equivariant import PARITIES
 from vdm.tasks.common import sampler
 
 KEYS = {
@@ -101,8 +102,10 @@ def check(model: ConfigDict, source: Source) -> None:
             "model.network=axial refines the linear start. Set model.linear_start too, or choose "
             "model.network=gated."
         )
-    if model.network == "axial" and model.sm_n_embd % 4:
-        raise UserError(f"model.sm_n_embd is {model.sm_n_embd}, but `axial` needs a multiple of 4.")
+    if model.network == "axial" and model.sm_n_embd % PARITIES:
+        raise UserError(
+            f"model.sm_n_embd is {model.sm_n_embd}, but `axial` needs a multiple of {PARITIES}."
+        )
     if model.network in ("gated", "axial"):
         for name, value in model.network_args.items():
             checked(f"model.network_args.{name}", Key(1, "", at_least=1), value)
