@@ -102,7 +102,7 @@ def _ours(
     plan, count = experiment._plan(), len(batch["images"])
     program = programs.choose_program(rule, plan, deterministic=False, most_steps=1)
     state = jax.jit(rule.initial_state)(variables)
-    carry = devices.replicate(program.blank_carry()._replace(state=state))
+    carry = programs.Carry(devices.put(state, program.shapes.state), program.no_metrics())
     program.compile()
 
     def train() -> Any:

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support import (
     PARTS,
+    ROOT,
     as_flags,
     assert_same_bits,
     curves,
@@ -40,11 +41,11 @@ KEYS = {
 }
 
 
-def start_both(*flags, only_second=()):
+def start_both(*flags, only_second=(), folders=(ROOT, ROOT)):
     job = (f"--coordinator_address=127.0.0.1:{free_port()}", "--num_processes=2")
     return [
-        start(*flags, *job, f"--process_id={i}", *only_second * i, JAX_NUM_CPU_DEVICES=2)
-        for i in range(2)
+        start(*flags, *job, f"--process_id={i}", *only_second * i, JAX_NUM_CPU_DEVICES=2, PWD=cwd)
+        for i, cwd in enumerate(folders)
     ]
 
 

@@ -109,8 +109,8 @@ def test_a_checkpoint_that_is_pruned_as_it_is_read_is_named(mode, run, main, tmp
         shutil.rmtree(step_dir)
         return read(step_dir)
 
-    read, live = checkpoints.read_arrays, shutil.copytree(run, tmp_path / "run")
-    monkeypatch.setattr(checkpoints, "read_arrays", pruned_first)
+    read, live = checkpoints.read_weights, shutil.copytree(run, tmp_path / "run")
+    monkeypatch.setattr(checkpoints, "read_weights", pruned_first)
     flags = (f"--checkpoint={live}@1", "--trust_code", f"--output={tmp_path}/out")
     finished = main(f"--mode={mode}", *flags)
     assert finished.code == 2 and "has just pruned that step" in finished.stderr

@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
-from flax import traverse_util
 from ml_collections import ConfigDict
 
 from vdm import loading
@@ -35,9 +33,9 @@ from vdm.runs.finding import Destination, InDirectory
 from vdm.runs.identity import Identity
 from vdm.runs.locating import find_checkpoint, find_on_process_0
 from vdm.runs.models import Checkpoint
-from vdm.runs.opening import Start, open_run
-from vdm.runs.writer import RunWriter
+from vdm.runs.opening import Opened, open_run
 from vdm.runtime import cost, devices, hosts, memory, signals, sizes
+from vdm.runtime.sharding import Sharding
 from vdm.tasks import build_task, find_task, keys_of
 from vdm.tasks.common import adapters
 from vdm.tasks.common.conditions import ConditionalTask
@@ -47,7 +45,7 @@ from vdm.training import planning
 from vdm.training.diagnosis import Diagnosis
 from vdm.training.dispatcher import Dispatcher
 from vdm.training.initial_state import Initializer
-from vdm.training.programs import Carry, Program, choose_program
+from vdm.training.programs import Program, choose_program
 from vdm.training.step import build_train_step
 from vdm.training.trainer import ShouldStop, Trainer, intervals, result_at
 
@@ -145,6 +143,7 @@ class Experiment:
             "flops_per_step": plan.flops_per_step,
             "train_flops": plan.flops_per_step * self.config.training.num_steps_train,
             "memory_gb": plan.memory_bytes / memory.GB,
+            "state_bytes_per_device": self.sharding.bytes_per_device(self.train_step.shapes),
             "micro_batches": plan.micro_batches,
             "remat": plan.remat,
         }
@@ -160,6 +159,8 @@ class Experiment:
         """Resumes this config's run in `destination`, or starts one."""
         with signals.handled(), logs.recording() as log_into:
             signals.watched(self._require_room)
+            if self.sharding.spans_hosts:
+                hosts.require_shared(destination.folder)
             experiment = signals.watched(lambda: self._as_resumed(destination, checkpoint))
             parts = signals.watched(experiment._build_parts)
             try:
@@ -184,6 +185,10 @@ class Experiment:
         return CheckpointEvaluator(*model, lambda: self.dataset, self._identity)
 
     @functools.cached_property
+    def sharding(self) -> Sharding:
+        return Sharding.named(self.config.training.sharding, self.config.training.fsdp_devices)
+
+    @functools.cached_property
     def dataset(self) -> Dataset:
         source, spec = self.task.source, self.task.raw_example_spec()
         self._require_room_on_host()
@@ -203,9 +208,8 @@ class Experiment:
     def _require_room(self) -> None:
         """Comes before the data is read, which can take long."""
         self._require_room_on_host()
-        state = self.train_step.shapes
         what = f"The state of {self._parameter_count():,} parameters, with its gradient,"
-        memory.require_room(what, cost.tree_bytes(state) + cost.tree_bytes(state.params))
+        memory.require_room(what, planning.least_bytes(self.train_step, self.sharding))
 
     def _require_room_on_host(self) -> None:
         room = hosts.count() * memory.host_bytes()
@@ -248,10 +252,12 @@ class Experiment:
         )
         if self._will_surely_train(parts.identity, destination, checkpoint):
             compiling()
-        start, carry, writer, seen = self._open(stack, parts, destination, checkpoint, log_into)
-        result = result_at(start, int(carry.state.health.skipped))
+        start, arrays, writer, record = self._open(stack, parts, destination, checkpoint, log_into)
+        carry = parts.program.shapes.with_arrays(arrays)
+        result = result_at(start, int(devices.to_host(carry.state.health.skipped)))
         if start.final_evaluation is not None:
             return result | start.final_evaluation
+        seen = hosts.broadcast({} if record is None else held_out.seen(self.dataset, record))
         evaluator, sampler = parts.evaluator, parts.sampler
         if any(mask.any() for mask in seen.values()):
             evaluator, sampler = self._evaluator_and_sampler(held_out.without(self.dataset, seen))
@@ -264,7 +270,8 @@ class Experiment:
                 raise Stopped(result) from None
 
         # The data is encoded with the run's own copy of a frozen model, which is known only now.
-        task, training, variables = self.task, self.config.training, carry.state.variables()
+        task, training = self.task, self.config.training
+        variables = devices.to_host(self.sharding.replicated(carry.state.variables()))
         train = interruptibly(lambda: encoded(task, variables, self.dataset.splits["train"]))
         interruptibly(lambda: evaluator.encode(variables))
         size, steps = training.batch_size_train, range(start.step, training.num_steps_train)
@@ -300,35 +307,22 @@ class Experiment:
         destination: Destination,
         checkpoint: Checkpoint | None,
         log_into: Callable[[Path], None],
-    ) -> tuple[Start, Carry, RunWriter, dict[str, np.ndarray]]:
-        """Process 0 opens the run, and tells the other hosts where it takes up, and which held-out
-        examples its weights have seen."""
-        blank, writer = parts.program.blank_carry(), RunWriter()
-
-        def in_process_0() -> dict[str, Any]:
-            nonlocal writer
-            initializer = self._initializer(parts.identity, destination, checkpoint)
-            identity = dataclasses.replace(parts.identity, origin=initializer.origin())
-            facts = {"loss_name": self.task.loss_name, "flops_per_step": parts.flops_per_step}
-            try:
-                start, arrays, writer, record = open_run(
-                    stack, destination, identity, blank.arrays(), initializer, log_into, facts
-                )
-            except OSError as error:
-                raise MachineError(f"Couldn't open the run: {error}.") from error
-            seen = {} if record is None else held_out.seen(self.dataset, record)
-            tree = traverse_util.unflatten_dict(arrays)
-            return {"start": start._asdict(), "arrays": tree, "seen": seen}
-
-        told = hosts.from_process_0(in_process_0)
-        carry = blank.with_arrays(traverse_util.flatten_dict(told["arrays"]))
-        return Start(**told["start"]), carry, writer, told["seen"]
+    ) -> Opened:
+        initializer = self._initializer(parts.identity, destination, checkpoint)
+        facts = {"loss_name": self.task.loss_name, "flops_per_step": parts.flops_per_step}
+        wanted = parts.program.shapes.arrays()
+        try:
+            return open_run(
+                stack, destination, parts.identity, wanted, initializer, log_into, facts
+            )
+        except OSError as error:
+            raise MachineError(f"Couldn't open the run: {error}.") from error
 
     def _initializer(
         self, identity: Identity, destination: Destination, checkpoint: Checkpoint | None
     ) -> Initializer:
         given = (self.dataset, identity, checkpoint, destination.beside)
-        return Initializer(self.config, self.train_step, *given)
+        return Initializer(self.config, self.train_step, self.sharding, *given)
 
     def _over(self, checkpoint: Checkpoint, for_training: bool) -> ConfigDict:
         """Returns this config with the checkpoint's own model."""
@@ -407,7 +401,7 @@ class Experiment:
         training = self.config.training
         budget = memory.budget_bytes(training.memory_gb)
         plan = planning.plan_training(
-            self.train_step, budget, training.micro_batches, training.remat, is_exact
+            self.train_step, self.sharding, budget, training.micro_batches, training.remat, is_exact
         )
         parameters = self._parameter_count()
         cost = f"{'up to ' * bool(self.task.packing)}{plan.flops_per_step / 1e9:,.1f} GFLOP"
@@ -415,7 +409,7 @@ class Experiment:
         if training.freeze:
             log.info(f"Training {self._parameter_count(only_trained=True):,} of them")
         log.info(f"Optimiser: {self.train_step.optimizer.describe()}")
-        planning.explain(plan, budget, training.batch_size_train)
+        planning.explain(self.train_step, plan, budget)
         return plan
 
     def _evaluator_and_sampler(self, dataset: Dataset) -> tuple[Evaluator, Sampler | None]:

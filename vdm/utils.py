@@ -75,7 +75,9 @@ def dist(fn: Callable[..., Any], accumulate: str, axis_name: str = "batch") -> C
     parallel = jax.pmap(
         lambda *args, **kwargs: jax.tree.map(combine, fn(*args, **kwargs)), axis_name
     )
-    return lambda *args, **kwargs: devices.first(parallel(*args, **kwargs))
+    return lambda *args, **kwargs: jax.tree.map(
+        lambda x: np.array(x[0]), devices.to_host(parallel(*args, **kwargs))
+    )
 
 
 def allgather_and_reshape(x: jax.Array, axis_name: str = "batch") -> jax.Array:

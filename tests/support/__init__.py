@@ -13,6 +13,7 @@ from flax import traverse_util
 
 import vdm
 from tests.support.processes import Forked
+from vdm.runs.checkpoints import read_arrays
 from vdm.runs.locating import find_checkpoint
 
 ROOT = Path(__file__).parents[2]
@@ -85,7 +86,9 @@ def metrics(run_dir):
 
 
 def saved(checkpoint):
-    return {"/".join(path): x for path, x in find_checkpoint(checkpoint).read().items()}
+    found = find_checkpoint(checkpoint)
+    arrays = read_arrays(found.step_dir) if found.step_dir else found.read()
+    return {"/".join(path): x for path, x in arrays.items()}
 
 
 @dataclasses.dataclass
@@ -102,8 +105,8 @@ class Finished:
 
 
 def _environment(changes):
-    offline = {"PYTHONPATH": str(Path(__file__).with_name("offline"))}
-    return os.environ | offline | {name: str(value) for name, value in changes.items()}
+    usual = {"PYTHONPATH": str(Path(__file__).with_name("offline")), "PWD": str(ROOT)}
+    return os.environ | usual | {name: str(value) for name, value in changes.items()}
 
 
 def start(*arguments, **environment):

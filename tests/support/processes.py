@@ -76,7 +76,7 @@ def _run(arguments, environment, ends):
         end.close()
     os.environ.clear()
     os.environ.update(environment)
-    os.chdir(_ROOT)
+    os.chdir(environment["PWD"])
     if devices := environment.get("JAX_NUM_CPU_DEVICES"):  # JAX has read its variables already.
         jax.config.update("jax_num_cpu_devices", int(devices))
     for limit in ("RLIMIT_DATA", "RLIMIT_FSIZE"):  # These stand for little memory and a full disk.
@@ -86,7 +86,7 @@ def _run(arguments, environment, ends):
         runpy.run_path(f"{offline}/sitecustomize.py")
     sys.argv = ["main.py", *arguments]
     try:
-        runpy.run_path("main.py", run_name="__main__")
+        runpy.run_path(str(_ROOT / "main.py"), run_name="__main__")
     except Exception:  # noqa: BLE001
         traceback.print_exc()
         sys.exit(1)

@@ -24,10 +24,9 @@ def compiled_step(remat):
     program = programs.choose_program(
         experiment.train_step, plan, deterministic=False, most_steps=1
     )
-    program.compile()
-    (call,) = program._executables.values()
-    used = call._compiled.memory_analysis()
-    flops = call._compiled.cost_analysis()["flops"]
+    (call,) = program.compile()
+    used = call.memory_analysis()
+    flops = call.cost_analysis()["flops"]
     return plan, flops, used.temp_size_in_bytes + used.argument_size_in_bytes
 
 

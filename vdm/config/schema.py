@@ -227,6 +227,14 @@ COMMON_KEYS: dict[str, Key] = {
         "the memory.",
         at_least=0,
     ),
+    "training.sharding": Setting(
+        "replicated",
+        "`fsdp` [divides the state](hosts.md#sharded-state) among the devices.",
+        choices=("replicated", "fsdp"),
+    ),
+    "training.fsdp_devices": Setting(
+        0, "The devices in a group that shares one copy of the state. 0 is all of them.", at_least=0
+    ),
     "training.cpu_devices": Setting(
         1,
         "On a CPU, the command line divides each batch among up to this many cores.",

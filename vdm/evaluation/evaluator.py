@@ -154,7 +154,7 @@ class Evaluator:
                 raise UserError(f"metric.function gives {taken[0]}, which is taken. Rename it.")
             scalars |= figures
 
-        on_host = devices.first(variables)
+        on_host = devices.to_host(variables)
         curves = self._task.curves(on_host, result.means)
         pictures = {name: images.line_plot(*curve) for name, curve in curves.items()}
         pictures |= self._task.figures(on_host, result.means)

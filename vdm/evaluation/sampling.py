@@ -44,12 +44,13 @@ class Sampler:
         self.count, self.request, self._shapes = count, request, shapes
         draw = task.sample_with_steps if with_steps else task.sample
 
-        def sample(variables: Variables, numbers: jax.Array, asked: Batch, seed: jax.Array) -> Any:
+        def sample(shared: tuple[Variables, jax.Array], own: tuple[jax.Array, Batch]) -> Any:
+            (variables, seed), (numbers, asked) = shared, own
             key = stream_key(seed, RandomStream.SAMPLING)
             keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
             return draw(variables, keys, steps, **asked)
 
-        self._sample = devices.Parallel(sample, deterministic=config.training.deterministic)
+        self._sample = devices.Parallel(sample, config.training.deterministic)
         budget = memory.budget_bytes(config.training.memory_gb)
         self._batch_size = memory.fitting_batch_size(
             lambda size: self._sample.jaxpr(*self._arguments(size)),
@@ -65,7 +66,7 @@ class Sampler:
         one = self.request.arrays(np.zeros(1, int))
         asked = {n: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for n, x in one.items()}
         numbers, seed = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ((size,), ()))
-        return self._shapes, numbers, asked, seed
+        return (self._shapes, seed), (numbers, asked)
 
     def __call__(
         self, variables: Variables, seed: int, request: SampleRequest | None = None
@@ -77,14 +78,14 @@ class Sampler:
         self, variables: Variables, seed: int, request: SampleRequest, done: int
     ) -> Iterator[tuple[int, Any]]:
         """Yields each batch that has a sample after the first `done`, with its first number."""
-        seeds, size = devices.replicate(np.int32(seed)), self._batch_size
+        shared, size = (variables, devices.replicate(np.int32(seed))), self._batch_size
         first = done - done % size if done < self.count else self.count
         with progress("Sampling", self.count, "samples", first) as bar:
             for start in range(first, self.count, size):
                 signals.check()
                 numbers = np.arange(start, start + size, dtype=np.int32)[hosts.part(size)]
                 inputs = devices.scatter((numbers, request.arrays(numbers)))
-                batch = devices.gather(self._sample(variables, *inputs, seeds))
+                batch = hosts.fetch(self._sample(shared, inputs))
                 kept = min(size, self.count - start)
                 bar.advance(kept)
                 yield start, jax.tree.map(operator.itemgetter(slice(kept)), batch)

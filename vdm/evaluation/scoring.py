@@ -1,6 +1,5 @@
 """Runs a task's loss over examples, and keeps each example's result."""
 
-import functools
 import itertools
 import operator
 from collections.abc import Iterator
@@ -37,12 +36,10 @@ class Scorer:
     def __init__(self, training: ConfigDict, task: Task, shapes: Variables, wanted: int) -> None:
         """Its batches fit the memory, and `wanted` draws fill them."""
         self._task, self._shapes = task, shapes
-        self._for_rows = functools.cache(
-            lambda _: devices.Parallel(self._score_on_device, deterministic=training.deterministic)
-        )
+        self._score = devices.Parallel(self._score_on_device, training.deterministic)
         budget = memory.budget_bytes(training.memory_gb)
         self._batch_size = memory.fitting_batch_size(
-            lambda size: self._for_rows(0).jaxpr(*self._arguments(size)),
+            lambda size: self._score.jaxpr(*self._arguments(size)),
             shapes,
             min(wanted, training.batch_size_eval),
             budget,
@@ -50,12 +47,12 @@ class Scorer:
 
     def compile_ahead(self) -> None:
         if not self._task.packing:  # Otherwise the shapes depend on the examples.
-            self._for_rows(0).compile_ahead(*self._arguments(self._batch_size // devices.count()))
+            self._score.compile_ahead(*self._arguments(self._batch_size // devices.count()))
 
     def _arguments(self, size: int) -> tuple[Any, ...]:
         numbers, seed = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ((size,), ()))
         draws = Draws._make([numbers] * len(Draws._fields))
-        return self._shapes, batch_spec(self._task, size), draws, seed
+        return (self._shapes, seed), (batch_spec(self._task, size), draws)
 
     def __call__(
         self,
@@ -89,7 +86,7 @@ class Scorer:
             sizes = split.column("sizes")[draws.row[np.minimum(numbers, count - 1)]]
             places, needs = zip(*(packing.arrange(x, devices.count()) for x in sizes), strict=True)
             numbers, rows = np.take_along_axis(numbers, np.array(places), axis=1), max(needs)
-        seeds = devices.replicate(np.int32(seed))
+        shared = (variables, devices.replicate(np.int32(seed)))
 
         def start(numbers: np.ndarray) -> Any:
             signals.check()
@@ -98,17 +95,19 @@ class Scorer:
             batch = split[some.row]
             if packing:
                 batch = packing.pack(batch, chosen, size // devices.count(), rows)
-            return self._for_rows(rows)(variables, *devices.scatter((batch, some)), seeds)
+            return self._score(shared, devices.scatter((batch, some)))
 
         # Fetching one batch behind keeps the devices busy.
         started = itertools.pairwise(itertools.chain(map(start, numbers), [None]))
         for own, (result, _) in zip(numbers, started, strict=True):
             in_order = np.argsort(own)[: np.sum(own < count)]
-            yield jax.tree.map(operator.itemgetter(in_order), devices.gather(result))
+            yield jax.tree.map(operator.itemgetter(in_order), hosts.fetch(result))
 
     def _score_on_device(
-        self, variables: Variables, batch: Batch, draws: Draws, seed: jax.Array
+        self, shared: tuple[Variables, jax.Array], own: tuple[Batch, Draws]
     ) -> dict[str, Average]:
+        (variables, seed), (batch, draws) = shared, own
+
         def randomness(draw: Draws) -> tuple[jax.Array, jax.Array]:
             key = jax.random.fold_in(stream_key(seed, RandomStream.EVALUATION), draw.group)
             key = jax.random.fold_in(key, draw.repeat)

@@ -36,6 +36,11 @@ def atomic(path: Path, is_locked: bool = False) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+def stays_inside(name: str) -> bool:
+    """Says whether a name from elsewhere leads to a place below the folder that it is joined to."""
+    return ".." not in Path(name).parts and not Path(name).is_absolute()
+
+
 def flush_to_disk(path: Path) -> None:
     """So that the file outlasts a power cut. On a mounted bucket, this is what uploads it."""
     with path.open("ab") as file:
@@ -54,6 +59,10 @@ def measure(path: Path) -> dict[str, int]:
         while block := file.read(2**24):
             size, checksum = size + len(block), zlib.crc32(block, checksum)
     return {"bytes": size, "crc32": checksum}
+
+
+def measure_bytes(data: bytes) -> dict[str, int]:
+    return {"bytes": len(data), "crc32": zlib.crc32(data)}
 
 
 def record_checksum(path: Path) -> None:

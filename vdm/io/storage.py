@@ -7,13 +7,14 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from vdm.errors import UserError, redacted
 from vdm.io import files
 from vdm.io.buckets import BucketPath
+from vdm.io.threads import in_parallel
 
 AnyPath: TypeAlias = Path | BucketPath
 AnyPathLike: TypeAlias = str | os.PathLike[str] | BucketPath
@@ -116,8 +117,7 @@ def require_readable(what: AnyPath | str, version: int, newest: int) -> None:
 
 def remove_dir(folder: AnyPath) -> None:
     if isinstance(folder, BucketPath):
-        for name in folder.files():
-            (folder / name).unlink(missing_ok=True)
+        in_parallel(lambda name: (folder / name).unlink(missing_ok=True), folder.files())
     elif folder.exists():
         shutil.rmtree(folder)
 
@@ -138,15 +138,17 @@ def copy(source: AnyPath, target: AnyPath) -> None:
 
 
 @contextlib.contextmanager
-def for_reading(folder: AnyPath) -> Iterator[Path]:
-    """A local folder with the same files."""
+def for_reading(folder: AnyPath, names: Collection[str] | None = None) -> Iterator[Path]:
+    """A local folder with the same files, or at least with those of `names` that exist."""
     if isinstance(folder, Path):
         yield folder
         return
+    wanted = [name for name in folder.files() if names is None or name in names]
     with tempfile.TemporaryDirectory(prefix="vdm-") as scratch:
-        for name in folder.files():
-            if ".." not in Path(name).parts and not Path(name).is_absolute():
-                (folder / name).download(Path(scratch, name))
+        in_parallel(
+            lambda name: (folder / name).download(Path(scratch, name)),
+            filter(files.stays_inside, wanted),
+        )
         yield Path(scratch)
 
 
@@ -159,8 +161,8 @@ def for_writing(folder: AnyPath) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory(prefix="vdm-") as scratch:
         yield Path(scratch)
-        for name in files_below(Path(scratch)):
-            (folder / name).upload(Path(scratch, name))
+        names = files_below(Path(scratch))
+        in_parallel(lambda name: (folder / name).upload(Path(scratch, name)), names)
 
 
 def reason(error: BaseException) -> str:

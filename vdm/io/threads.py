@@ -1,15 +1,19 @@
-"""Work that may be given up, without delaying the exit as an executor's threads would."""
+"""Work in other threads."""
 
 import concurrent.futures
 import contextvars
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+_Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+# One stream to a bucket carries far less than a host's link does.
+TRANSFERS = 16
 
 
 def in_background(work: Callable[[], _Result]) -> concurrent.futures.Future[_Result]:
+    """The work may be given up, without delaying the exit as an executor's thread would."""
     outcome: concurrent.futures.Future[_Result] = concurrent.futures.Future()
 
     def run() -> None:
@@ -20,3 +24,9 @@ def in_background(work: Callable[[], _Result]) -> concurrent.futures.Future[_Res
 
     threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
     return outcome
+
+
+def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    """Maps `work` over files. After a failure it starts no more, and waits for those under way."""
+    with concurrent.futures.ThreadPoolExecutor(TRANSFERS) as threads:
+        return list(threads.map(work, items))

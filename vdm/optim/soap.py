@@ -88,10 +88,12 @@ def _eigenvectors(covariances: jax.Array) -> jax.Array:
     # Squared gradients can be so small that the solver's own squares underflow.
     largest = jnp.abs(covariances).max(axis=(1, 2), keepdims=True)
     scaled = covariances / jnp.where(largest > 0, largest, 1)
-    if jax.default_backend() == "cpu":
+    return jax.lax.platform_dependent(
+        scaled,
         # A batched call waits for XLA's thread pool from within it, and two at once can deadlock.
-        return jax.lax.map(lambda matrix: jnp.linalg.eigh(matrix)[1], scaled)
-    return jnp.linalg.eigh(scaled)[1]
+        cpu=lambda stack: jax.lax.map(lambda matrix: jnp.linalg.eigh(matrix)[1], stack),
+        default=lambda stack: jnp.linalg.eigh(stack)[1],
+    )
 
 
 def _rotated(stack: jax.Array, matrices: dict[str, jax.Array]) -> jax.Array:

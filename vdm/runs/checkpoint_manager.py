@@ -14,8 +14,9 @@ from vdm.io import storage
 from vdm.io.logs import log
 from vdm.io.storage import AnyPath
 from vdm.runs import checkpoints
-from vdm.runs.checkpoints import Arrays, Report
+from vdm.runs.checkpoints import Report
 from vdm.runs.lease import Lease
+from vdm.runs.shards import HostPart, Listing
 
 # After one array has failed, orbax goes on writing the others.
 _SECONDS_TO_SETTLE = 1
@@ -50,11 +51,21 @@ class CheckpointManager:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "checkpoints")
         self._jobs: collections.deque[concurrent.futures.Future[None]] = collections.deque()
 
-    def save(self, step: int, arrays: Arrays, facts: Mapping[str, Any], is_sound: bool) -> None:
-        """A state that isn't sound, being amid bad steps, displaces no other."""
+    def save(
+        self,
+        step: int,
+        part: HostPart,
+        facts: Mapping[str, Any],
+        is_sound: bool,
+        of_other_hosts: Callable[[], Listing],
+    ) -> None:
+        """A state that isn't sound, being amid bad steps, displaces no other.
+
+        `of_other_hosts` waits for their shards, and returns those files.
+        """
         self.wait()  # so that only one copy of the state is ever in memory
         self.newest_begun, self._may_prune = step, is_sound
-        self._jobs.append(self._thread.submit(self._write, step, arrays, facts))
+        self._jobs.append(self._thread.submit(self._write, step, part, facts, of_other_hosts))
 
     def report(self, step: int, report: Report) -> None:
         best = checkpoints.best_steps(self._reports)
@@ -83,10 +94,21 @@ class CheckpointManager:
             "that, and run the same command again."
         )
 
-    def _write(self, step: int, arrays: Arrays, facts: Mapping[str, Any]) -> None:
+    def _write(
+        self,
+        step: int,
+        part: HostPart,
+        facts: Mapping[str, Any],
+        of_other_hosts: Callable[[], Listing],
+    ) -> None:
+        def before_commit() -> Listing:
+            listing = of_other_hosts()
+            self._before_commit()
+            return listing
+
         step_dir = self._folder / str(step)
         try:
-            checkpoints.write(step_dir, arrays, self._record, facts, self._before_commit)
+            checkpoints.write(step_dir, part, self._record, facts, before_commit)
         except MachineError:
             raise  # the lease is lost, and the folder may be another job's by now
         except Exception as error:  # tensorstore reports a full disk as a ValueError

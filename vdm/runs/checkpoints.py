@@ -7,7 +7,7 @@ rename; and its checksums tell damage from a failure to read.
 import contextlib
 import io
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -20,8 +20,13 @@ from vdm.errors import UserError
 from vdm.io import files, storage
 from vdm.io.logs import log
 from vdm.io.storage import AnyPath
+from vdm.io.threads import in_parallel
+from vdm.runs import shards
+from vdm.runs.shards import HostPart, Listing, Region
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_WITHOUT_SHARDS = 2  # Such a checkpoint is as that version had it.
+_ONLY_FOR_TRAINING = ("opt_state", "metrics")
 _DESCRIPTION, _REPORT = "checkpoint.json", "report.json"
 _RECORD, _KEEP = "trained_on.npy", "keep.txt"
 
@@ -32,6 +37,7 @@ Report = Mapping[str, Any]  # is_final, and of an evaluation at that step: subje
 
 class DamagedError(UserError):
     def __init__(self, step_dir: AnyPath, reason: str) -> None:
+        self.reason = reason
         self.finding = f"The checkpoint {step_dir} is damaged: {reason}"
         super().__init__(f"{self.finding}. Name an earlier one as RUN@STEP.")
 
@@ -66,20 +72,29 @@ def filled(target: Any, arrays: Arrays) -> Any:
 
 def write(
     step_dir: AnyPath,
-    arrays: Arrays,
+    part: HostPart,
     record: np.ndarray,
     facts: Mapping[str, Any],
-    before_commit: Callable[[], None],
+    before_commit: Callable[[], Listing],
 ) -> None:
-    """`record` is the training record of `data.held_out`."""
+    """`record` is the training record of `data.held_out`. `before_commit` returns the files that
+    other hosts have written."""
     with storage.for_writing(step_dir) as local, _orbax() as writer:
-        writer.save(local / "state", traverse_util.unflatten_dict(arrays))
+        tree = traverse_util.unflatten_dict(part.whole)
+        arguments = ocp.args.PyTreeSave(tree, ocdbt_target_data_file_size=shards.FILE_BYTES)
+        writer.save(local / "state", args=arguments)
         np.save(local / _RECORD, record, allow_pickle=False)
-        listing = {name: files.measure(local / name) for name in storage.files_below(local)}
-        for name in listing:
+        names = [_RECORD, *(f"state/{name}" for name in storage.files_below(local / "state"))]
+
+        def settle(name: str) -> dict[str, int]:
             files.flush_to_disk(local / name)
-    before_commit()
-    description = {"format_version": FORMAT_VERSION, **facts, "files": listing}
+            return files.measure(local / name)
+
+        listing = dict(zip(names, in_parallel(settle, names), strict=True))
+    listing |= part.write_shards(step_dir)
+    listing |= before_commit()
+    layout = {"format_version": FORMAT_VERSION, "shards": part.index} if part.index else {}
+    description = {"format_version": _WITHOUT_SHARDS, **layout, **facts, "files": listing}
     storage.write_json(step_dir / _DESCRIPTION, files.with_checksum(description))
 
 
@@ -146,20 +161,53 @@ def read_record(step_dir: AnyPath) -> np.ndarray | None:
     return np.load(io.BytesIO(data), allow_pickle=False)
 
 
-def read_arrays(step_dir: AnyPath) -> Arrays:
-    listing = read_description(step_dir)["files"]
-    with storage.for_reading(step_dir) as local, _orbax() as reader:
-        for name, expected in listing.items():
-            if not (local / name).is_file():
-                raise DamagedError(step_dir, f"{name} is missing")
-            found = files.measure(local / name)
-            if found["bytes"] != expected["bytes"]:
-                sizes = f"{found['bytes']:,} of its {expected['bytes']:,} bytes"
-                raise DamagedError(step_dir, f"{name} has {sizes}")
-            if found != expected:
-                raise DamagedError(step_dir, f"{name} has changed")
+def read_arrays(step_dir: AnyPath, without: Collection[str] = ()) -> Arrays:
+    """Returns whole arrays, but none whose path begins with a name in `without`."""
+
+    def all_of(path: shards.Path, shape: tuple[int, ...]) -> list[Region]:
+        return [] if path[0] in without else [tuple((0, length) for length in shape)]
+
+    return {path: x for path, one in read_regions(step_dir, all_of).items() for x in one.values()}
+
+
+def read_weights(step_dir: AnyPath) -> Arrays:
+    return read_arrays(step_dir, _ONLY_FOR_TRAINING)
+
+
+def read_regions(
+    step_dir: AnyPath, regions_of: Callable[[shards.Path, tuple[int, ...]], Collection[Region]]
+) -> dict[shards.Path, dict[Region, np.ndarray]]:
+    """Returns the regions that `regions_of` wants of each array, given its path and its shape."""
+    description = read_description(step_dir)
+    listing = description["files"]
+
+    def verify(name: str, found: dict[str, int] | None) -> None:
+        if found is None:
+            raise DamagedError(step_dir, f"{name} is missing")
+        if found["bytes"] != listing[name]["bytes"]:
+            sizes = f"{found['bytes']:,} of its {listing[name]['bytes']:,} bytes"
+            raise DamagedError(step_dir, f"{name} has {sizes}")
+        if found != listing[name]:
+            raise DamagedError(step_dir, f"{name} has changed")
+
+    def read_shard(name: str) -> bytes:
+        if not (step_dir / name).is_file():
+            verify(name, None)
+        data = (step_dir / name).read_bytes()
+        verify(name, files.measure_bytes(data))
+        return data
+
+    names = [name for name in listing if not name.startswith("shards/")]
+    with storage.for_reading(step_dir, names) as local, _orbax() as reader:
+        for name in names:
+            verify(name, files.measure(local / name) if (local / name).is_file() else None)
         tree = reader.restore(local / "state")
-    return {path: np.asarray(x) for path, x in traverse_util.flatten_dict(tree).items()}
+    found = {
+        path: {region: np.asarray(np.asarray(x)[shards.slices_of(region)]) for region in regions}
+        for path, x in traverse_util.flatten_dict(tree).items()
+        if (regions := regions_of(path, np.shape(x)))
+    }
+    return found | shards.read(description.get("shards", []), regions_of, read_shard)
 
 
 def read_by_another(read: Callable[[AnyPath], _Result], step_dir: AnyPath) -> _Result:

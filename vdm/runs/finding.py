@@ -38,6 +38,11 @@ class InDirectory:
     launch_id: str = ""
 
     @property
+    def folder(self) -> AnyPath:
+        """The folder that the user named."""
+        return self.path
+
+    @property
     def beside(self) -> AnyPath:
         """Where other runs are."""
         return self.path.parent
@@ -90,8 +95,10 @@ class InWorkdir:
     overridden: frozenset[str] = frozenset()
 
     @property
-    def beside(self) -> AnyPath:
+    def folder(self) -> AnyPath:
         return self.workdir
+
+    beside = folder
 
     def candidates(self) -> list[Record]:
         """Returns the runs that may be resumed, the newest first."""

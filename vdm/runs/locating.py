@@ -122,7 +122,7 @@ def _ours(step_dir: AnyPath, which: str) -> Checkpoint:
         location=str(step_dir),
         name=str(step_dir),
         id=f"{description['run_id']}@{which}",
-        read=functools.partial(checkpoints.read_by_another, checkpoints.read_arrays, step_dir),
+        read=functools.partial(checkpoints.read_by_another, checkpoints.read_weights, step_dir),
         config=description["config"],
         data_fingerprint=description["data_fingerprint"],
         code=description["code"],

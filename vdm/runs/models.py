@@ -32,6 +32,7 @@ class Checkpoint:
       location: Where the arrays are.
       name: What the user called it. A run's name stays the same while its newest step moves on.
       id: What that name stands for, wherever it is moved to.
+      read: Gives its arrays. Those of a run's step lack the optimiser's state.
       is_whole_run: The name is a run's, without a step.
       only_weights: Of an export, the name of the one set of weights that it holds.
       step_dir: Of a run's checkpoint, its directory.

@@ -1,7 +1,8 @@
-"""Opens a run for training, in process 0: takes its lease, and resumes it or creates it."""
+"""Opens a run for training: takes its lease, and resumes it or creates it."""
 
 import contextlib
 import dataclasses
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -17,8 +18,10 @@ from vdm.runs import checkpoints, lease, mirror, record, status
 from vdm.runs.checkpoint_manager import CheckpointManager
 from vdm.runs.checkpoints import Arrays, DamagedError
 from vdm.runs.finding import Destination
-from vdm.runs.identity import Identity
-from vdm.runs.writer import FileRunWriter, RunWriter
+from vdm.runs.identity import Identity, Origin
+from vdm.runs.restoring import restore
+from vdm.runs.writer import FileRunWriter, RunWriter, ShardWriter
+from vdm.runtime import devices, hosts
 
 
 class Start(NamedTuple):
@@ -41,173 +44,224 @@ class FirstState(NamedTuple):
     """How a run without checkpoints begins.
 
     Attributes:
-      record: The training record, with the run's own examples.
+      arrays: On the devices.
+      record: The training record, with the run's own examples. Only process 0 has it.
       sources: For `run.json`: the checkpoint that it `started_from`, and those of its `parts`.
     """
 
     arrays: Arrays
-    record: np.ndarray
+    record: np.ndarray | None
     sources: dict[str, Any]
 
 
 class StateSource(Protocol):
+    """Every host calls `first_state`, and only process 0 the others."""
+
     def first_state(self) -> FirstState: ...
+
+    def origin(self) -> Origin | None: ...
 
     def record_at(self, step_dir: AnyPath) -> np.ndarray:
         """Returns the training record of a run that resumes from this checkpoint."""
+
+
+class Opened(NamedTuple):
+    """The run's `arrays` are on the devices. Only process 0 has its training `record`, and only
+    if the run hasn't finished."""
+
+    start: Start
+    arrays: Arrays
+    writer: RunWriter
+    record: np.ndarray | None
 
 
 def open_run(
     stack: contextlib.ExitStack,
     destination: Destination,
     identity: Identity,
-    blank: Arrays,
+    wanted: Arrays,
     source: StateSource,
     log_into: Callable[[Path], None],
     for_reports: dict[str, Any],
-) -> tuple[Start, Arrays, RunWriter, np.ndarray | None]:
-    """The run stays open as long as `stack`. A finished one gives no training record.
+) -> Opened:
+    """Every host calls it. The run stays open as long as `stack`.
 
     Args:
-      blank: The shapes of the state's arrays, and metrics that are zero.
+      wanted: The shapes and shardings of the state and of its metrics.
       for_reports: What a new run's `run.json` gets beside its identity.
     """
-    training = identity.config["training"]
-    last_step, first = training["num_steps_train"], None
-    choice = destination.choose(identity)
-    if choice.resumed is None:
-        # This is the last thing that can be the user's mistake, and it may take long enough for a
-        # twin of this job to have made the run.
-        first = source.first_state()
-        choice = destination.choose(identity)
+    run = _Run(stack, destination, identity, source, for_reports)
+    # The first state is the last thing that can be the user's mistake, so no folder is made before.
+    first = source.first_state() if hosts.from_process_0(run.is_new) else None
+    run_dir = storage.as_path(hosts.from_process_0(run.take))
+    stored, damaged = _newest_sound(run_dir, hosts.from_process_0(run.saved_steps), wanted)
+    hosts.from_process_0(lambda: run.set_aside(dict(damaged), has_sound_one=bool(stored)))
+    if stored:
+        step_dir, arrays = stored
+        _require_all(run_dir, arrays, wanted)
+        step = int(devices.to_host(arrays["step",]))
+        start = Start(**hosts.from_process_0(lambda: run.resume(step_dir, step)._asdict()))
+    else:
+        first = first or source.first_state()
+        arrays, step = first.arrays, int(devices.to_host(first.arrays["step",]))
+        start = Start(**hosts.from_process_0(lambda: run.begin(step, first)._asdict()))
+    for path in (path for path in wanted if path not in arrays):  # These are metrics.
+        arrays[path] = devices.put(np.zeros(wanted[path].shape), wanted[path])
+    if start.final_evaluation is not None:
+        return Opened(start, arrays, RunWriter(), None)
 
-    run = choice.resumed
-    run_dir = run.run_dir if run else destination.make()
-    held = stack.enter_context(lease.held(run_dir, training["lease_seconds"]))
-    if run and run.started_from:
-        log.info(f"The run began at {run.started_from}. --fresh would look anew.")
-    if run and (stored := _newest_sound_checkpoint(run_dir)):
-        step_dir = run_dir / "checkpoints" / str(stored[0])
-        start, arrays = _resumed(run_dir, *stored, blank, last_step)
-        if start.final_evaluation is not None:
+    has_shards = hosts.count() > 1 and not all(x.is_fully_replicated for x in arrays.values())
+    attempt = hosts.broadcast(uuid.uuid4().hex) if has_shards else ""
+    writer = ShardWriter(run_dir, attempt) if has_shards else RunWriter()
+    if hosts.is_process_0():
+        writer = run.writer(start, attempt, log_into)
+    # The run that this one starts from may move on, or be deleted.
+    if hosts.broadcast(bool(run.identity.origin and not stored and start.is_complete)):
+        writer.save(start.step, arrays, start.step, is_sound=True)
+        writer.report(start.step, {"is_final": False})
+    return Opened(start, arrays, writer, run.trained_on)
+
+
+@dataclasses.dataclass
+class _Run:
+    """The stages of opening that touch the run's files, in their order. Process 0 calls them."""
+
+    stack: contextlib.ExitStack
+    destination: Destination
+    identity: Identity
+    source: StateSource
+    for_reports: dict[str, Any]
+    trained_on: np.ndarray | None = None
+
+    def is_new(self) -> bool:
+        self.identity = dataclasses.replace(self.identity, origin=self.source.origin())
+        self._training = self.identity.config["training"]
+        self._choice = self.destination.choose(self.identity)
+        return self._choice.resumed is None
+
+    def take(self) -> str:
+        """Takes the run's lease, and returns its directory."""
+        if self._choice.resumed is None:  # A twin of this job may have made the run meanwhile.
+            self._choice = self.destination.choose(self.identity)
+        run = self._choice.resumed
+        self._dir = run.run_dir if run else self.destination.make()
+        self._folder = self._dir / "checkpoints"
+        held = lease.held(self._dir, self._training["lease_seconds"])
+        self._lease = self.stack.enter_context(held)
+        if run and run.started_from:
+            log.info(f"The run began at {run.started_from}. --fresh would look anew.")
+        return str(self._dir)
+
+    def saved_steps(self) -> list[int]:
+        return checkpoints.saved_steps(self._folder) if self._choice.resumed else []
+
+    def set_aside(self, damaged: dict[int, str], has_sound_one: bool) -> None:
+        """Moves damaged checkpoints aside, and removes unfinished ones."""
+        if not self._choice.resumed:
+            return
+        folder, whole = self._folder, self.saved_steps()
+        unfinished = set(checkpoints.begun_steps(folder)) - set(whole)
+        # A kill leaves one later folder, and that without a report. A partial copy leaves others.
+        later = [step for step in unfinished if step > max(whole, default=-1)]
+        damaged |= {
+            step: DamagedError(folder / str(step), "checkpoint.json is missing").finding
+            for step in later
+            if len(later) > 1 or checkpoints.read_reports(folder, [step])
+        }
+        if damaged and not has_sound_one:
+            raise UserError(
+                f"{damaged[max(damaged)]}, and the run has no sound one. If it was copied, copy it "
+                "again. --fresh starts a new run."
+            )
+        for step in unfinished - damaged.keys():
+            log.info(f"Removing the unfinished checkpoint of step {step}")
+            checkpoints.remove(folder / str(step))
+        for step, finding in damaged.items():
+            aside = storage.new_dir(self._dir / "damaged" / str(step))
+            storage.move_dir(folder / str(step), aside)
+            log.warning(f"{finding}. It was moved to {aside}, and an earlier one is used.")
+
+    def resume(self, step_dir: AnyPath, step: int) -> Start:
+        run, last_step = self._choice.resumed, self._training["num_steps_train"]
+        assert run is not None
+        checkpoints.require_not_past(str(self._dir), step, last_step)
+        logged_step = checkpoints.read_description(step_dir)["logged_step"]
+        report = checkpoints.read_reports(self._folder, [step]).get(step)
+        if step == last_step and report and report["is_final"]:
             if run.damaged:
                 record.rewrite(run, run.config)
-            destination.note_made()
-            log.info(f"{run_dir} has finished, at step {last_step}. --fresh trains it anew.")
-            return start, arrays, RunWriter(), None
-        trained_on = source.record_at(step_dir)
-        sources: dict[str, Any] = {}
-    else:
-        state, trained_on, sources = first or source.first_state()
-        arrays, step = blank | state, int(state["step",])
-        start = Start(str(run_dir), step, step, is_complete=step < last_step)
+            self.destination.note_made()
+            log.info(f"{self._dir} has finished, at step {last_step}. --fresh trains it anew.")
+            return Start(str(self._dir), step, step, True, report["subject"] | report["scalars"])
+        self.trained_on = self.source.record_at(step_dir)
+        self._write_record(step, {})
+        return Start(str(self._dir), step, logged_step, step < last_step and report is not None)
 
-    if run:
-        run = dataclasses.replace(run, facts={**run.facts, **sources})
-        run = record.rewrite(run, identity.config)
-        log.info(f"resuming {run_dir} from step {start.step}")
-    else:
-        launch = {"is_fresh": destination.fresh, "launch_id": destination.launch_id}
-        run = record.create(run_dir, identity, sources | launch | for_reports)
-        log.info(f"new run: {choice.why_new}. It goes into {run_dir}")
-        if choice.warning:
-            log.warning(choice.warning)
-    destination.note_made()
+    def begin(self, step: int, first: FirstState) -> Start:
+        self.trained_on = first.record
+        self._write_record(step, first.sources)
+        return Start(str(self._dir), step, step, step < self._training["num_steps_train"])
 
-    writer = _writer(stack, run, held, identity, start, trained_on, log_into)
-    if identity.origin and not writer.saved_steps() and start.is_complete:
-        # The run that this one starts from may move on, or be deleted.
-        writer.save(start.step, lambda: arrays, start.step, is_sound=True)
-        writer.report(start.step, {"is_final": False})
-    return start, arrays, writer, trained_on
+    def writer(self, start: Start, attempt: str, log_into: Callable[[Path], None]) -> RunWriter:
+        run, held, identity, stack = self._record, self._lease, self.identity, self.stack
+        assert self.trained_on is not None
+        files = stack.enter_context(mirror.mirrored(self._dir, held))
+        log_into(files.local / "train.log")
+        stack.enter_context(status.recorded(self._dir, held))
+        position = LogPosition(start.step, start.logged_step, start.is_complete)
+        _keep_later_results(self._dir, position)
+        metrics = stack.enter_context(
+            writers.metric_writer(files.local, self._dir, run.id, identity.config, position)
+        )
+        retention = (self._training["checkpoints_to_keep"], self._training["keep_every"])
+        manager = CheckpointManager(self._folder, *retention, self.trained_on, held, files.sync)
+        stack.callback(manager.close)
+        facts = {
+            "run_id": run.id,
+            "config": identity.config,
+            "code": identity.code,
+            "data_fingerprint": identity.data_fingerprint,
+            "run": run.facts,
+        }
+        return FileRunWriter(held, files, metrics, manager, facts, attempt)
 
-
-def _writer(
-    stack: contextlib.ExitStack,
-    run: record.Record,
-    held: lease.Lease,
-    identity: Identity,
-    start: Start,
-    trained_on: np.ndarray,
-    log_into: Callable[[Path], None],
-) -> RunWriter:
-    run_dir, training = run.run_dir, identity.config["training"]
-    files = stack.enter_context(mirror.mirrored(run_dir, held))
-    log_into(files.local / "train.log")
-    stack.enter_context(status.recorded(run_dir, held))
-    position = LogPosition(start.step, start.logged_step, start.is_complete)
-    _keep_later_results(run_dir, position)
-    metrics = stack.enter_context(
-        writers.metric_writer(files.local, run_dir, run.id, identity.config, position)
-    )
-    retention = (training["checkpoints_to_keep"], training["keep_every"])
-    manager = CheckpointManager(run_dir / "checkpoints", *retention, trained_on, held, files.sync)
-    stack.callback(manager.close)
-    facts = {
-        "run_id": run.id,
-        "config": identity.config,
-        "code": identity.code,
-        "data_fingerprint": identity.data_fingerprint,
-        "run": run.facts,
-    }
-    return FileRunWriter(held, files, metrics, manager, facts)
+    def _write_record(self, step: int, sources: dict[str, Any]) -> None:
+        choice, destination = self._choice, self.destination
+        if run := choice.resumed:
+            run = dataclasses.replace(run, facts={**run.facts, **sources})
+            self._record = record.rewrite(run, self.identity.config)
+            log.info(f"resuming {self._dir} from step {step}")
+        else:
+            launch = {"is_fresh": destination.fresh, "launch_id": destination.launch_id}
+            facts = sources | launch | self.for_reports
+            self._record = record.create(self._dir, self.identity, facts)
+            log.info(f"new run: {choice.why_new}. It goes into {self._dir}")
+            if choice.warning:
+                log.warning(choice.warning)
+        destination.note_made()
 
 
-def _resumed(
-    run_dir: AnyPath, step: int, stored: Arrays, blank: Arrays, last_step: int
-) -> tuple[Start, Arrays]:
-    folder = run_dir / "checkpoints"
-    checkpoints.require_not_past(str(run_dir), step, last_step)
-    arrays = checkpoints.fitting(stored, blank)
-    for path, spec in blank.items():
+def _newest_sound(
+    run_dir: AnyPath, steps: list[int], wanted: Arrays
+) -> tuple[tuple[AnyPath, Arrays] | None, dict[int, str]]:
+    """Returns the newest sound checkpoint's folder and arrays, and the faults of later ones."""
+    damaged: dict[int, str] = {}
+    for step in reversed(steps):
+        step_dir = run_dir / "checkpoints" / str(step)
+        try:
+            return (step_dir, restore(step_dir, wanted)), damaged
+        except DamagedError as error:
+            damaged[step] = error.finding
+    return None, damaged
+
+
+def _require_all(run_dir: AnyPath, arrays: Arrays, wanted: Arrays) -> None:
+    for path, spec in wanted.items():
         if path not in arrays and path[0] != "metrics":
             raise UserError(
                 f"{run_dir} has no {'/'.join(path)} of shape {spec.shape}, though its config is "
                 "the same. Some code that builds the model has changed. --fresh starts a new run."
             )
-    logged_step = checkpoints.read_description(folder / str(step))["logged_step"]
-    report = checkpoints.read_reports(folder, [step]).get(step)
-    step = int(stored["step",])
-    if step == last_step and report and report["is_final"]:
-        start = Start(str(run_dir), step, step, True, report["subject"] | report["scalars"])
-    else:
-        start = Start(str(run_dir), step, logged_step, step < last_step and report is not None)
-    return start, blank | arrays
-
-
-def _newest_sound_checkpoint(run_dir: AnyPath) -> tuple[int, Arrays] | None:
-    """Moves later ones aside and removes unfinished ones, so the caller must hold the lease."""
-    folder = run_dir / "checkpoints"
-    whole = checkpoints.saved_steps(folder)
-    unfinished = set(checkpoints.begun_steps(folder)) - set(whole)
-    # A kill leaves only one later folder, and that without a report. A partial copy leaves others.
-    later = [step for step in unfinished if step > max(whole, default=-1)]
-    damaged = {
-        step: DamagedError(folder / str(step), "checkpoint.json is missing").finding
-        for step in later
-        if len(later) > 1 or checkpoints.read_reports(folder, [step])
-    }
-    saved = None
-    for step in reversed(whole):
-        try:
-            saved = step, checkpoints.read_arrays(folder / str(step))
-            break
-        except DamagedError as error:
-            damaged[step] = error.finding
-    if damaged and saved is None:
-        raise UserError(
-            f"{damaged[max(damaged)]}, and the run has no sound one. If it was copied, copy it "
-            "again. --fresh starts a new run."
-        )
-
-    for step in unfinished - damaged.keys():
-        log.info(f"Removing the unfinished checkpoint of step {step}")
-        checkpoints.remove(folder / str(step))
-    for step, finding in damaged.items():
-        aside = storage.new_dir(run_dir / "damaged" / str(step))
-        storage.move_dir(folder / str(step), aside)
-        log.warning(f"{finding}. It was moved to {aside}, and an earlier one is used.")
-    return saved
 
 
 def _keep_later_results(run_dir: AnyPath, position: LogPosition) -> None:

@@ -30,7 +30,7 @@ def averages(step_dir: AnyPath, last: Arrays, widths: Sequence[float]) -> Arrays
 
     sums: Arrays = collections.defaultdict(float)
     for row, other in enumerate([*earlier, step]):
-        stored = last if other == step else checkpoints.read_arrays(folder / str(other))
+        stored = last if other == step else checkpoints.read_weights(folder / str(other))
         for path, x in stored.items():
             if path[0] == "emas" and path[1] in tracked:
                 for name, table in shares.items():

@@ -1,7 +1,9 @@
 """Everything that training writes into its run: metrics, samples and checkpoints."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,14 +11,18 @@ import numpy as np
 
 from vdm.io import files, images, storage
 from vdm.io._clu import AsyncError, MetricWriter
+from vdm.io.storage import AnyPath
+from vdm.io.threads import in_background
 from vdm.runs.checkpoint_manager import CheckpointManager
 from vdm.runs.checkpoints import Arrays, Report
 from vdm.runs.lease import Lease
 from vdm.runs.mirror import Mirror
+from vdm.runs.shards import HostPart, Listing
+from vdm.runtime import hosts
 
 
 class RunWriter:
-    """The interface, which writes nothing. Every host but process 0 has one of these."""
+    """The interface, which writes nothing. It serves the hosts that have nothing to write."""
 
     def write(
         self, step: int, scalars: Mapping[str, float], pictures: Mapping[str, np.ndarray]
@@ -29,10 +35,9 @@ class RunWriter:
     def write_evaluation(self, step: int, subject: Any, scalars: Any, curves: Any) -> None:
         """Keeps the newest evaluation for reports."""
 
-    def save(
-        self, step: int, fetch: Callable[[], Arrays], logged_step: int, is_sound: bool
-    ) -> bool:
-        """Starts writing a checkpoint, unless this step has one. Returns whether it did."""
+    def save(self, step: int, arrays: Arrays, logged_step: int, is_sound: bool) -> bool:
+        """Copies the arrays from the devices and starts writing them, unless this step has a
+        checkpoint. Returns whether it did."""
         return False
 
     def report(self, step: int, report: Report) -> None:
@@ -52,8 +57,32 @@ class RunWriter:
         return contextlib.nullcontext()
 
 
+class ShardWriter(RunWriter):
+    """Under FSDP, the writer of every host but process 0. It saves when process 0 does, and then
+    tells it which files it has written. `attempt` sets these messages apart from any others."""
+
+    def __init__(self, run_dir: AnyPath, attempt: str) -> None:
+        self._folder, self._attempt = run_dir / "checkpoints", attempt
+
+    def save(self, step: int, arrays: Arrays, logged_step: int, is_sound: bool) -> bool:
+        if is_new := hosts.broadcast(False):
+            in_background(functools.partial(self._write, step, HostPart.of(arrays)))
+        return is_new
+
+    def would_be_best(self, step: int, report: Report) -> bool:
+        return hosts.broadcast(False)
+
+    def _write(self, step: int, part: HostPart) -> None:
+        try:
+            outcome: dict[str, Any] = {"files": part.write_shards(self._folder / str(step))}
+        except Exception as error:  # noqa: BLE001  (Process 0 raises it.)
+            outcome = {"failure": storage.reason(error)}
+        hosts.post(_message_key(self._attempt, step, hosts.index()), json.dumps(outcome))
+
+
 class FileRunWriter(RunWriter):
-    """Process 0's writer. `facts` go into every checkpoint's description."""
+    """Process 0's writer. `facts` go into every checkpoint's description. `attempt` is empty,
+    unless the other hosts have a `ShardWriter`."""
 
     def __init__(
         self,
@@ -62,9 +91,10 @@ class FileRunWriter(RunWriter):
         writer: MetricWriter,
         manager: CheckpointManager,
         facts: Mapping[str, Any],
+        attempt: str,
     ) -> None:
         self._lease, self._mirror, self._writer, self._manager = lease, mirror, writer, manager
-        self._facts = facts
+        self._facts, self._attempt = facts, attempt
 
     def write(
         self, step: int, scalars: Mapping[str, float], pictures: Mapping[str, np.ndarray]
@@ -89,16 +119,17 @@ class FileRunWriter(RunWriter):
         with self._writing():
             storage.write(self._mirror.local / "evaluation.json", f"{line}\n".encode())
 
-    def save(
-        self, step: int, fetch: Callable[[], Arrays], logged_step: int, is_sound: bool
-    ) -> bool:
+    def save(self, step: int, arrays: Arrays, logged_step: int, is_sound: bool) -> bool:
         if step == self._manager.newest_begun:
-            return False
+            return self._announced(False)
         with self._writing():
             self._writer.flush()
-            self._manager.wait()  # Then only one copy of the state is ever in the host's memory.
+            # Then only one copy of the state is ever in memory, and one checkpoint unfinished.
+            self._manager.wait()
+            self._announced(True)
             facts = {**self._facts, "step": step, "logged_step": logged_step}
-            self._manager.save(step, fetch(), facts, is_sound)
+            others = functools.partial(self._files_of_other_hosts, step)
+            self._manager.save(step, HostPart.of(arrays), facts, is_sound, others)
         return True
 
     def report(self, step: int, report: Report) -> None:
@@ -108,7 +139,7 @@ class FileRunWriter(RunWriter):
                 self._manager.report(step, report)
 
     def would_be_best(self, step: int, report: Report) -> bool:
-        return self._manager.would_be_best(step, report)
+        return self._announced(self._manager.would_be_best(step, report))
 
     def check(self) -> None:
         with self._writing():
@@ -122,6 +153,17 @@ class FileRunWriter(RunWriter):
     def profiling(self) -> contextlib.AbstractContextManager[Any]:
         return jax.profiler.trace(self._mirror.local)
 
+    def _announced(self, decision: bool) -> bool:
+        return hosts.broadcast(decision) if self._attempt else decision
+
+    def _files_of_other_hosts(self, step: int) -> Listing:
+        others = range(1, hosts.count() if self._attempt else 0)
+        outcomes = [json.loads(hosts.collect(_message_key(self._attempt, step, i))) for i in others]
+        for host, outcome in zip(others, outcomes, strict=True):
+            if "failure" in outcome:
+                raise OSError(f"{outcome['failure']} in process {host}")
+        return {name: x for outcome in outcomes for name, x in outcome["files"].items()}
+
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         try:
@@ -129,3 +171,7 @@ class FileRunWriter(RunWriter):
             yield
         except (OSError, AsyncError) as error:
             raise self._manager.failure("write", error) from error
+
+
+def _message_key(attempt: str, step: int, host: int) -> str:
+    return f"vdm/shards/{attempt}/{step}/{host}"

@@ -83,6 +83,13 @@ def is_joined() -> bool:
     return _watch is not None
 
 
+def store() -> Any:
+    """Returns the coordinator's key-value store."""
+    from jax._src import distributed  # It has no public name.
+
+    return distributed.global_state.client
+
+
 class _Watch(threading.Thread):
     """Each process keeps changing its sign in the coordinator's store, and watches the others'.
 
@@ -91,11 +98,9 @@ class _Watch(threading.Thread):
     """
 
     def __init__(self, index: int, count: int, timeout: float) -> None:
-        from jax._src import distributed  # the store has no public name
-
         super().__init__(daemon=True)
         self.exit_code: int | None = None
-        self._store: Any = distributed.global_state.client
+        self._store = store()
         self._index, self._count, self._timeout = index, count, timeout
         self._seen = dict.fromkeys(
             range(count), ("", time.monotonic())

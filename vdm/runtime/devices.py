@@ -1,7 +1,4 @@
-"""Data parallelism: runs a function on every device, and moves arrays to and from the devices.
-
-Arrays on the devices have a leading axis, with one entry for each device of every host.
-"""
+"""Data parallelism: runs a function on every device, and moves arrays to and from the devices."""
 
 import collections
 import functools
@@ -11,16 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from vdm.errors import MachineError, UserError
+from vdm.errors import UserError
 from vdm.io.logs import log
 from vdm.io.progress import progress
 from vdm.runtime import hosts, machine
 
-_AXIS = "batch"
+# The state is the same along the first axis of the mesh, and may be divided along the second.
+REPLICAS, GROUP = AXES = ("replicas", "group")
+WHOLE, BY_DEVICE = PartitionSpec(), PartitionSpec(AXES)
 # By default XLA drops optimization barriers on a CPU before it fuses, and uses 256-bit vectors.
 _FOR_CPU = {"xla_disable_hlo_passes": "cse_barrier_expander", "xla_cpu_prefer_vector_width": 512}
 _DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
@@ -75,75 +73,80 @@ def compiler_options(deterministic: bool) -> dict[str, Any]:
     return {**(_FOR_CPU if is_cpu() else {}), **(_DETERMINISTIC if deterministic else {})}
 
 
-class Parallel:
-    """A function that runs on every device, each with its own entry of every argument.
+@functools.cache
+def mesh(group_size: int = 1) -> Mesh:
+    """Returns all devices in groups of that size, with each host's devices side by side."""
+    by_host = sorted(jax.devices(), key=lambda device: device.process_index)
+    return Mesh(np.array(by_host).reshape(-1, group_size), AXES)
 
-    It is compiled once, by `compile` or by the first call.
-    """
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        *,
-        donate: tuple[int, ...] = (),
-        deterministic: bool = False,
-        options: Mapping[str, Any] | None = None,
-    ) -> None:
-        def on_one_device(*arguments: Any) -> Any:
-            result = function(*jax.tree.map(lambda x: x[0], arguments))
-            return jax.tree.map(lambda x: x[None], result)
+def shapes(tree: Any, spec: PartitionSpec, group_size: int = 1) -> Any:
+    """Returns the shapes of `tree`, each with that place on the mesh."""
+    sharding = NamedSharding(mesh(group_size), spec)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
-        sharding = _sharding()
-        mesh, spec = sharding.mesh, sharding.spec
-        mapped = jax.shard_map(
-            on_one_device, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
-        )
-        self._jitted = jax.jit(mapped, out_shardings=sharding, donate_argnums=donate)
-        self._options = compiler_options(deterministic) | dict(options or {})
-        self._compiled: Any = None
-        self._by_jaxpr: dict[Any, Any] = {}
+
+class Compiled:
+    """A jitted function that is compiled once for each set of shapes, by any thread."""
+
+    def __init__(self, jitted: Any, options: Mapping[str, Any]) -> None:
+        self.jitted, self._options = jitted, dict(options)
+        self._executables: dict[Any, Any] = {}
         self._compiling = threading.Lock()
 
-    def jaxpr(self, *shapes: Any) -> Any:
-        """Traces it for one device's arguments. Compiling for the same shapes reuses the trace."""
-        traced = self._jitted.trace(*on_all_devices(shapes)).jaxpr
-        return next(x.params["jaxpr"] for x in traced.eqns if x.primitive.name == "shard_map")
-
-    def compile_ahead(self, *shapes: Any) -> None:
-        """Spares a first call with these shapes on each device its wait. Any thread may do that."""
-        self._executable(*on_all_devices(shapes))
-
-    def compile(self, *arguments: Any) -> None:
-        with progress("Compiling"):
-            self._compiled = self._executable(*arguments)
-
-    def _executable(self, *arguments: Any) -> Any:
-        with self._compiling:
-            traced = self._jitted.trace(*arguments)
-            if traced.jaxpr not in self._by_jaxpr:
-                self._by_jaxpr[traced.jaxpr] = traced.lower().compile(self._options or None)
-            return self._by_jaxpr[traced.jaxpr]
+    def executable(self, *arguments: Any) -> Any:
+        """The arguments may be shapes with their shardings."""
+        leaves, structure = jax.tree.flatten(arguments)
+        key = (structure, *((x.shape, x.dtype) for x in leaves))
+        if key not in self._executables:
+            with progress("Compiling"), self._compiling:
+                if key not in self._executables:
+                    lowered = self.jitted.trace(*arguments).lower()
+                    self._executables[key] = lowered.compile(self._options or None)
+        return self._executables[key]
 
     def __call__(self, *arguments: Any) -> Any:
-        if self._compiled is None:
-            self.compile(*arguments)
-        return self._compiled(*arguments)
+        return self.executable(*arguments)(*arguments)
 
 
-def on_all_devices(shapes: Any) -> Any:
-    """Returns the shapes that `replicate` would give."""
+class Parallel:
+    """`function(shared, examples)`, of which every device gets all `shared` and its own examples.
 
-    def stacked(x: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((count(), *x.shape), x.dtype, sharding=_sharding())
+    Its result has a first axis of examples too.
+    """
 
-    return jax.tree.map(stacked, shapes)
+    def __init__(self, function: Callable[[Any, Any], Any], deterministic: bool = False) -> None:
+        mapped = jax.shard_map(
+            function, mesh=mesh(), in_specs=(WHOLE, BY_DEVICE), out_specs=BY_DEVICE, check_vma=False
+        )
+        self.compiled = Compiled(jax.jit(mapped), compiler_options(deterministic))
+
+    def arguments(self, shared: Any, examples: Any) -> tuple[Any, Any]:
+        """Returns the shapes over all devices, given those of one device."""
+
+        def of_all(x: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((count() * x.shape[0], *x.shape[1:]), x.dtype)
+
+        return shapes(shared, WHOLE), shapes(jax.tree.map(of_all, examples), BY_DEVICE)
+
+    def jaxpr(self, shared: Any, examples: Any) -> Any:
+        """Traces it for one device's shapes. Compiling for the same shapes reuses the trace."""
+        traced = self.compiled.jitted.trace(*self.arguments(shared, examples)).jaxpr
+        return next(x.params["jaxpr"] for x in traced.eqns if x.primitive.name == "shard_map")
+
+    def compile_ahead(self, shared: Any, examples: Any) -> None:
+        """Spares a first call with these shapes on each device its wait."""
+        self.compiled.executable(*self.arguments(shared, examples))
+
+    def __call__(self, shared: Any, examples: Any) -> Any:
+        executable = self.compiled.executable(shapes(shared, WHOLE), shapes(examples, BY_DEVICE))
+        return executable(shared, examples)
 
 
-def for_one_call(function: Callable[..., Any]) -> Any:
+def for_one_call(function: Callable[..., Any], **options: Any) -> Any:
     """Compiles with little effort. For a CPU, optimising would take far longer than the call."""
-    return jax.jit(
-        function, compiler_options={"xla_backend_optimization_level": 0} if is_cpu() else None
-    )
+    effort = {"xla_backend_optimization_level": 0} if is_cpu() else _DETERMINISTIC
+    return jax.jit(function, compiler_options=effort, **options)
 
 
 def on_one(function: Callable[..., Any], is_tuned: bool) -> Any:
@@ -157,74 +160,45 @@ def on_one(function: Callable[..., Any], is_tuned: bool) -> Any:
 
 
 def index() -> jax.Array:
-    """Inside `Parallel`: this device's number."""
-    return jax.lax.axis_index(_AXIS)
+    """Inside `shard_map`: this device's number."""
+    return jax.lax.axis_index(AXES)
 
 
-def add_over_devices(tree: Any) -> Any:
-    """Inside `Parallel`: the sum over all devices."""
-    return jax.lax.psum(tree, _AXIS)
+def put(tree: Any, places: Any) -> Any:
+    """Puts arrays that every host has onto the devices. `places` are shapes with shardings."""
+
+    def one(x: Any, place: jax.ShapeDtypeStruct) -> jax.Array:
+        whole = np.asarray(x, place.dtype)
+        return from_shards(place, lambda region: whole[region])
+
+    return jax.tree.map(one, tree, places)
 
 
-def put(tree: Any) -> Any:
-    """Host arrays with an entry for each of this host's devices, each entry on its device."""
-    if hosts.count() == 1:
-        return jax.device_put(tree, _sharding())
-    return jax.tree.map(
-        functools.partial(jax.make_array_from_process_local_data, _sharding()), tree
-    )
+def from_shards(place: jax.ShapeDtypeStruct, shard: Callable[[Any], Any]) -> jax.Array:
+    """Returns an array with that shape and sharding. `shard` gives the values at some slices."""
+    regions = place.sharding.addressable_devices_indices_map(place.shape)
+    # On the CPU a device may adopt the host's memory, which donation would then overwrite.
+    copies = [np.array(shard(region), place.dtype) for region in regions.values()]
+    on_devices = jax.device_put(copies, list(regions))
+    return jax.make_array_from_single_device_arrays(place.shape, place.sharding, on_devices)
 
 
 def replicate(tree: Any) -> Any:
-    # Real copies: on the CPU a device may adopt the host's memory, and donation would overwrite it.
-    return put(jax.tree.map(lambda x: np.repeat(np.asarray(x)[None], local_count(), axis=0), tree))
+    return put(tree, shapes(jax.eval_shape(lambda x: x, tree), WHOLE))
 
 
-def scatter(batch: Any) -> Any:
-    """This host's part of a batch, cut into consecutive pieces, one on each of its devices."""
-    return put(jax.tree.map(lambda x: x.reshape(local_count(), -1, *x.shape[1:]), batch))
+def scatter(batch: Any, group_size: int = 1) -> Any:
+    """Cuts this host's part of a batch into consecutive pieces, one on each of its devices."""
+    sharding = NamedSharding(mesh(group_size), BY_DEVICE)
+    if hosts.count() == 1:
+        return jax.device_put(batch, sharding)
+    return jax.tree.map(functools.partial(jax.make_array_from_process_local_data, sharding), batch)
 
 
-def gather(tree: Any) -> Any:
-    """The inverse of `scatter`: the whole batch, on every host."""
-    return jax.tree.map(lambda x: np.concatenate(x), hosts.fetch(tree))
-
-
-def first(tree: Any) -> Any:
-    """A host copy of the first device's entry, which outlives the donation of `tree`."""
-    # x[0] would compile and run a gather.
+def to_host(tree: Any) -> Any:
+    """Returns a copy of what this host's first device holds, which outlives a donation."""
     shards = jax.device_get(jax.tree.map(lambda x: x.addressable_shards[0].data, tree))
-    return jax.tree.map(lambda x: np.array(x[0]), shards)
-
-
-class ReplicaCheck:
-    """Checks that every device holds the same state. A faulty chip or link shows up here."""
-
-    def __init__(self) -> None:
-        self._checksums = Parallel(lambda state: _checksum(state)[None])
-
-    def __call__(self, state: Any, step: int) -> None:
-        if count() == 1:
-            return
-        checksums = gather(self._checksums(state))
-        values, counts = np.unique(checksums, return_counts=True)
-        if len(values) > 1:
-            odd = np.flatnonzero(checksums != values[counts.argmax()]).tolist()
-            raise MachineError(
-                f"At step {step} the devices no longer hold the same weights: those numbered {odd} "
-                "differ from the rest, which points to faulty hardware. This state wasn't saved. "
-                "The same command carries on from the last checkpoint."
-            )
-
-
-def _checksum(tree: Any) -> jax.Array:
-    """Returns a number that changes if any bit of `tree` does."""
-    total = jnp.uint32(0)
-    for x in jax.tree.leaves(tree):
-        x = x.astype(jnp.uint8) if x.dtype == bool else x
-        bits = jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
-        total = 31 * total + bits.sum(dtype=jnp.uint32)
-    return total
+    return jax.tree.map(np.array, shards)
 
 
 def connect() -> None:
@@ -232,11 +206,5 @@ def connect() -> None:
     they may not once each has read its data and compiled."""
     if hosts.count() > 1:
         hosts.broadcast(hosts.maximum([0]))
-        gather(Parallel(add_over_devices)(replicate(np.zeros(1, np.float32))))
-
-
-@functools.cache
-def _sharding() -> NamedSharding:
-    """Shards the first axis over all devices, with each host's devices side by side."""
-    by_host = sorted(jax.devices(), key=lambda device: device.process_index)
-    return NamedSharding(Mesh(np.array(by_host), (_AXIS,)), PartitionSpec(_AXIS))
+        add = Parallel(lambda _, x: jax.lax.psum(x, AXES))
+        hosts.fetch(add((), scatter(np.zeros(local_count(), np.float32))))

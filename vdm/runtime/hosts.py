@@ -1,8 +1,11 @@
 """What the processes of one job tell each other. Every host must make the same calls in one order.
 
-Process 0 alone touches files, so the hosts need no shared disk.
+Unless the state is sharded, process 0 alone touches files, so the hosts need no shared disk.
 """
 
+import socket
+import time
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -13,24 +16,31 @@ from jax.experimental import multihost_utils
 
 from vdm.errors import UserError
 from vdm.io import storage
+from vdm.runtime import cluster
 
 _Result = TypeVar("_Result")
 # Each size compiles once, and a large piece passes through a device's memory.
 _SMALL_PIECE, _LARGE_PIECE = 2**16, 2**26
+_SECONDS_TO_APPEAR = 5
+_MILLISECONDS_FOR_A_MESSAGE = 3_600_000
 
 
 def count() -> int:
     return jax.process_count()
 
 
+def index() -> int:
+    return jax.process_index()
+
+
 def is_process_0() -> bool:
-    return jax.process_index() == 0
+    return index() == 0
 
 
 def part(size: int) -> slice:
     """This host's examples among those of a global batch."""
     share = size // count()
-    return slice(jax.process_index() * share, (jax.process_index() + 1) * share)
+    return slice(index() * share, (index() + 1) * share)
 
 
 def maximum(numbers: Sequence[int]) -> list[int]:
@@ -53,19 +63,26 @@ def fetch(tree: Any) -> Any:
     return multihost_utils.process_allgather(tree, tiled=True)
 
 
-def broadcast(value: _Result) -> _Result:
-    """Returns process 0's `value` bit for bit: dicts and lists of arrays, numbers, text, None."""
+def broadcast(value: _Result, source: int = 0) -> _Result:
+    """Returns one host's `value` bit for bit: dicts and lists of arrays, numbers, text, None."""
     if count() == 1:
         return value
-    data = serialization.msgpack_serialize({"value": value}) if is_process_0() else b""
+    is_source = index() == source
+    data = serialization.msgpack_serialize({"value": value}) if is_source else b""
     pieces, rest = maximum(divmod(len(data), _LARGE_PIECE))
     size = pieces * _LARGE_PIECE + rest
     length = _SMALL_PIECE if size < 64 * _SMALL_PIECE else _LARGE_PIECE
     received = []
     for start in range(0, size, length):
         piece = np.frombuffer(data[start : start + length].ljust(length, b"\0"), np.uint32)
-        received.append(multihost_utils.broadcast_one_to_all(piece).tobytes())
+        received.append(multihost_utils.broadcast_one_to_all(piece, is_source).tobytes())
     return serialization.msgpack_restore(b"".join(received)[:size])["value"]
+
+
+def first_text(text: str) -> str:
+    """Returns the text of the first host whose text isn't empty, or else an empty one."""
+    (from_the_end,) = maximum([count() - index() if text else 0])
+    return broadcast(text, count() - from_the_end) if from_the_end else ""
 
 
 def from_process_0(function: Callable[[], _Result]) -> _Result:
@@ -86,3 +103,37 @@ def from_process_0(function: Callable[[], _Result]) -> _Result:
 def writable_dir(name: storage.AnyPathLike, flag: str) -> storage.AnyPath:
     """Returns the folder, once process 0 has shown that it can write there."""
     return storage.as_path(from_process_0(lambda: str(storage.writable_dir(name, flag))))
+
+
+def require_shared(folder: storage.AnyPath) -> None:
+    """Checks that every host sees process 0's files in `folder`, and can write there."""
+    probe = folder / from_process_0(lambda: f".probe-{uuid.uuid4().hex}")
+    from_process_0(lambda: storage.write(probe, b""))
+    deadline, problem = time.monotonic() + _SECONDS_TO_APPEAR, ""
+    try:
+        while not probe.is_file():
+            if time.monotonic() > deadline:
+                raise UserError(f"It doesn't see the files that process 0 writes into {folder}.")
+            time.sleep(0.5)
+        storage.writable_dir(folder, "--workdir")
+    except (UserError, OSError) as error:
+        problem = f"process {index()} on {socket.gethostname()} doesn't. {error}"
+    problem = first_text(problem)
+    from_process_0(probe.unlink)
+    if problem:
+        raise UserError(
+            f"training.sharding=fsdp needs a workdir that all hosts reach, and {problem} Use a "
+            "bucket or a shared file system, or set training.sharding=replicated."
+        )
+
+
+def post(key: str, text: str) -> None:
+    """Leaves a message for one other host. Unlike the functions above, any thread may call it."""
+    cluster.store().key_value_set(key, text)
+
+
+def collect(key: str) -> str:
+    """Waits for a message, and removes it. If its sender is lost, this process is ended anyway."""
+    text = cluster.store().blocking_key_value_get(key, _MILLISECONDS_FOR_A_MESSAGE)
+    cluster.store().key_value_delete(key)
+    return text

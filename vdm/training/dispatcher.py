@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import jax
 
 from vdm.data.source import Columns
+from vdm.runs.checkpoints import Arrays
 from vdm.runtime import devices
-from vdm.tasks.task import Average
+from vdm.tasks.task import Average, Variables
 from vdm.training.programs import Carry, Program
 from vdm.training.step import TrainState
 
@@ -27,11 +28,10 @@ class Dispatcher:
     """
 
     def __init__(self, program: Program, start: Carry, batches: Iterator[Columns]) -> None:
-        """`start` is on the host."""
-        self._program, self._batches = program, batches
-        self._carry = devices.replicate(start)
-        self.first_step = self.step = self.finished_step = int(start.state.step)
-        self.streak = int(start.state.health.streak)
+        self._program, self._batches, self._carry = program, batches, start
+        self.sharding = program.sharding
+        self.first_step = self.step = self.finished_step = int(devices.to_host(start.state.step))
+        self.streak = int(devices.to_host(start.state.health.streak))
         self.seconds = self.data_seconds = 0.0
         self._running: jax.Array | None = None
         self._clock, self._last_taken = 0.0, (self.step, 0.0, 0.0)
@@ -70,21 +70,24 @@ class Dispatcher:
 
     def wait(self) -> None:
         if self._running is not None:
-            self.streak = int(devices.first(self._running.block_until_ready()))
+            self.streak = int(devices.to_host(self._running.block_until_ready()))
             now = time.perf_counter()
             self.seconds += now - self._clock
             self._running, self._clock, self.finished_step = None, now, self.step
 
-    def on_host(self) -> Carry:
-        self.wait()
-        return devices.first(self._carry)
+    def variables(self, weights: str) -> Variables:
+        """Returns the model, whole on every device. It is valid until the next `advance`."""
+        return self.sharding.replicated(self.state.variables(weights))
+
+    def arrays(self) -> Arrays:
+        """Returns all that a checkpoint holds, on the devices, until the next `advance`."""
+        return self._carry.arrays()
 
     def take_metrics(self) -> dict[str, Average]:
         """Returns the sums since they were last taken, on the host."""
         self.wait()
-        sums = devices.first(self._carry.metrics)
-        zeros = devices.replicate(self._program.blank_carry().metrics)
-        self._carry = self._carry._replace(metrics=zeros)
+        sums = devices.to_host(self._carry.metrics)
+        self._carry = self._carry._replace(metrics=self._program.no_metrics())
         return sums
 
     def take_timings(self) -> tuple[float, ...]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,28 +16,45 @@ from vdm.errors import UserError
 from vdm.evaluation.evaluator import choose_split
 from vdm.io import files, storage
 from vdm.io.logs import log
-from vdm.runs import ancestry, frozen_models
+from vdm.runs import ancestry, frozen_models, restoring
 from vdm.runs.checkpoints import Arrays, arrays_of, filled, fitting, require_not_past
 from vdm.runs.identity import Identity, Origin
 from vdm.runs.locating import find_checkpoint
 from vdm.runs.models import MODEL_KEYS, Checkpoint
 from vdm.runs.opening import FirstState
-from vdm.runtime import devices, signals
+from vdm.runtime import devices, hosts, sharding, signals
+from vdm.runtime.sharding import Sharding
 from vdm.tasks.common import adapters
 from vdm.tasks.task import Variables
 from vdm.training import adapter_state
-from vdm.training.step import TrainState, TrainStep
+from vdm.training.step import TrainStep
 
 _BRANCH, _RESTORE, _FINE_TUNE = "--checkpoint", "ckpt_restore_dir", "training.init_from"
 _MODEL = ("params", "frozen", "stats")
 
 
+class _Beginning(NamedTuple):
+    """What the first state is made from, on process 0.
+
+    Attributes:
+      continued: The checkpoint that the rest of the state comes from.
+      anew: The parts of the state that don't come from there.
+      is_complete: That checkpoint has all of the model's arrays.
+    """
+
+    variables: Variables
+    continued: Checkpoint | None = None
+    anew: tuple[str, ...] = ()
+    is_complete: bool = True
+
+
 @dataclasses.dataclass
 class Initializer:
-    """Makes a run's first state. Only process 0 uses it, since it reads checkpoints."""
+    """Makes a run's first state. Process 0 makes the weights, and the devices all the rest."""
 
     config: ConfigDict
     train_step: TrainStep
+    sharding: Sharding
     dataset: Dataset
     identity: Identity
     checkpoint: Checkpoint | None
@@ -65,8 +83,28 @@ class Initializer:
             return Origin(how, name if "://" in name else str(storage.as_path(name)), None)
 
     def first_state(self) -> FirstState:
-        """Returns the arrays of step 0, or of the checkpoint that is continued, on the host."""
-        state = self._state()
+        """Returns the arrays of step 0, or of the checkpoint that is continued."""
+        record, beginning = None, _Beginning(Variables({}))
+        sources: dict[str, Any] = {}
+
+        def in_process_0() -> None:
+            nonlocal record, sources, beginning
+            beginning = self._beginning()
+            record, sources = self._record_and_sources()
+
+        hosts.from_process_0(in_process_0)
+        shapes = self.sharding.shapes(self.train_step.shapes)
+        wanted, model = arrays_of(shapes), shapes.variables()
+        variables = filled(model, restoring.from_process_0(arrays_of(beginning.variables), wanted))
+        make = devices.for_one_call(
+            self.train_step.initial_state, out_shardings=sharding.of(shapes)
+        )
+        arrays = arrays_of(signals.watched(lambda: jax.block_until_ready(make(variables))))
+        if hosts.broadcast(beginning.continued is not None):
+            arrays |= _carried_over(beginning, wanted)
+        return FirstState(arrays, record, sources)
+
+    def _record_and_sources(self) -> tuple[np.ndarray, dict[str, Any]]:
         record = held_out.merged(held_out.record_of(self.dataset), *self._records)
         unseen = held_out.without(self.dataset, held_out.seen(self.dataset, record), quietly=True)
         if self.config.data.validation_size and "validation" not in unseen.splits:
@@ -79,9 +117,7 @@ class Initializer:
             choose_split(self.config, unseen, in_training=True)
         locations = {part: found.location for part, found in self._parts.items()}
         started_from = self._source.location if self._named else None
-        return FirstState(
-            arrays_of(state), record, {"started_from": started_from, "parts": locations}
-        )
+        return record, {"started_from": started_from, "parts": locations}
 
     def record_at(self, step_dir: storage.AnyPath) -> np.ndarray:
         return ancestry.training_record(find_checkpoint(step_dir), self.config.data, self.dataset)
@@ -90,12 +126,12 @@ class Initializer:
         record = ancestry.training_record(source, self.config.data, self.dataset)
         self._records.append(held_out.in_role(record, role))
 
-    def _state(self) -> TrainState:
+    def _beginning(self) -> _Beginning:
         identity, is_adapter = self.identity, adapters.is_in(self.identity.config)
         if self._named is None:
             if is_adapter:
                 raise UserError("An adapter needs a base. Name it in training.init_from.")
-            return self._initial_state(self._fresh_variables())
+            return _Beginning(self._fresh_variables())
         how, source = self._named[0], self._source
         is_base = is_adapter and not adapters.is_in(source.config)
         self._inherit(source, held_out.BASE if is_base else held_out.OWN)
@@ -105,17 +141,16 @@ class Initializer:
                 self.config, fresh, source, self._weights(source), identity
             )
             self._records += [] if record is None else [record]
-            return self._initial_state(variables)
+            return _Beginning(variables)
         if how == _FINE_TUNE:
             source.changes(dataclasses.replace(identity, data_fingerprint=None), MODEL_KEYS)
-            return self._initial_state(self._fine_tuned(source))
+            return _Beginning(self._fine_tuned(source))
         stored = (source.config or {}).get("training", {}).get("init_adapter", "")
         if self.config.training.get("init_adapter", stored) != stored:
             raise UserError("That run has an adapter. With training.init_adapter, name its base.")
-        state = self._continued(source, strict=how == _BRANCH)
+        beginning = self._continued(source, strict=how == _BRANCH)
         source.changes(identity)
-        require_not_past(source.location, int(state.step), self.config.training.num_steps_train)
-        return state
+        return beginning
 
     @property
     def _named(self) -> tuple[str, str] | None:
@@ -144,8 +179,7 @@ class Initializer:
         which = self.config.training.init_weights
         return (source.only_weights or "ema") if which == "auto" else which
 
-    def _continued(self, source: Checkpoint, strict: bool) -> TrainState:
-        """The stored state. What it lacks, such as another optimiser's state, starts afresh."""
+    def _continued(self, source: Checkpoint, strict: bool) -> _Beginning:
         stored, shapes = source.read(), self.train_step.variable_shapes
         for part in self.train_step.task.frozen_parts if source.config else ():
             before = (source.config or {}).get("model", {}).get(part)
@@ -160,20 +194,15 @@ class Initializer:
         variables = filled(shapes if is_complete else self._fresh_variables(), model)
         if source.only_weights:
             log.warning(f"{source.location} holds weights alone, so training starts at step 0.")
-            return self._initial_state(variables)
+            return _Beginning(variables)
 
+        require_not_past(
+            source.location, int(stored["step",]), self.config.training.num_steps_train
+        )
         optimizer = source.config["optimizer"]["name"] if source.config else "adamw"
         is_same_optimizer = _last_part(optimizer) == _last_part(self.config.optimizer.name)
-        wanted = arrays_of(self.train_step.shapes)
-        carried = {
-            path: x
-            for path, x in fitting(stored, wanted).items()
-            if path[0] != "health" and (path[0] != "opt_state" or is_same_optimizer)
-        }
-        anew = {"/".join(path[: 1 + (path[0] == "emas")]) for path in wanted.keys() - carried}
-        if is_complete and (anew := anew - {"health"}):
-            log.warning(f"These parts of the state start afresh: {', '.join(sorted(anew))}.")
-        return filled(self._initial_state(variables), carried)
+        anew = ("health",) if is_same_optimizer else ("health", "opt_state")
+        return _Beginning(variables, source, anew, is_complete)
 
     def _fine_tuned(self, source: Checkpoint) -> Variables:
         stored, _ = source.model(self._weights(source))
@@ -219,10 +248,22 @@ class Initializer:
 
         return signals.watched(make)
 
-    def _initial_state(self, variables: Variables) -> TrainState:
-        return signals.watched(
-            lambda: jax.device_get(devices.for_one_call(self.train_step.initial_state)(variables))
-        )
+
+def _carried_over(beginning: _Beginning, wanted: Arrays) -> Arrays:
+    """Returns what the continued checkpoint has beside the model. Every host calls it."""
+    source = beginning.continued
+    step_dir = hosts.broadcast(str(source.step_dir or "") if source else "")
+    anew = hosts.broadcast(list(beginning.anew))
+    rest = {path: x for path, x in wanted.items() if path[0] not in (*_MODEL, *anew)}
+    if step_dir:
+        carried = restoring.restore(storage.as_path(step_dir), rest)
+    else:
+        carried = restoring.from_process_0(fitting(source.read(), rest) if source else {}, rest)
+    missing = (path for path in wanted.keys() - carried if path[0] not in (*_MODEL, "health"))
+    parts = sorted({"/".join(path[: 1 + (path[0] == "emas")]) for path in missing})
+    if source and beginning.is_complete and parts:
+        log.warning(f"These parts of the state start afresh: {', '.join(parts)}.")
+    return carried
 
 
 def _unmatched(stored: Arrays, wanted: Arrays, loaded: Arrays) -> list[str]:

@@ -13,6 +13,7 @@ from vdm.io.logs import log
 from vdm.nets import kernels
 from vdm.runtime import cost, devices
 from vdm.runtime.memory import GB
+from vdm.runtime.sharding import Sharding
 from vdm.tasks.task import Average, batch_spec
 from vdm.training.step import Sums, TrainStep
 
@@ -20,6 +21,7 @@ from vdm.training.step import Sums, TrainStep
 _SMALLEST_EFFICIENT = 4
 # A backend's own kernels take less than this many times the memory of the plain ones.
 _MOST_KERNEL_OVERHEAD = 8
+_MOST_OVER_AN_EVEN_SHARE = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Plan:
       sum_shapes, metric_shapes: Of what `TrainStep.sums` and `TrainStep.update` return.
     """
 
+    sharding: Sharding
     micro_batches: int
     remat: bool
     memory_bytes: float
@@ -43,7 +46,12 @@ class Plan:
 
 
 def plan_training(
-    step: TrainStep, budget: float, micro_batches: int, remat: str, is_exact: bool = True
+    step: TrainStep,
+    sharding: Sharding,
+    budget: float,
+    micro_batches: int,
+    remat: str,
+    is_exact: bool = True,
 ) -> Plan:
     """Chooses the fewest micro-batches that fit, with remat only where they would be tiny without.
 
@@ -52,8 +60,8 @@ def plan_training(
     """
     share = step.batch_size // devices.count()
     state, batch = step.shapes, batch_spec(step.task, share)
-    # Beside the state there is a gradient, and the sum that it is added to.
-    fixed = cost.tree_bytes(state) + 2 * cost.tree_bytes(state.params)
+    # A micro-batch's gradient is added to the sum of those before.
+    fixed = least_bytes(step, sharding) + sharding.bytes_per_device(state.params)
 
     def trace(remat: bool) -> tuple[Any, Any]:
         sums = functools.partial(step.sums, first_place=0, remat=remat)
@@ -74,7 +82,8 @@ def plan_training(
         activations = cost.peak_bytes(jaxpr)
         choices = [micro_batches] if micro_batches else _divisors(share)
         count = next((n for n in choices if fixed + activations / n <= budget), choices[-1])
-        return Plan(count, remat, fixed + activations / count, flops, update_flops, sums, metrics)
+        needed = fixed + activations / count
+        return Plan(sharding, count, remat, needed, flops, update_flops, sums, metrics)
 
     fits_easily = fixed + _MOST_KERNEL_OVERHEAD * cost.peak_bytes(plain) <= budget
     if fits_easily and not (is_exact or micro_batches > 1 or remat == "always"):
@@ -84,6 +93,12 @@ def plan_training(
     if remat == "auto" and (is_tiny or plan.memory_bytes > budget):
         return fit(trace(True)[0], True)
     return plan
+
+
+def least_bytes(step: TrainStep, sharding: Sharding) -> int:
+    """Returns what a device needs for its state, the gathered weights and one gradient."""
+    gathered = cost.tree_bytes(step.variable_shapes) if sharding.is_sharded else 0
+    return sharding.bytes_per_device(step.shapes) + gathered + cost.tree_bytes(step.shapes.params)
 
 
 def packed_flops(step: TrainStep, plan: Plan, shares: Mapping[int, float]) -> int:
@@ -99,11 +114,20 @@ def packed_flops(step: TrainStep, plan: Plan, shares: Mapping[int, float]) -> in
     return round(plan.update_flops + sum(share * of_packs(rows) for rows, share in shares.items()))
 
 
-def explain(plan: Plan, budget: float, batch_size: int) -> None:
+def explain(step: TrainStep, plan: Plan, budget: float) -> None:
     """Logs what was done to fit the memory, if anything."""
+    if plan.sharding.is_sharded:
+        share = plan.sharding.bytes_per_device(step.shapes) / cost.tree_bytes(step.shapes)
+        size = plan.sharding.group_size
+        log.info(f"Sharding: in groups of {size} devices, each holds {share:.1%} of the state")
+        if share * size > _MOST_OVER_AN_EVEN_SHARE:
+            log.warning(
+                f"Many arrays have no axis that divides by {size}, and so stay whole. A smaller "
+                "training.fsdp_devices may divide more of them."
+            )
     measures = []
     if plan.micro_batches > 1:
-        size = batch_size // devices.count() // plan.micro_batches
+        size = step.batch_size // devices.count() // plan.micro_batches
         measures.append(f"accumulating gradients over {plan.micro_batches} micro-batches of {size}")
     if plan.remat:
         measures.append("rematerialising each block")
@@ -111,9 +135,11 @@ def explain(plan: Plan, budget: float, batch_size: int) -> None:
     if measures:
         log.info(f"Memory: {' and '.join(measures)}, in {needed}. The gradient is the same.")
     if plan.memory_bytes > budget:
+        may_shard = devices.count() > 1 and not plan.sharding.is_sharded
+        mend = "set training.sharding=fsdp" if may_shard else "make the model smaller"
         log.warning(
             f"A step needs {needed}, more than the {budget / GB:.2g} GB of training.memory_gb. If "
-            "memory runs out, make the model smaller."
+            f"memory runs out, {mend}."
         )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -21,6 +22,7 @@ from vdm.io.progress import YEAR, duration, progress
 from vdm.runs.opening import Start
 from vdm.runs.writer import RunWriter
 from vdm.runtime import devices, hosts, signals
+from vdm.runtime.sharding import ReplicaCheck
 from vdm.tasks.task import Task
 from vdm.training.diagnosis import Diagnosis
 from vdm.training.dispatcher import Dispatcher
@@ -63,12 +65,15 @@ class Trainer:
         self._report: dict[str, Any] = {}  # This step's evaluation, for its checkpoint.
         self._evaluation: dict[str, Any] = {}  # The newest one, for the result.
         self._saved_at, self._has_forecast = time.monotonic(), False
-        self._check_replicas = devices.ReplicaCheck()
         self._background = contextlib.ExitStack()
 
     @property
     def step(self) -> int:
         return self.dispatcher.step
+
+    @functools.cached_property
+    def _check_replicas(self) -> ReplicaCheck:
+        return ReplicaCheck(self.dispatcher.sharding, self.dispatcher.state)
 
     def run(self, should_stop: ShouldStop = None) -> dict[str, Any]:
         """Trains to the last step, and returns the run's result."""
@@ -164,7 +169,7 @@ class Trainer:
         self._logged_step = step
 
     def _evaluate(self) -> None:
-        step, variables = self.step, self.dispatcher.state.variables(self.config.weights)
+        step, variables = self.step, self.dispatcher.variables(self.config.weights)
         evaluation = self._interruptibly(lambda: self.evaluator(variables))
         subject, scalars = evaluation.subject, evaluation.scalars
         self.writer.write(step, scalars, evaluation.pictures)
@@ -183,7 +188,7 @@ class Trainer:
 
     def _draw_samples(self) -> None:
         if (sampler := self.sampler) is not None:
-            variables = self.dispatcher.state.variables(self.config.weights)
+            variables = self.dispatcher.variables(self.config.weights)
             batches = self._interruptibly(lambda: list(sampler(variables, self.config.sample.seed)))
             numbers, request = np.arange(sampler.count), sampler.request
             pictures = self.task.snapshot(joined(batches), request.arrays(numbers))
@@ -199,21 +204,19 @@ class Trainer:
         self._saved_at = time.monotonic()
 
     def _save(self) -> None:
-        """Starts a checkpoint of this step. That involves no other host."""
+        """Starts a checkpoint of this step. Other hosts take part only if they hold shards."""
         dispatcher = self.dispatcher
         dispatcher.wait()
         self._require_no_divergence()
-        is_new = self.writer.save(
-            self.step,
-            lambda: dispatcher.on_host().arrays(),
-            self._logged_step,
-            not dispatcher.streak,
-        )
+        arrays, is_sound = dispatcher.arrays(), not dispatcher.streak
+        is_new = self.writer.save(self.step, arrays, self._logged_step, is_sound)
         if is_new and self._is_complete:
             self.writer.report(self.step, {"is_final": False, **self._report})
 
     def _save_after_a_failure(self) -> None:
         """Saves what it can after a failure in the data, in evaluating or in sampling."""
+        if self.dispatcher.sharding.spans_hosts:
+            return  # The other hosts may not have failed, and so wouldn't save their shards.
         try:
             self._save()
             if steps := self.writer.saved_steps():
@@ -230,7 +233,10 @@ class Trainer:
             raise StoppedEarly(self._result())
 
     def _interruptibly(self, work: Callable[[], _Result]) -> _Result:
-        """A signal saves at once. Several hosts then finish the batch, so as to stop together."""
+        """Several hosts finish the batch, so as to stop together. Process 0 saves at once, if it
+        holds the whole state."""
+        if self.dispatcher.sharding.spans_hosts:
+            return work()
         return signals.watched(work, signals.abandon if hosts.count() == 1 else self._save)
 
     def _require_no_divergence(self) -> None:
@@ -241,7 +247,7 @@ class Trainer:
         if not (is_long or may_be_all):
             return
         self.dispatcher.wait()
-        health = devices.first(self.dispatcher.state.health)
+        health = devices.to_host(self.dispatcher.state.health)
         if is_long or health.skipped == streak:
             raise self.diagnosis.of_streak(health, self.step, self.writer.saved_steps())
 
@@ -272,7 +278,7 @@ class Trainer:
             )
 
     def _result(self) -> dict[str, Any]:
-        skipped = int(devices.first(self.dispatcher.state.health.skipped))
+        skipped = int(devices.to_host(self.dispatcher.state.health.skipped))
         return {
             **result_at(self.start, skipped),
             "step": self.step,
