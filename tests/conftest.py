@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from tests.support import QUICK_DIGITS, Finished, finish, new_interpreter
+from tests.support import QUICK_DIGITS, Finished, finish, new_interpreter, processes
 from vdm import cli
 from vdm.io.logs import log
 
@@ -75,6 +75,13 @@ def main(capsys):
         return Finished(code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="module")
+def four_devices():
+    """Calls a function of a test's module in a process with four devices."""
+    with processes.with_four_devices() as process:
+        yield lambda function, *arguments: process.submit(function, *arguments).result()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What released versions stored. Never rewrite one: add another for a new version."""
 
 import json
+import os
 import shutil
 import tarfile
 from pathlib import Path
@@ -13,6 +14,7 @@ import vdm
 from tests.formats import golden
 from vdm.config.overrides import split_overrides
 from vdm.loading import resolve
+from vdm.runs import checkpoints
 from vdm.sweeps import space
 from vdm.sweeps.trial_store import TrialStore
 
@@ -61,6 +63,28 @@ def test_a_stored_run_evaluates_samples_and_trains_on_as_released(name, stored):
     assert (found["run"], found["from"]) == (name, golden.STEPS)
     tolerance = 2e-3 if golden.CASES[name].get("training.precision") == "float16" else 1e-4
     assert found["losses"] == pytest.approx(expected["losses"], rel=tolerance)
+
+
+def further_steps_sharded(folder, name):
+    os.chdir(folder)
+    return golden.further_steps(name, {"training.sharding": "fsdp"})
+
+
+@pytest.mark.parametrize("name", ["gated", pytest.param("sparse_flow", marks=pytest.mark.slow)])
+def test_a_stored_run_trains_on_sharded_as_released(name, stored, four_devices):
+    found = four_devices(further_steps_sharded, Path.cwd(), name)
+    expected = EXPECTED[name]["further_steps"]
+    assert found == expected | {"losses": pytest.approx(expected["losses"], rel=1e-4)}
+    assert list(Path("runs", name).glob("checkpoints/15/shards/3-*"))
+
+
+def test_a_stored_sharded_checkpoint_gives_its_arrays():
+    """Four devices wrote it, each array from `np.arange`."""
+    arrays = checkpoints.read_arrays(FORMATS / "checkpoint-3")
+    shapes = {("step",): (), ("params", "rows"): (8, 3), ("params", "columns"): (3, 4)}
+    assert arrays.keys() == shapes.keys()
+    for path, shape in shapes.items():
+        np.testing.assert_array_equal(arrays[path], np.arange(np.prod(shape)).reshape(shape))
 
 
 def test_a_stored_export_gives_its_runs_figures(stored):

@@ -41,10 +41,11 @@ KEYS = {
 }
 
 
-def start_both(*flags, only_second=(), folders=(ROOT, ROOT)):
+def start_both(*flags, only_second=(), folders=(ROOT, ROOT), **environment):
+    environment["JAX_NUM_CPU_DEVICES"] = 2
     job = (f"--coordinator_address=127.0.0.1:{free_port()}", "--num_processes=2")
     return [
-        start(*flags, *job, f"--process_id={i}", *only_second * i, JAX_NUM_CPU_DEVICES=2, PWD=cwd)
+        start(*flags, *job, f"--process_id={i}", *only_second * i, PWD=cwd, **environment)
         for i, cwd in enumerate(folders)
     ]
 

@@ -32,7 +32,7 @@ import json, os, signal, sys, time
 world, host = os.environ["WORLD"], int(os.environ.get("HOST", 0))
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(75))
 signal.alarm(60)
-launch = {"launch": os.environ.get("VDM_FRESH_ID")}
+launch = {"launch": os.environ.get("VDM_FRESH_ID"), "token": os.environ.get("TOKEN")}
 with open(f"{world}/starts{host}", "a+") as starts:
     starts.seek(0)
     turn = len(starts.readlines())
@@ -60,18 +60,21 @@ case "$3 $4" in
 "queued-resources list")
   listed "$([[ -f request ]] && echo "{\"state\": \"$(<request)\"}")"
   if [[ -s requests ]]; then head -n 1 requests >request; sed -i 1d requests; fi ;;
-"tpu-vm list") listed "$([[ -f node ]] && echo "\"$(<node)\"")" ;;
+"tpu-vm list")  # A healthy node has no such field.
+  health=$([[ -s health ]] && echo ", \"health\": \"$(<health)\"")
+  listed "$([[ -f node ]] && echo "\"$(<node)\"$health")" ;;
 "queued-resources create")
   [[ ! -f request ]] && mkdir host0 host1 || exit 1
   printf '%s\n' "$@" >created
   echo WAITING_FOR_RESOURCES >request; echo ACTIVE >requests; echo READY >node ;;
-"queued-resources delete") rm -rf request requests node host0 host1 ;;
+"queued-resources delete") rm -rf request requests node health host0 host1 ;;
 "tpu-vm scp") cp "$5" "host0/${6#pod:}" && cp "$5" "host1/${6#pod:}" ;;
 "tpu-vm ssh")
+  [[ ! -s health ]] || { echo "ssh: Connection refused" >&2; exit 255; }
   for word; do [[ $word != --command=* ]] || script=${word#--command=}; done
   # Each command runs twice if `flaky`, as when gcloud retries over a dropped connection.
   for host in 0 1 $([[ -f flaky && $script != *result ]] && echo 0 1); do
-    (cd host$host && HOME=$PWD HOST=$host bash -c "$script") || exit
+    (cd host$host && HOME=$PWD HOST=$host env -u TOKEN bash -c "$script") || exit
   done ;;
 *) exit 64 ;;
 esac
@@ -110,7 +113,7 @@ class World:
         fakes = {"gcloud": GCLOUD, "python3": PYTHON3, "sbatch": SBATCH, "srun": SRUN}
         for name, body in (fakes | {"scontrol": SCONTROL}).items():
             self.executable(root / "bin" / name, body)
-        install = '[[ $1 == tpu && -x $PYTHON ]] && ! cat "$WORLD/install_error" 2>/dev/null'
+        install = 'echo "$1" >"$WORLD/extras"; [[ -x $PYTHON ]] && ! cat "$WORLD/install_error"'
         self.executable(self.checkout / "scripts/install", install)
         self.executable(self.checkout / ".venv/bin/python", 'exec "$REAL_PYTHON" "$@"')
         for name in ("tpu", "slurm", "_launching.py"):
@@ -217,7 +220,7 @@ def test_tpu_creates_installs_trains_and_relaunches_after_75_without_fresh(world
 @pytest.mark.parametrize(("codes", "expected"), [([75, 1], 1), ([134, 2], 2), ([3, 3], 3)])
 def test_tpu_reports_a_failure_and_runs_again_only_when_asked(world, codes, expected):
     world.write(plan=[codes, 0])
-    code, _, err = world.run("tpu", *RUN, "--", BUCKET)
+    code, _, err = world.run("tpu", *RUN, *["--retries=0"] * (expected == 1), "--", BUCKET)
     assert code == expected and "trouble on host 1" in err and len(world.starts()) == 1
     assert world.run("tpu", *RUN, "--", BUCKET)[0] == 0 and len(world.starts()) == 2
 
@@ -244,6 +247,58 @@ def test_hosts_that_die_before_the_preemption_is_reported_are_relaunched(world):
     world.write(requests="ACTIVE\nSUSPENDING\nSUSPENDED\n")
     assert world.run("tpu", *RUN, "--", BUCKET, "--fresh")[0] == 0
     assert world.starts() == [[AUTO, BUCKET, "--fresh"], [AUTO, BUCKET]]
+
+
+@pytest.mark.parametrize(("plan", "expected"), [([1, 1, 0], 0), ([1, 1, 1, 1, 0], 1)])
+def test_tpu_relaunches_after_a_failed_machine_but_not_for_ever(world, plan, expected):
+    world.write(plan=plan)
+    code, _, err = world.run("tpu", *RUN, "--", BUCKET)
+    assert code == expected and "trouble on host 1" in err
+    assert len(world.starts()) == min(len(plan), 4)
+
+
+def test_a_maintenance_event_is_waited_out(world):
+    world.write(plan=["wait", 0])
+    launcher = world.training()
+    world.preempt(health="UNHEALTHY_MAINTENANCE")
+    looks = world.lines("calls").count("tpu-vm list")
+    until(lambda: world.lines("calls").count("tpu-vm list") > looks + 70)
+    world.write(health="")
+    code, _, err = world.end(launcher)
+    assert code == 0 and "pod is UNHEALTHY_MAINTENANCE" in err and len(world.starts()) == 2
+    assert "queued-resources delete" not in world.lines("calls")
+
+
+@pytest.mark.parametrize(
+    "states", [{"health": "UNHEALTHY_MAINTENANCE"}, {"health": "TIMEOUT"}, {"node": "UNKNOWN"}]
+)
+def test_a_tpu_that_does_not_come_back_is_replaced(world, states):
+    world.write(plan=["wait", 0])
+    launcher = world.start("tpu", *RUN, "--wait-minutes=0.01", "--", BUCKET)
+    until(lambda: world.starts(host=0) and world.starts(host=1))
+    world.look()
+    world.preempt(**states)
+    assert world.end(launcher)[0] == 0
+    assert world.lines("calls").count("queued-resources create") == 2
+
+
+@pytest.mark.parametrize(("state", "words"), [("STOPPED", "been stopped"), ("NEW", "been NEW for")])
+def test_a_stopped_tpu_and_an_unheard_of_state_end_the_watch(world, state, words):
+    world.write(request="ACTIVE", node=state)
+    code, _, err = world.run("tpu", *RUN, "--wait-minutes=0.01", "--", BUCKET)
+    assert code == 2 and words in err and "queued-resources delete" not in world.lines("calls")
+
+
+def test_tpu_installs_extras_runs_a_set_up_and_passes_variables(world):
+    world.write(plan=[75, 0])
+    world.environment["TOKEN"] = token = AWKWARD[2] + AWKWARD[1]
+    setup = '--setup=echo "$TOKEN $OTHER" {} >>"$WORLD/set up"'
+    words = [*RUN, "--extra=wandb", setup, "--env=TOKEN", "--env=OTHER=a=b", "--", BUCKET]
+    assert world.run("tpu", *words)[0] == 0
+    assert world.lines("extras") == ["tpu,wandb"] and world.starts("token", 1) == [token] * 2
+    assert world.lines("set up") == [f"{token} a=b {{}}"] * 4
+    assert "touch" not in world.run("tpu", "--print", *words)[1]
+    assert not list(world.root.glob(".local/**/variables"))
 
 
 def test_training_outlives_the_launcher_and_is_never_started_twice(world):
@@ -365,6 +420,8 @@ def test_tpus_printed_commands_are_those_that_it_runs(world):
         (["tpu", *RUN, "--", BUCKET, "--process_id=0"], "Leave out --process_id=0"),
         (["tpu", *RUN, "--fresh", "--", BUCKET], "unrecognized arguments: --fresh"),
         (["tpu", "run", *PLACE, "--", BUCKET], "needs --accelerator-type"),
+        (["tpu", *RUN, "--env=UNSET", "--", BUCKET], "isn't set here"),
+        (["tpu", *RUN, "--extra=a;b", "--", BUCKET], "--extra takes a name"),
         (["tpu", "stop", "My TPU", "--zone=z"], "lowercase"),
         (["slurm", "--config=digits"], "after `--`"),
         (["slurm", "--", "--flagfile=f"], "--flagfile"),

@@ -1,9 +1,12 @@
 """The failures that are reported without a traceback, and the redaction of secrets from text."""
 
 import difflib
+import errno
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+_OF_A_FAILING_DISK = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 
 
 class UserError(ValueError):
@@ -19,6 +22,10 @@ class DivergedError(RuntimeError):
 
 class MachineError(RuntimeError):
     """The disk, the bucket or a device failed. The same command carries on once that is mended."""
+
+
+class OutageError(MachineError):
+    """A bucket or a server doesn't answer, or answers with a fault of its own."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -42,6 +49,18 @@ class StoppedEarly(Stopped):
 
     def __str__(self) -> str:
         return f"The sweep stopped this trial early, at step {self.result['step']}."
+
+
+def blamed(error: BaseException, message: str) -> UserError | OutageError:
+    """Returns the error to raise for `error`: a mistake, unless a disk or the network failed."""
+    status = getattr(getattr(error, "response", None), "status_code", 0) or 0
+    is_outage = (
+        isinstance(error, ConnectionError | TimeoutError)
+        or getattr(error, "errno", None) in _OF_A_FAILING_DISK
+        or status in (408, 429)
+        or status >= 500
+    )
+    return OutageError(redacted(message)) if is_outage else UserError(message)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ from vdm.config.layering import flatten, is_partial, names_in
 from vdm.config.overrides import Overrides
 from vdm.data import held_out
 from vdm.data.batching import Packer, training_batches
-from vdm.data.dataset import Dataset, load_dataset
+from vdm.data.dataset import Dataset, Split, load_dataset
+from vdm.data.source import Columns
 from vdm.errors import DivergedError, Interrupted, MachineError, Stopped, UserError, redacted
 from vdm.evaluation.checkpoints import CheckpointEvaluator
 from vdm.evaluation.evaluator import Evaluator, choose_split
@@ -53,10 +54,11 @@ _POSTHOC_STEPS = 20  # From this many checkpoints, an EMA of any width can be re
 
 
 @dataclasses.dataclass(frozen=True)
-class _Parts:
+class Parts:
     """What training needs. All of it has been checked, and none of it is compiled yet."""
 
     identity: Identity
+    plan: planning.Plan
     program: Program
     packer: Packer | None
     flops_per_step: int
@@ -132,11 +134,11 @@ class Experiment:
         """
         from clu import parameter_overview  # Only this needs it, and it is slow to import.
 
-        self._check_batches()
+        self.check_batches()
         params = self.train_step.variable_shapes.params
         table = parameter_overview.get_parameter_overview(params, include_stats=False)
         log.info(f"Parameters:\n{table}")
-        plan = self._plan()
+        plan = self.plan()
         return {
             "parameters": self._parameter_count(),
             "trained_parameters": self._parameter_count(only_trained=True),
@@ -161,8 +163,8 @@ class Experiment:
             signals.watched(self._require_room)
             if self.sharding.spans_hosts:
                 hosts.require_shared(destination.folder)
-            experiment = signals.watched(lambda: self._as_resumed(destination, checkpoint))
-            parts = signals.watched(experiment._build_parts)
+            experiment = signals.watched(lambda: self.as_resumed(destination, checkpoint))
+            parts = signals.watched(experiment.build_parts)
             try:
                 with contextlib.ExitStack() as stack:
                     opened = (stack, parts, destination, checkpoint, log_into)
@@ -182,7 +184,7 @@ class Experiment:
 
     def checkpoint_evaluator(self) -> CheckpointEvaluator:
         model = (self.config, self.task, self.train_step.variable_shapes)
-        return CheckpointEvaluator(*model, lambda: self.dataset, self._identity)
+        return CheckpointEvaluator(*model, lambda: self.dataset, self.identity)
 
     @functools.cached_property
     def sharding(self) -> Sharding:
@@ -216,10 +218,10 @@ class Experiment:
         whose = "this machine has" if hosts.count() == 1 else "the hosts have"
         sizes.require_room(self.config, getattr(self.task.source, "image_shape", (0,)), room, whose)
 
-    def _build_parts(self) -> _Parts:
+    def build_parts(self) -> Parts:
         """What can be the user's mistake shows here, before any directory is made."""
         config, training, step = self.config, self.config.training, self.train_step
-        self._check_batches()
+        self.check_batches()
         if rules.is_posthoc(config.weights):
             raise UserError(f"weights={config.weights} is rebuilt after training. Leave it out.")
         adapters.require_none_named(config)
@@ -229,18 +231,18 @@ class Experiment:
         if config.wandb.project:
             wandb.require_installed()
         evaluation = self._evaluator_and_sampler(self.dataset)
-        identity, plan = self._identity(), self._plan(is_exact=False)
+        identity, plan = self.identity(), self.plan(is_exact=False)
         memory.require_room("A step, however it is divided,", cost.SURE_SHARE * plan.memory_bytes)
         most_steps = min(training.substeps, *intervals(config))
         program = choose_program(step, plan, training.deterministic, most_steps)
         packer = self._packer(plan)
         flops = planning.packed_flops(step, plan, packer.usual) if packer else plan.flops_per_step
-        return _Parts(identity, program, packer, flops, *evaluation)
+        return Parts(identity, plan, program, packer, flops, *evaluation)
 
     def _start(
         self,
         stack: contextlib.ExitStack,
-        parts: _Parts,
+        parts: Parts,
         destination: Destination,
         checkpoint: Checkpoint | None,
         log_into: Callable[[Path], None],
@@ -274,10 +276,8 @@ class Experiment:
         variables = devices.to_host(self.sharding.replicated(carry.state.variables()))
         train = interruptibly(lambda: encoded(task, variables, self.dataset.splits["train"]))
         interruptibly(lambda: evaluator.encode(variables))
-        size, steps = training.batch_size_train, range(start.step, training.num_steps_train)
-        layout = (parts.program.capacity + 2, hosts.part(size), parts.packer)
         batches = stack.enter_context(
-            training_batches(task.source, train, size, training.seed, steps, *layout)
+            self.batches(parts, train, range(start.step, training.num_steps_train))
         )
         log.info(f"Compiling the step for {devices.describe()}")
         interruptibly(compiling().result)
@@ -287,6 +287,14 @@ class Experiment:
         work = (dispatcher, evaluator, sampler, writer, diagnosis)
         return Trainer(self.config, task, start, *work, len(train), parts.flops_per_step)
 
+    def batches(
+        self, parts: Parts, train: Split, steps: range
+    ) -> contextlib.AbstractContextManager[Iterator[Columns]]:
+        """Returns this host's part of the batches of those steps."""
+        size, seed = self.config.training.batch_size_train, self.config.training.seed
+        layout = (parts.program.capacity + 2, hosts.part(size), parts.packer)
+        return training_batches(self.task.source, train, size, seed, steps, *layout)
+
     def _will_surely_train(
         self, identity: Identity, destination: Destination, checkpoint: Checkpoint | None
     ) -> bool:
@@ -295,7 +303,7 @@ class Experiment:
         has_source = self.task.frozen_parts or adapters.is_in(identity.config)
         if has_source or hosts.count() > 1:
             return False
-        if self._initializer(identity, destination, checkpoint).is_from_weights:
+        if self.initializer(identity, destination, checkpoint).is_from_weights:
             return False
         runs = (run for run in destination.candidates() if not run.differences(identity))
         return not any(run.is_finished() for run in runs)
@@ -303,12 +311,12 @@ class Experiment:
     def _open(
         self,
         stack: contextlib.ExitStack,
-        parts: _Parts,
+        parts: Parts,
         destination: Destination,
         checkpoint: Checkpoint | None,
         log_into: Callable[[Path], None],
     ) -> Opened:
-        initializer = self._initializer(parts.identity, destination, checkpoint)
+        initializer = self.initializer(parts.identity, destination, checkpoint)
         facts = {"loss_name": self.task.loss_name, "flops_per_step": parts.flops_per_step}
         wanted = parts.program.shapes.arrays()
         try:
@@ -318,7 +326,7 @@ class Experiment:
         except OSError as error:
             raise MachineError(f"Couldn't open the run: {error}.") from error
 
-    def _initializer(
+    def initializer(
         self, identity: Identity, destination: Destination, checkpoint: Checkpoint | None
     ) -> Initializer:
         given = (self.dataset, identity, checkpoint, destination.beside)
@@ -337,18 +345,18 @@ class Experiment:
         is_same = config.to_dict() == self.config.to_dict()
         return self if is_same else Experiment(dataclasses.replace(self._loaded, config=config))
 
-    def _as_resumed(self, destination: Destination, checkpoint: Checkpoint | None) -> "Experiment":
+    def as_resumed(self, destination: Destination, checkpoint: Checkpoint | None) -> "Experiment":
         """Returns this experiment with its filled keys as the run that it resumes has them."""
 
         def resumes(other: Experiment, identity: Identity) -> bool:
-            origin = other._initializer(identity, destination, checkpoint).origin()
+            origin = other.initializer(identity, destination, checkpoint).origin()
             return bool(destination.choose(dataclasses.replace(identity, origin=origin)).resumed)
 
         open_identity = Identity(self.config.to_dict(), self._schema, self._hashes, None)
         candidates = hosts.from_process_0(lambda: filled_keys.from_runs(open_identity, destination))
         for values in candidates if any(candidates) else ():
             other = self.with_keys(values)
-            if hosts.from_process_0(functools.partial(resumes, other, other._identity())):
+            if hosts.from_process_0(functools.partial(resumes, other, other.identity())):
                 return other
         inherited = hosts.from_process_0(lambda: filled_keys.from_weights(self.config, destination))
         new = self.with_keys(inherited)
@@ -370,7 +378,7 @@ class Experiment:
     def _hashes(self) -> dict[str, str]:
         return code.hashes(self.config.to_dict(), self._schema, type(self.task))
 
-    def _identity(self) -> Identity:
+    def identity(self) -> Identity:
         data = self.dataset  # Reading it fills in `data.dead_links`.
         config, fingerprints = (
             redacted(self.config.to_dict()),
@@ -380,7 +388,7 @@ class Experiment:
         identity.require_same_on_all_hosts()
         return identity
 
-    def _check_batches(self) -> None:
+    def check_batches(self) -> None:
         training = self.config.training
         share = devices.share(training.batch_size_train, "training.batch_size_train")
         devices.share(training.batch_size_eval, "training.batch_size_eval")
@@ -397,7 +405,7 @@ class Experiment:
         pairs = zip(arrays, labels, strict=True)
         return sum(x.size for x, label in pairs if label.trained or not only_trained)
 
-    def _plan(self, is_exact: bool = True) -> planning.Plan:
+    def plan(self, is_exact: bool = True) -> planning.Plan:
         training = self.config.training
         budget = memory.budget_bytes(training.memory_gb)
         plan = planning.plan_training(

@@ -104,7 +104,7 @@ def test_a_server_that_never_answers_gives_the_way_out(look, tmp_path, monkeypat
     monkeypatch.setattr(download, "_SECONDS_TO_ANSWER", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         finished = look(f"--config.data.url=http://127.0.0.1:{silent.getsockname()[1]}/a")
-    assert finished.code == 2 and not (tmp_path / "runs").exists()
+    assert finished.code == 1 and not (tmp_path / "runs").exists()
     assert "no answer in 0.2 s" in finished.stderr and "--config.data.path=" in finished.stderr
 
 

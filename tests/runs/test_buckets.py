@@ -1,28 +1,38 @@
 """A gs:// workdir, against an emulator on this machine."""
 
+import contextlib
+import functools
 import json
+import os
 import shutil
 import uuid
 from pathlib import Path
 
+import numpy as np
 import pytest
 from gcp_storage_emulator.server import create_server
+from PIL import Image
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import vdm
 from tests.support import (
     as_flags,
     assert_same_bits,
+    command,
     curves,
     finish,
     free_port,
+    shared,
     start,
     toy,
     train,
     wait_for,
 )
+from tests.support.storm import FAULTS, Storm
+from tests.test_hosts import finish_both, start_both
+from vdm.data.sources.bucket_copy import local_path
 from vdm.io import buckets, storage, tensorboard
-from vdm.runs import lease
+from vdm.runs import checkpoints, lease, shards
 
 KEYS = {
     "training.steps_per_logging": 2,
@@ -41,7 +51,7 @@ def emulator():
         # With this the client also looks for no credentials.
         patch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
         buckets._client.cache_clear()
-        yield
+        yield port
     server.stop()
 
 
@@ -137,9 +147,131 @@ def test_a_bucket_that_does_not_exist_is_named(emulator, main):
     assert finished.code == 2 and "Can't write to gs://absent/runs: No such" in finished.stderr
 
 
-def test_a_mounted_bucket_needs_no_folder_renamed(tmp_path, monkeypatch):
-    import os
+@pytest.fixture
+def behind(emulator, monkeypatch):
+    """Puts a `Storm` between this process and the emulator."""
 
+    def install(*arguments, **options):
+        storm = stack.enter_context(Storm(emulator, *arguments, **options))
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", storm.address)
+        buckets._client.cache_clear()
+        return storm
+
+    with contextlib.ExitStack() as stack:
+        yield install
+    buckets._client.cache_clear()
+
+
+def pictures(folder):
+    folder.mkdir()
+    for i, pixels in enumerate(np.random.default_rng(0).integers(256, size=(24, 4, 4, 3))):
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{i:02}.png")
+    return folder
+
+
+def on_files(path, changes=None):
+    keys = {"data.dataset": "files", "data.path": str(path), "data.image_size": 4}
+    return toy(KEYS | keys | {"model.vocab_size": 256} | (changes or {}))
+
+
+def test_a_run_with_its_data_in_the_bucket_outlasts_a_storm(emulator, bucket, main, tmp_path):
+    data = copy(local := pictures(tmp_path / "data"), bucket / "data")
+    with Storm(emulator, share=0.2, first_delay=7) as storm:
+        for steps in (2, 4):
+            keys = {"training.num_steps_train": steps}
+            calm = main(*as_flags(on_files(local, keys)), f"--workdir={tmp_path}/calm").result
+            result = command(
+                *as_flags(on_files(data, keys)),
+                f"--workdir={bucket}/runs",
+                STORAGE_EMULATOR_HOST=storm.address,
+                VDM_TEST_ALLOWED_HOST="127.0.0.1",
+            ).result
+    assert result["start_step"] == 2 and all(storm.seen[fault] >= 2 for fault in FAULTS)
+    assert_same_bits(result["workdir"], calm["workdir"])
+    run = copy(storage.as_path(result["workdir"]), tmp_path / "copy")
+    assert curves(run) == curves(calm["workdir"]) and not (run / "damaged").exists()
+
+
+def test_a_sharded_run_saves_into_a_bucket_and_resumes(bucket):
+    for steps in (2, 4):
+        flags = as_flags(toy({"training.num_steps_train": steps, "training.sharding": "fsdp"}))
+        both = start_both(*flags, f"--workdir={bucket}", VDM_TEST_ALLOWED_HOST="127.0.0.1")
+        result = finish_both(both)[0].result
+    folder = storage.as_path(result["workdir"]) / "checkpoints/4/shards"
+    assert result["start_step"] == 2 and len(storage.names_in(folder)) == 4
+
+
+@pytest.mark.parametrize(
+    ("mode", "flag"), [("train", "workdir"), ("eval", "checkpoint"), ("data", "config.data.path")]
+)
+def test_an_outage_is_no_mistake(mode, flag, bucket, behind, main, monkeypatch):
+    behind(share=1, faults=["503"])
+    monkeypatch.setattr(buckets, "_SECONDS_OF_RETRIES", 0.5)
+    finished = main(f"--mode={mode}", *as_flags(on_files(bucket)), f"--{flag}={bucket}")
+    assert finished.code == 1 and "has failed for 0.5 s: 503" in finished.stderr, finished.stderr
+
+
+def test_a_save_goes_up_in_several_streams(bucket, behind, monkeypatch):
+    storm = behind(share=1, faults=["slow"])
+    monkeypatch.setattr(shards, "FILE_BYTES", 2**14)
+    weights = np.random.default_rng(0).random(2**15, np.float32)
+    part = shards.HostPart({("params", "w"): weights}, {}, [])
+    checkpoints.write(bucket, part, np.zeros(0), {"config": {}}, dict)
+    assert storm.most_waiting >= 4 and max(x.size for x in bucket.files("state").values()) < 2**16
+    assert np.array_equal(checkpoints.read_arrays(bucket)["params", "w"], weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("", 24), ("/1*.png", 10), ("/{00..11}.png", 12), ("/table.csv", 20)]
+)
+def test_data_in_a_bucket_is_the_same_as_on_a_disk(name, count, bucket, tmp_path):
+    local = pictures(tmp_path / "data")
+    if name == "/table.csv":
+        (local / "table.csv").write_text("file_name" + "".join(f"\n{i:02}.png" for i in range(20)))
+    copy(local, bucket)
+    ours, theirs = (vdm.Experiment(on_files(f"{x}{name}")).dataset for x in (bucket, local))
+    assert ours.fingerprint == theirs.fingerprint and sum(map(len, ours.splits.values())) == count
+
+
+def test_the_copy_follows_the_bucket_and_is_fetched_once(bucket, main, tmp_path):
+    copy(pictures(tmp_path / "data"), bucket)
+
+    def look(path=bucket):
+        return main("--mode=data", *as_flags(on_files(path)), f"--workdir={tmp_path}/runs").stderr
+
+    assert "Copying 24 files" in look() and "Copying" not in look()
+    (bucket / "00.png").unlink()
+    (bucket / "01.png").write_bytes((tmp_path / "data/00.png").read_bytes())
+    assert "Copying 1 files" in look()
+    local = local_path(str(bucket), "", False)
+    assert len(list(local.iterdir())) == 23
+    assert (local / "01.png").read_bytes() == (tmp_path / "data/00.png").read_bytes()
+    assert "doesn't exist and matches no file" in look(bucket / "absent")
+
+
+def test_a_public_bucket_opens_without_credentials(emulator, bucket, monkeypatch):
+    import google.auth
+
+    def none_found(*_, **__):
+        raise google.auth.exceptions.DefaultCredentialsError("Your credentials were not found.")
+
+    released = copy(shared("fixtures/original-scalar/checkpoints-0"), bucket / "checkpoints-0")
+    # Unlike the emulator's own variable, this one has the client look for credentials.
+    monkeypatch.setenv("API_ENDPOINT_OVERRIDE", os.environ["STORAGE_EMULATOR_HOST"])
+    monkeypatch.delenv("STORAGE_EMULATOR_HOST")
+    monkeypatch.setattr(google.auth, "default", none_found)
+    monkeypatch.setattr(buckets, "_client", functools.cache(buckets._client.__wrapped__))
+    assert buckets._client().api_endpoint == f"http://127.0.0.1:{emulator}"
+    assert_same_bits(str(released), shared("fixtures/original-scalar"))
+
+
+def test_a_refusal_says_how_to_log_in(bucket, behind, main):
+    behind(share=1, faults=["403"])
+    finished = main(*as_flags(toy()), f"--workdir={bucket}")
+    assert finished.code == 2 and "gcloud auth application-default login" in finished.stderr
+
+
+def test_a_mounted_bucket_needs_no_folder_renamed(tmp_path, monkeypatch):
     def files_only(rename):
         def checked(source, target, **options):
             if os.path.isdir(source):

@@ -150,7 +150,7 @@ def wait_for(process, words):
 
 def curves(run_dir):
     """The rows of metrics without the timings."""
-    timings = ("images_per_second", "steps_per_sec", "data_wait_seconds")
+    timings = ("images_per_second", "flops_per_second", "mfu", "steps_per_sec", "data_wait_seconds")
     return [{k: v for k, v in row.items() if k not in timings} for row in metrics(run_dir)]
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 
 import vdm
+from vdm.nets import kernels
 
 
 def bumps(levels):
@@ -167,6 +168,14 @@ class Weighted(Regression):
     def loss(self, variables, batch, context):
         loss = super().loss(variables, batch, context)
         return loss.replace(total=self.config.model.weight * loss.total)
+
+
+class Miscalculating(Regression):
+    """Its loss is 1% too high, but for the plain layers."""
+
+    def loss(self, variables, batch, context):
+        loss = super().loss(variables, batch, context)
+        return loss.replace(total=loss.total * (1 if kernels.backend() == "plain" else 1.01))
 
 
 def scaled(gamma, gain):

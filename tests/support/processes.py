@@ -68,8 +68,21 @@ class Forked:
             return [text.result() for text in texts]
 
 
+def with_four_devices():
+    """Returns an executor whose process has four CPU devices."""
+    return concurrent.futures.ProcessPoolExecutor(1, _CONTEXT, _make_four_devices)
+
+
+def _make_four_devices():
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 4)
+
+
 def _run(arguments, environment, ends):
     import jax
+
+    from tests.support import machines
 
     for number, end in enumerate(ends, 1):
         os.dup2(end.fileno(), number)
@@ -84,6 +97,8 @@ def _run(arguments, environment, ends):
             resource.setrlimit(getattr(resource, limit), (int(environment[limit]),) * 2)
     if offline := environment["PYTHONPATH"]:
         runpy.run_path(f"{offline}/sitecustomize.py")
+    if machine := environment.get("VDM_TEST_MACHINE"):
+        machines.install(Path(machine))
     sys.argv = ["main.py", *arguments]
     try:
         runpy.run_path(str(_ROOT / "main.py"), run_name="__main__")

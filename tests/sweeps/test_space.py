@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from tests.support import as_flags, regression
+from tests.support import as_flags, machines, regression
 from vdm.errors import UserError
 from vdm.loading import resolve
-from vdm.runtime import machine
+from vdm.runtime import accelerators, machine
 from vdm.sweeps import launching, space
 
 
@@ -78,12 +78,14 @@ def test_a_dry_run_lists_the_trials_and_too_high_an_index_is_refused(main):
 
 def test_trials_side_by_side_share_no_device(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "cores", lambda: [2, 3, 4, 5])
-    assert [slot.cores for slot in launching.slots(2, {}, tmp_path)] == [[2, 3], [4, 5]]
-    for i in range(4):
-        (tmp_path / f"nvidia{i}").touch()
+    monkeypatch.setattr(accelerators, "ROOT", tmp_path)
+    assert [slot.cores for slot in launching.slots(2, {})] == [[2, 3], [4, 5]]
+    machines.with_vfio(tmp_path, 4)
+    assert [slot.environment["TPU_VISIBLE_CHIPS"] for slot in launching.slots(2, {})] == ["0", "1"]
+    machines.with_gpus(tmp_path, 4)
 
     def gpus(count, **environment):
-        slots = launching.slots(count, environment, tmp_path)
+        slots = launching.slots(count, environment)
         return [slot.environment["CUDA_VISIBLE_DEVICES"] for slot in slots]
 
     assert gpus(2) == ["0,1", "2,3"] and gpus(2, CUDA_VISIBLE_DEVICES="3,1") == ["3", "1"]

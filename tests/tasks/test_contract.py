@@ -2,7 +2,9 @@
 
 import functools
 import time
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.support import (
@@ -12,6 +14,7 @@ from tests.support import (
     curves,
     finish,
     images,
+    saved,
     shapes,
     start,
     toy,
@@ -68,6 +71,7 @@ CONFIGS = {
 }
 
 
+LOSSES = ("train_bpd", "train_loss", "eval_bpd", "eval_loss")
 QUICK = ("variational", "denoising", "sparse_flow")
 
 
@@ -113,6 +117,26 @@ def test_four_devices_take_the_steps_of_one(calm, tmp_path):
 def test_two_hosts_take_the_steps_of_one(calm, tmp_path):
     flags = (*calm[0], "--config.training.num_steps_train=6", "--config.sample.count=4")
     assert_same_first_steps(run_both(*flags, f"--workdir={tmp_path}")["workdir"], calm[1])
+
+
+@pytest.mark.parametrize("hosts", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_sharded_state_takes_the_steps_of_a_replicated_one(hosts, calm, tmp_path):
+    """After three steps every weight has a gradient, and without momentum the state keeps it."""
+    keys = {"training.num_steps_train": 3, "optimizer.args.momentum": 0.0, "sample.count": 0}
+    flags = (*calm[0], *(f"--config.{key}={value}" for key, value in keys.items()))
+    whole = command(*flags, f"--workdir={tmp_path}/whole", JAX_NUM_CPU_DEVICES=4).result
+    flags += ("--config.training.sharding=fsdp", f"--workdir={tmp_path}/sharded")
+    result = run_both(*flags) if hosts == 2 else command(*flags, JAX_NUM_CPU_DEVICES=4).result
+
+    def losses_and_gradient(run):
+        losses = [x for row in curves(run) for name, x in row.items() if name in LOSSES]
+        arrays = [x.ravel() for name, x in sorted(saved(run).items()) if "/trace/" in name]
+        return losses, np.concatenate(arrays)
+
+    ours, theirs = (losses_and_gradient(x["workdir"]) for x in (result, whole))
+    assert len(ours[0]) == 4 and ours[0] == pytest.approx(theirs[0], rel=1e-5)
+    assert np.linalg.norm(ours[1] - theirs[1]) < 1e-5 * np.linalg.norm(theirs[1])
+    assert list(Path(result["workdir"]).glob("checkpoints/3/shards/3-*"))
 
 
 def assert_same_first_steps(run, other):

@@ -25,7 +25,7 @@ def test_the_restart_keeps_the_arguments_and_yields_to_the_users_tunables(own, t
     script.write_text(
         "import os, sys\n"
         "from vdm.runtime import machine\n"
-        "machine.accelerators = list\n"
+        "machine.accelerators.find = list\n"
         "machine.restart_tuned_for_cpu()\n"
         "print(sys.argv[1:], 'hugetlb' in os.environ['GLIBC_TUNABLES'])\n"
     )

@@ -10,19 +10,7 @@ import pytest
 import vdm
 from tests.support import ROOT, as_flags, toy
 from vdm.runs.opening import Start
-from vdm.runtime import devices
 from vdm.training.trainer import Trainer
-
-
-@pytest.mark.parametrize(("file", "words"), [("nvidia0", ".[cuda]"), ("accel0", ".[tpu]")])
-def test_an_unused_accelerator_gets_a_warning(file, words, tmp_path, caplog):
-    if not devices.is_cpu():
-        pytest.skip("the accelerator is in use")
-    devices.announce(tmp_path)
-    (tmp_path / file).touch()
-    devices.announce(tmp_path)
-    assert [record.levelname for record in caplog.records] == ["INFO", "WARNING"]
-    assert "1 × cpu" in caplog.messages[1] and words in caplog.messages[1]
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,14 @@
 """`training.sharding=fsdp` on four CPU devices, and on two processes of two."""
 
+import collections
 import json
+import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -15,6 +20,7 @@ from tests.support import (
     command,
     curves,
     finish,
+    images,
     saved,
     start,
     steps_in,
@@ -24,6 +30,11 @@ from tests.support import (
 )
 from tests.test_hosts import assert_agree, finish_both, run_both, start_both
 from vdm.runs import checkpoints
+from vdm.runs.writer import FileRunWriter
+from vdm.runtime import devices
+from vdm.runtime.sharding import ReplicaCheck, Sharding
+from vdm.training.optimizer import OPTIMIZERS
+from vdm.training.step import Sums
 
 FSDP = "--config.training.sharding=fsdp"
 KEYS = {
@@ -178,3 +189,81 @@ def test_a_dry_run_gives_the_state_of_one_device(main):
     assert 0.25 <= quarter / whole < 0.26
     refused = on_four("--dry_run", FSDP, "--config.training.fsdp_devices=3")
     assert refused.code == 2 and "Use a divisor of 4" in refused.stderr
+
+
+def updates(name):
+    """Returns the state after one update from the same state and gradient, whole and sharded."""
+    rate = {"optimizer.learning_rate": 0.01, "optimizer.gradient_clip_norm": 1}
+    step = vdm.Experiment(toy(rate | {"optimizer.name": name, "model.sm_n_embd": 16})).train_step
+    random = np.random.default_rng(0)
+
+    def drawn(*shape):
+        return random.normal(size=shape).astype(np.float32)
+
+    def like(tree):
+        return jax.tree.map(lambda x: drawn(*x.shape), tree)
+
+    # Its matrices are large enough for Adafactor to factor them.
+    params = {"a": drawn(128, 132), "b": drawn(3, 8, 6), "c": drawn(3, 8, 6), "bias": drawn(5)}
+    step.__dict__["labels"] = jax.tree.map(lambda _: vdm.Label(), params)
+    state, loss = step.initial_state(vdm.Variables(params)), {"bpd": vdm.Average(1.0, 1.0)}
+    update = jax.jit(lambda state, grads: step.update(state, Sums(grads, loss, {}))[0])
+    for _ in range(3):
+        state = update(state, like(params))
+    arguments = jax.device_get((state, like(params)))
+    divided = devices.put(arguments, Sharding(4).shapes(arguments))
+    return [jax.tree.leaves(jax.device_get(update(*x))) for x in (arguments, divided)]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in ("adafactor", "lamb", "soap") else pytest.mark.slow)
+        for name in (*OPTIMIZERS, "soap")
+    ],
+)
+def test_an_optimiser_makes_the_same_update_of_a_sharded_state(name, four_devices):
+    for whole, sharded in zip(*four_devices(updates, name), strict=True):
+        assert np.linalg.norm(sharded - whole) <= 1e-5 * np.linalg.norm(whole)
+
+
+def held_shares(folder):
+    """Trains, and returns each device's share of the state's bytes, from its arrays."""
+    held, shares = collections.Counter(), []
+    save = FileRunWriter.save
+
+    def measuring(writer, step, arrays, *others, **options):
+        state = [x for path, x in arrays.items() if path[0] != "metrics"]
+        for shard in (shard for x in state for shard in x.addressable_shards):
+            held[shard.device] += shard.data.nbytes
+        shares.extend(size / sum(x.nbytes for x in state) for size in held.values())
+        return save(writer, step, arrays, *others, **options)
+
+    with mock.patch.object(FileRunWriter, "save", measuring):
+        train(images.denoising({"training.sharding": "fsdp", "optimizer.name": "soap"}), folder)
+    return shares
+
+
+def test_a_device_holds_about_a_quarter_of_the_state(four_devices, tmp_path):
+    shares = four_devices(held_shares, tmp_path)
+    assert len(shares) == 4 and max(shares) <= 0.3
+
+
+def after_a_flipped_bit(group_size, shape):
+    """Returns what the check says of a sound state, and once device 2's copy has changed."""
+    sharding, ones = Sharding(group_size), np.ones(shape, np.float32)
+    sound = devices.put(ones, sharding.shapes(ones))
+    pieces = [shard.data for shard in sound.addressable_shards]
+    pieces[2] = jnp.nextafter(pieces[2], 2)
+    check = ReplicaCheck(sharding, ones)
+    check(sound, 7)
+    with pytest.raises(vdm.MachineError) as raised:
+        check(jax.make_array_from_single_device_arrays(shape, sound.sharding, pieces), 7)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(("group_size", "shape"), [(1, (4,)), (4, (3,)), (2, (4,))])
+def test_a_device_whose_copy_differs_is_found(group_size, shape, four_devices):
+    # Of two copies, either may be the wrong one.
+    odd = r"\[[02]\]" if group_size == 2 else r"\[2\]"
+    assert re.search(f"numbered {odd} differ", four_devices(after_a_flipped_bit, group_size, shape))

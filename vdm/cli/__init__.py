@@ -3,6 +3,7 @@
 # Slow imports wait inside functions, so that --help and a mistake in the config come back quickly.
 
 import contextlib
+import dataclasses
 import errno
 import functools
 import gc
@@ -16,13 +17,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from absl.flags import FlagValues
 
-from vdm.cli import flags
+from vdm.cli import flags, hardware
 from vdm.config.overrides import Overrides
 from vdm.errors import DivergedError, Interrupted, MachineError, Stopped, UserError, redacted
 from vdm.io import files, logs, storage
 from vdm.io.logs import log
 from vdm.runs.fresh import Marker
-from vdm.runtime import cluster, machine, signals
+from vdm.runtime import accelerators, cluster, machine, signals
 
 if TYPE_CHECKING:
     from vdm.cli.command import Command
@@ -100,7 +101,7 @@ def main(arguments: Sequence[str]) -> int:
                 return _report("Stopped by a signal, before taking any step.", _STOPPED)
             return _report("Interrupted.", 128 + (received[0] if received else signal.SIGINT))
     _print_result(result)
-    return 0
+    return _FAILED if options.mode == "check" and result.get("ok") is False else 0
 
 
 def _marker(options: FlagValues, overrides: Overrides) -> Marker | None:
@@ -120,7 +121,7 @@ def _run_mode(options: FlagValues, overrides: Overrides) -> dict[str, Any]:
 
 
 def _report_on(options: FlagValues) -> dict[str, Any]:
-    machine.leave_accelerators_alone()
+    accelerators.leave_alone()
     from vdm.cli import report
 
     runs = options.input or options.checkpoint or options.workdir
@@ -128,16 +129,11 @@ def _report_on(options: FlagValues) -> dict[str, Any]:
 
 
 def _set_up(options: FlagValues, overrides: Overrides) -> tuple["Command", _Mode]:
-    hosts_flags = (options.coordinator_address, options.num_processes, options.process_id)
-    if not options.dry_run and (settings := cluster.settings(*hosts_flags, os.environ)):
-        cluster.join(settings, options.host_timeout)
-        from vdm.runtime import devices
-
-        devices.connect()
     if options.mode == "sweep":
         return _set_up_sweep(options, overrides)
+    hardware.join_hosts(options, hardware.is_cpu_enough(options))
     command = _command(options, overrides)
-    _start_devices(command.config.training, options.log_level)
+    hardware.start_devices(command, options)
     if options.dry_run:
         return command, importlib.import_module("vdm.cli.train").dry_run
     return command, importlib.import_module(f"vdm.cli.{options.mode}").run
@@ -147,28 +143,15 @@ def _set_up_sweep(options: FlagValues, overrides: Overrides) -> tuple["Command",
     if overrides.get("sweep.trial", "-1") == "-1" and "SLURM_ARRAY_TASK_ID" in os.environ:
         overrides = overrides | {"sweep.trial": os.environ["SLURM_ARRAY_TASK_ID"]}
     is_whole = options.dry_run or overrides.get("sweep.trial", "-1") == "-1"
-    if is_whole:
-        machine.leave_accelerators_alone()  # before the user's files can touch them
+    hardware.join_hosts(options, is_cpu_enough=is_whole)
     command = _command(options, overrides)
     from vdm.cli import sweep
 
     if is_whole:
         return command, sweep.describe if options.dry_run else sweep.run
     trial = sweep.own_trial(command, command.config.sweep.trial)
-    _start_devices(trial.config.training, options.log_level)
+    hardware.start_devices(dataclasses.replace(command, config=trial.config), options)
     return command, functools.partial(sweep.run_one, trial=trial)
-
-
-def _start_devices(training: Any, log_level: str) -> None:
-    from vdm.runtime import devices, hosts
-
-    pieces = max(training.micro_batches, 1)
-    batch_sizes = (training.batch_size_train // pieces, training.batch_size_eval)
-    machine.divide_cpu(training.cpu_devices, batch_sizes)
-    devices.announce()
-    if not hosts.is_process_0() and log_level == "info":
-        logs.log_to_console("warning")
-    _keep_compiled_code()
 
 
 def _print_result(result: dict[str, Any]) -> None:
@@ -182,15 +165,6 @@ def _command(options: FlagValues, overrides: Overrides) -> "Command":
     from vdm.cli.command import Command
 
     return Command.of(options, overrides, _marker(options, overrides))
-
-
-def _keep_compiled_code() -> None:
-    """Turns on JAX's persistent cache, unless JAX_COMPILATION_CACHE_DIR has done so."""
-    import jax
-
-    if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
-        jax.config.update("jax_compilation_cache_dir", str(files.cache_dir() / "xla"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
 def _show_unraisable(event: Any) -> None:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from vdm.runs.models import Checkpoint
 
 _DEFAULT_RECIPE = "digits"
+_FROM_A_STATE = ("train", "check")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Command:
     def of(cls, options: FlagValues, overrides: Overrides, marker: Marker | None) -> "Command":
         trust = {"trust_code": options.trust_code}
         if options.checkpoint:
-            is_training = options.mode == "train"
+            is_training = options.mode in _FROM_A_STATE
             checkpoint = _find_checkpoint(options, overrides)
             config = loading.with_checkpoint(
                 checkpoint, options.config, overrides, for_training=is_training, **trust
@@ -91,4 +92,4 @@ def _find_checkpoint(options: FlagValues, overrides: Overrides) -> "Checkpoint":
         wait_for_a_checkpoint(options.checkpoint)
     # Counting the hosts would start JAX, before the config has said how.
     find = locating.find_on_process_0 if cluster.is_joined() else locating.find_checkpoint
-    return find(options.checkpoint, for_training=options.mode == "train")
+    return find(options.checkpoint, for_training=options.mode in _FROM_A_STATE)

@@ -13,6 +13,7 @@ Trains, evaluates and samples diffusion models. `python main.py` and `vdm` are t
   vdm                                     (trains the digits recipe)
   vdm --config=cifar10 --config.optimizer.learning_rate=1e-4
   vdm --config=folder --config.data.path=my_images [--mode=data]
+  vdm --mode=check --config=cifar10       (the first command on a new machine)
   vdm --mode=eval|sample|export --checkpoint=RUN
   vdm --mode=compress|decompress --checkpoint=RUN --input=FROM --output=TO
   vdm --mode=sweep --config=digits_sweep
@@ -33,7 +34,7 @@ _STRINGS = {
     ),
     "input": (None, "What a mode reads: pictures, a compressed file, or runs to report on."),
     "output": (None, "Where the other modes write. By default inside the checkpoint's run."),
-    "coordinator_address": (None, "For many hosts: HOST:PORT of process 0, or auto on TPU VMs."),
+    "coordinator_address": (None, "For many hosts: HOST:PORT of process 0, or auto under MPI."),
 }
 _NUMBERS = {  # default, least, meaning
     "num_processes": (None, 1, "For many hosts: how many."),
@@ -42,7 +43,7 @@ _NUMBERS = {  # default, least, meaning
 }
 _CHOICES = {
     "mode": (
-        ["train", "eval", "sample", "export", "data", "compress", "decompress", "sweep", "report"],
+        "train eval sample export data check compress decompress sweep report".split(),
         "train by default.",
     ),
     "log_level": (["info", "debug", "warning", "error"], "The least that the console shows."),
@@ -61,11 +62,11 @@ _NEEDED = {
 }
 _REFUSED = {  # the modes that don't take a flag, and what they say
     "input": (
-        ("train", "export", "data", "sweep"),
+        ("train", "export", "data", "check", "sweep"),
         "--mode={mode} takes no --input. Name data in data.path.",
     ),
     "output": (
-        ("train", "sweep"),
+        ("train", "check", "sweep"),
         "--output is for the other modes. Training writes into --workdir.",
     ),
     "checkpoint": (("sweep",), "A sweep's trials take their weights from training.init_from."),

@@ -6,10 +6,11 @@ from vdm.cli.command import Command
 from vdm.experiment import Experiment
 from vdm.io import storage
 from vdm.io.logs import log
+from vdm.nets import kernels
 from vdm.runs import fresh
 from vdm.runs.finding import InWorkdir, is_inside
 from vdm.runs.naming import run_name
-from vdm.runtime import hosts
+from vdm.runtime import accelerators, hosts, memory
 from vdm.training.trainer import ShouldStop
 
 
@@ -34,4 +35,14 @@ def run(command: Command, should_stop: ShouldStop = None) -> dict[str, Any]:
 
 
 def dry_run(command: Command) -> dict[str, Any]:
-    return Experiment(command.loaded).dry_run()
+    """Plans for this machine's accelerators, though CPU devices stand in for them."""
+    if not (found := accelerators.wanted()):
+        return Experiment(command.loaded).dry_run()
+    training, (_, size) = command.config.training, found.devices_and_bytes()
+    training.memory_gb = training.memory_gb or memory.ACCELERATOR_SHARE * size / memory.GB
+    if training.memory_gb:
+        log.info(f"Planning for {found.description}, with {training.memory_gb:.3g} GB a device")
+    else:
+        log.warning("The accelerator's memory is unknown. Give it in training.memory_gb.")
+    with kernels.traced_for(found.platform):
+        return Experiment(command.loaded).dry_run()

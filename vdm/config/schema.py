@@ -166,7 +166,9 @@ COMMON_KEYS: dict[str, Key] = {
         choices=("float32", "bfloat16", "float16"),
     ),
     "training.deterministic": Setting(
-        False, "On a GPU, use only kernels that give the same bits every time. They are slower."
+        True,
+        "On a GPU, use only kernels that give the same bits every time. False lets XLA choose the "
+        "fastest, and a resumed run then agrees with an unbroken one only up to rounding.",
     ),
     "training.max_bad_steps": Setting(
         25,

@@ -4,13 +4,27 @@ A bucket has no folders, no append and no rename. But an object appears whole or
 every read and listing is up to date.
 """
 
-import contextlib
 import dataclasses
 import errno
 import functools
-from collections.abc import Iterator
+import time
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
+
+from vdm.errors import OutageError
+from vdm.io.logs import log
+
+_Result = TypeVar("_Result")
+_SECONDS_OF_RETRIES, _SECONDS_BETWEEN_WARNINGS = 300, 20
+_FIRST_WAIT, _LONGEST_WAIT = 0.1, 10
+# We retry whole operations, since the client's own retries leave some requests and faults out.
+_ONCE = {"retry": None, "timeout": 15}  # seconds of silence
+
+
+class Stat(NamedTuple):
+    size: int
+    modified_ns: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,50 +52,48 @@ class BucketPath:
         return BucketPath(self.bucket, self.key.parent)
 
     def is_file(self) -> bool:
-        with self._blob() as blob:
-            return bool(self.name) and blob.exists()
+        return bool(self.name) and self._ask(lambda blob: blob.exists(**_ONCE))
 
     def is_dir(self) -> bool:
-        with self._blob() as blob:
-            return any(blob.bucket.list_blobs(prefix=self._prefix, max_results=1))
+        return self._ask(lambda blob: any(self._listing(blob, max_results=1)))
 
     def exists(self) -> bool:
         return self.is_file() or self.is_dir()
 
     def iterdir(self) -> list["BucketPath"]:
-        with self._blob() as blob:
-            listing = blob.bucket.list_blobs(prefix=self._prefix, delimiter="/")
-            names = {found.name for found in listing} | set(listing.prefixes)
-        return [BucketPath(self.bucket, PurePosixPath(n)) for n in names if n != self._prefix]
+        def names(blob: Any) -> set[str]:
+            listing = self._listing(blob, delimiter="/")
+            return {found.name for found in listing} | set(listing.prefixes)
 
-    def files(self) -> list[str]:
-        """The names of all objects below, relative to this path."""
-        with self._blob() as blob:
-            names = [found.name for found in blob.bucket.list_blobs(prefix=self._prefix)]
-        # Some tools make an empty object for each folder.
-        return [name.removeprefix(self._prefix) for name in names if not name.endswith("/")]
+        found = self._ask(names) - {self._prefix}
+        return [BucketPath(self.bucket, PurePosixPath(name)) for name in found]
+
+    def files(self, beginning: str = "") -> dict[str, Stat]:
+        """Returns the objects below whose names begin so, by their names relative to this path."""
+        return {
+            found.name.removeprefix(self._prefix): Stat(
+                found.size, 1000 * round(1e6 * found.updated.timestamp())
+            )
+            for found in self._ask(lambda blob: list(self._listing(blob, beginning)))
+            if not found.name.endswith("/")  # Some tools make an empty object for each folder.
+        }
 
     def read_bytes(self) -> bytes:
-        with self._blob() as blob:
-            return blob.download_as_bytes()
+        return self._ask(lambda blob: blob.download_as_bytes(**_ONCE))
 
     def write_bytes(self, data: bytes) -> None:
-        with self._blob() as blob:
-            blob.upload_from_string(data, "application/octet-stream")
+        self._ask(lambda blob: blob.upload_from_string(data, "application/octet-stream", **_ONCE))
 
     def download(self, file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with self._blob() as blob:
-            blob.download_to_filename(str(file))
+        self._ask(lambda blob: blob.download_to_filename(str(file), **_ONCE))
 
     def upload(self, file: Path) -> None:
-        with self._blob() as blob:
-            blob.upload_from_filename(str(file))
+        self._ask(lambda blob: blob.upload_from_filename(str(file), **_ONCE))
 
     def unlink(self, missing_ok: bool = False) -> None:
         try:
-            with self._blob() as blob:
-                blob.delete()
+            self._ask(lambda blob: blob.delete(**_ONCE))
         except FileNotFoundError:
             if not missing_ok:
                 raise
@@ -90,23 +102,63 @@ class BucketPath:
     def _prefix(self) -> str:
         return f"{self.key}/" if self.name else ""
 
-    @contextlib.contextmanager
-    def _blob(self) -> Iterator[Any]:
-        """This path's object. What still fails after the client's own retries is an `OSError`."""
-        from google.api_core import exceptions
+    def _listing(self, blob: Any, beginning: str = "", **options: Any) -> Any:
+        return blob.bucket.list_blobs(prefix=self._prefix + beginning, **options, **_ONCE)
+
+    def _ask(self, request: Callable[[Any], _Result]) -> _Result:
+        """Calls `request` with this path's object, and again with backoff after a passing fault.
+
+        A refusal is an `OSError`, and a fault that lasts is an `OutageError`.
+        """
+        from google.api_core import exceptions, retry
         from google.auth.exceptions import GoogleAuthError
 
+        warned = time.monotonic()
+
+        def warn(error: Exception) -> None:
+            nonlocal warned
+            if time.monotonic() - warned > _SECONDS_BETWEEN_WARNINGS:
+                warned = time.monotonic()
+                log.warning(f"Still trying to reach {self}: {_first_line(error)}")
+
+        waits = (_FIRST_WAIT, _LONGEST_WAIT)
+        patiently = retry.Retry(_may_pass, *waits, timeout=_SECONDS_OF_RETRIES, on_error=warn)
         try:
-            yield _client().bucket(self.bucket).blob(str(self.key))
+            return patiently(lambda: request(_client().bucket(self.bucket).blob(str(self.key))))()
+        except exceptions.RetryError as error:
+            raise OutageError(
+                f"{self} has failed for {_SECONDS_OF_RETRIES:g} s: {_first_line(error.cause)}"
+            ) from None
         except exceptions.NotFound as error:
             raise FileNotFoundError(errno.ENOENT, "No such bucket or object", str(self)) from error
-        except (exceptions.GoogleAPIError, GoogleAuthError) as error:
-            raise OSError(errno.EIO, str(error), str(self)) from error
+        except (exceptions.Unauthorized, exceptions.Forbidden, GoogleAuthError) as error:
+            reason = f"{_first_line(error)}. `gcloud auth application-default login` logs you in"
+            raise PermissionError(errno.EACCES, reason, str(self)) from error
+        except exceptions.GoogleAPIError as error:
+            raise OSError(errno.EINVAL, str(error), str(self)) from error
+
+
+def _may_pass(error: Exception) -> bool:
+    from google.auth.exceptions import TransportError
+    from google.cloud.storage import exceptions, retry
+
+    is_listed = retry.DEFAULT_RETRY._predicate(error)
+    is_garbled = isinstance(error, exceptions.DataCorruption | TransportError)
+    return is_listed or is_garbled or getattr(error, "retryable", False) is True
+
+
+def _first_line(error: BaseException) -> str:
+    return (str(error) or type(error).__name__).splitlines()[0].rstrip(".")
 
 
 @functools.cache
 def _client() -> Any:
     # Imported here: it is slow to import, and a local run doesn't need it.
+    from google.auth.exceptions import DefaultCredentialsError
     from google.cloud import storage
 
-    return storage.Client(project=None)
+    try:
+        return storage.Client(project=None)
+    except DefaultCredentialsError as error:
+        log.info(f"Only public buckets can be read: {_first_line(error).split('. ')[0]}.")
+        return storage.Client.create_anonymous_client()

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from vdm.errors import UserError, redacted
+from vdm.errors import UserError, blamed, redacted
 from vdm.io import files
 from vdm.io.buckets import BucketPath
 from vdm.io.threads import in_parallel
@@ -42,11 +42,10 @@ def writable_dir(name: AnyPathLike, flag: str) -> AnyPath:
         else:
             probe = folder / f".probe-{uuid.uuid4().hex}"
             probe.write_bytes(b"")
-            probe.unlink()
+            probe.unlink(missing_ok=True)  # A first try may have gone through unanswered.
     except OSError as error:
-        raise UserError(
-            f"Can't write to {folder}: {reason(error)}. Choose another folder with {flag}."
-        ) from error
+        message = f"Can't write to {folder}: {reason(error)}. Choose another folder with {flag}."
+        raise blamed(error, message) from error
     return folder
 
 

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
-# One stream to a bucket carries far less than a host's link does.
-TRANSFERS = 16
+# One stream to a bucket carries far less than a host's link does. Its client keeps ten open.
+_TRANSFERS = 8
 
 
 def in_background(work: Callable[[], _Result]) -> concurrent.futures.Future[_Result]:
@@ -28,5 +28,5 @@ def in_background(work: Callable[[], _Result]) -> concurrent.futures.Future[_Res
 
 def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
     """Maps `work` over files. After a failure it starts no more, and waits for those under way."""
-    with concurrent.futures.ThreadPoolExecutor(TRANSFERS) as threads:
+    with concurrent.futures.ThreadPoolExecutor(_TRANSFERS) as threads:
         return list(threads.map(work, items))

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from vdm.errors import UserError
+from vdm.runtime import devices
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -66,9 +67,8 @@ def activation(name: str) -> Callable[[jax.Array], jax.Array]:
 def compiled(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """Compiles it in full float32, so that features are the same on every device."""
 
-    @jax.jit
     def run(weights: Mapping[str, Any], *inputs: jax.Array) -> jax.Array:
         with jax.default_matmul_precision("highest"):
             return function(Scope(weights), *inputs)
 
-    return run
+    return devices.on_one(run)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vdm.errors import MachineError
+from vdm.errors import MachineError, OutageError
 from vdm.io import storage
 from vdm.io.logs import log
 from vdm.io.storage import AnyPath
@@ -109,6 +109,8 @@ class CheckpointManager:
         step_dir = self._folder / str(step)
         try:
             checkpoints.write(step_dir, part, self._record, facts, before_commit)
+        except OutageError as error:  # The next attempt removes what has arrived.
+            raise self.failure(f"save step {step}", error) from error
         except MachineError:
             raise  # the lease is lost, and the folder may be another job's by now
         except Exception as error:  # tensorstore reports a full disk as a ValueError
@@ -117,7 +119,7 @@ class CheckpointManager:
                 self._lease.verify()
                 if not checkpoints.is_whole(step_dir):
                     checkpoints.remove(step_dir)
-            except OSError as second:
+            except (OSError, OutageError) as second:
                 log.warning(f"Couldn't remove the unfinished {step_dir}: {storage.reason(second)}.")
             raise self.failure(f"save step {step}", error) from error
         self.steps = [*self.steps, step]

@@ -22,7 +22,7 @@ from typing import Any
 
 import psutil
 
-from vdm.errors import Interrupted, MachineError, UserError
+from vdm.errors import Interrupted, MachineError, OutageError, UserError
 from vdm.io import storage
 from vdm.io.logs import log
 from vdm.io.storage import AnyPath
@@ -140,10 +140,10 @@ class Lease:
             try:
                 self.verify()
                 self._renew()
+            except (OSError, OutageError) as error:
+                log.warning(f"Couldn't renew the run's lease: {storage.reason(error)}.")
             except MachineError:
                 return  # the next `check` raises it again
-            except OSError as error:
-                log.warning(f"Couldn't renew the run's lease: {storage.reason(error)}.")
 
 
 @contextlib.contextmanager
@@ -159,16 +159,18 @@ def held(run_dir: AnyPath, seconds: float) -> Iterator[Lease]:
         thread.join()
         try:
             lease._release()
-        except OSError as error:  # the next job will find it dead
+        except (OSError, OutageError) as error:  # the next job will find it dead
             log.warning(f"Couldn't give up the run's lease: {storage.reason(error)}.")
 
 
-def seems_held(run_dir: AnyPath) -> bool:
+def seems_held(run_dir: AnyPath, by_another_machine: bool = False) -> bool:
     """Guesses at once whether a job holds the run. This alone compares two machines' clocks."""
     onlooker = Lease(run_dir, 0)
     for name in storage.names_in(run_dir / "lease"):
         if content := _read(run_dir / "lease" / name):  # a power cut may have left it empty
             holder = json.loads(content)
+            if by_another_machine and holder["host"] == onlooker._holder["host"]:
+                continue
             is_recent = time.time() - holder["renewed"] < 2 * holder["seconds"]
             if (is_alive := onlooker._is_known_alive(holder)) or (is_alive is None and is_recent):
                 return True

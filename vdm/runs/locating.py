@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from vdm.config.keys import nested
 from vdm.config.layering import layered
-from vdm.errors import UserError
+from vdm.errors import UserError, blamed
 from vdm.io import files, storage
 from vdm.io.logs import log
 from vdm.io.storage import AnyPath, AnyPathLike
@@ -39,7 +39,8 @@ def find_checkpoint(name: Checkpoint | AnyPathLike, for_training: bool = False) 
     try:
         return _find(path, for_training)
     except OSError as error:
-        raise UserError(f"Can't read the checkpoint {path}: {storage.reason(error)}.") from error
+        message = f"Can't read the checkpoint {path}: {storage.reason(error)}."
+        raise blamed(error, message) from error
 
 
 def find_on_process_0(name: Checkpoint | AnyPathLike, for_training: bool = False) -> Checkpoint:

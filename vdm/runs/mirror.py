@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from vdm.errors import MachineError
+from vdm.errors import MachineError, OutageError
 from vdm.io import files, storage
 from vdm.io.logs import log
 from vdm.io.storage import AnyPath
@@ -44,7 +44,7 @@ class Mirror:
     def _sync_at_the_end(self) -> None:
         try:
             self.sync()
-        except OSError as error:  # each checkpoint's curves went up before it did
+        except (OSError, OutageError) as error:  # each checkpoint's curves went up before it did
             log.warning(f"Couldn't upload the end of the log: {storage.reason(error)}.")
 
     def _keep_in_sync(self, closed: threading.Event) -> None:

@@ -10,7 +10,7 @@ from flax import serialization
 from flax.traverse_util import flatten_dict
 
 from vdm.config import rules
-from vdm.errors import UserError
+from vdm.errors import UserError, blamed
 from vdm.io.logs import log
 from vdm.io.storage import AnyPath, reason
 from vdm.runs import posthoc
@@ -65,7 +65,7 @@ class Checkpoint:
             except UserError:
                 raise
             except (OSError, ValueError) as error:  # as when a live run deletes it just now
-                raise UserError(f"Can't read {self.location}: {reason(error)}.") from error
+                raise blamed(error, f"Can't read {self.location}: {reason(error)}.") from error
             variables = filled(shapes, self.matching(stored, arrays_of(shapes), strict=True))
             return {"variables": serialization.to_state_dict(variables), "step": step}
 

@@ -1,6 +1,7 @@
 """Joins the processes of a job with `jax.distributed`, and ends them all when one is lost."""
 
 import contextlib
+import itertools
 import os
 import re
 import threading
@@ -8,7 +9,9 @@ import time
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from vdm.errors import UserError
+from vdm.errors import MachineError, UserError
+from vdm.io.logs import log
+from vdm.runtime import accelerators
 
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 _SIGNS, _EXIT = "vdm/signs", "exit "
@@ -25,11 +28,15 @@ def settings(
 ) -> dict[str, Any] | None:
     """The arguments of `jax.distributed.initialize`, or None for a job of one process.
 
-    JAX's own detection asks cloud metadata addresses, so only `auto` and a scheduler turn it on.
+    JAX's own detection asks cloud metadata addresses, so only `auto`, a scheduler and a TPU turn it
+    on.
     """
     address = address or environment.get("JAX_COORDINATOR_ADDRESS")
     found: dict[str, Any] = {"num_processes": count, "process_id": index}
     in_slurm = int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and count != 1
+    if in_slurm and _is_typed_into_a_slurm_shell(environment):
+        log.info("This runs alone, in one task's shell. To use all tasks, put srun in front of it.")
+        in_slurm = False
     if address not in (None, "auto"):
         host, _, port = address.rpartition(":")
         if not (host and port.isdecimal()):
@@ -42,7 +49,7 @@ def settings(
     elif address == "auto":
         return found
     elif address is None and (count or 1) == 1 and not index:
-        return None
+        return found if count is None and _is_on_a_tpu_slice(environment) else None
     elif None in (address, count, index):
         raise UserError(
             "Several processes need all of --coordinator_address, --num_processes and --process_id."
@@ -61,6 +68,7 @@ def join(arguments: Mapping[str, Any], timeout: int) -> None:
     global _watch
     # Or SIGTERM would go to a service of JAX's, and not to us.
     jax.config.update("jax_enable_preemption_service", False)
+    log.info("Waiting up to 5 minutes for the job's other processes, which need the same command")
     try:
         # JAX's own heartbeat aborts the process. It is the fallback if process 0 hangs.
         # It may fire after half its time, which must still be later than ours.
@@ -149,6 +157,32 @@ class _Watch(threading.Thread):
 def _say(message: str) -> None:
     with contextlib.suppress(BrokenPipeError):
         os.write(2, f"{message}\n".encode())
+
+
+def _is_typed_into_a_slurm_shell(environment: Mapping[str, str]) -> bool:
+    """`srun --pty` gives its first task a session, in which a shell starts each command as a group.
+
+    The other tasks then run nothing, though the environment still counts them.
+    """
+    task = int(environment.get("SLURM_TASK_PID", 0))
+    return "SLURM_PTY_PORT" in environment and os.getsid(0) == task != os.getpgrp()
+
+
+def _is_on_a_tpu_slice(environment: Mapping[str, str]) -> bool:
+    """Says whether this TPU has other hosts, by asking the metadata server as its driver will."""
+    found = accelerators.wanted(environment)
+    if not (found and found.platform == "tpu") or "TPU_VISIBLE_CHIPS" in environment:
+        return False
+    from jax._src.clusters import cloud_tpu_cluster as tpu  # It has no public name.
+
+    try:
+        kinds = (kind for kind in (tpu.GkeTpuCluster, tpu.GceTpuCluster) if kind.is_env_present())
+        return any(kind.get_process_count() > 1 for kind in itertools.islice(kinds, 1))
+    except OSError as error:
+        raise MachineError(
+            f"Couldn't ask the metadata server for this TPU's other hosts: {error}. If it has "
+            "none, add --num_processes=1."
+        ) from error
 
 
 def _own_gpus(environment: Mapping[str, str]) -> list[int] | None:

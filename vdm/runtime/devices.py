@@ -1,10 +1,10 @@
 """Data parallelism: runs a function on every device, and moves arrays to and from the devices."""
 
 import collections
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,15 +12,15 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vdm.errors import UserError
-from vdm.io.logs import log
 from vdm.io.progress import progress
-from vdm.runtime import hosts, machine
+from vdm.runtime import accelerators, hosts, machine
 
 # The state is the same along the first axis of the mesh, and may be divided along the second.
 REPLICAS, GROUP = AXES = ("replicas", "group")
 WHOLE, BY_DEVICE = PartitionSpec(), PartitionSpec(AXES)
 # By default XLA drops optimization barriers on a CPU before it fuses, and uses 256-bit vectors.
 _FOR_CPU = {"xla_disable_hlo_passes": "cse_barrier_expander", "xla_cpu_prefer_vector_width": 512}
+LITTLE_EFFORT = {"xla_backend_optimization_level": 0}
 _DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
 
 
@@ -47,16 +47,21 @@ def model_name() -> str:
     return machine.processor() if is_cpu() else jax.local_devices()[0].device_kind
 
 
-def announce(device_files: Path = Path("/dev")) -> None:
-    """Logs the devices, as a warning if the machine has an accelerator that isn't among them."""
-    line = f"Devices: {describe()} (JAX {jax.__version__})"
-    for accelerator, extra in machine.accelerators(device_files) if is_cpu() else ():
-        log.warning(
-            f"{line}, but this machine has {accelerator}, which is unused. Install JAX for it with "
-            f"`pip install '.[{extra}]'` in the checkout, and leave JAX_PLATFORMS unset."
-        )
-        return
-    log.info(line)
+def unused_accelerator() -> str:
+    """Returns what to tell a user whose accelerator JAX doesn't use, or else nothing."""
+    if not (is_cpu() and (found := accelerators.find())):
+        return ""
+    return (
+        f"This machine has {found.description}, which is unused. Install JAX for it with "
+        f"`pip install '.[{found.extra}]'` in the checkout, and leave JAX_PLATFORMS unset."
+    )
+
+
+def utilisation(flops_per_second: float) -> dict[str, float]:
+    """Returns that rate of all devices, and on a known chip its share of their peak."""
+    peak = accelerators.peak_flops(jax.local_devices()[0].device_kind)
+    mfu = {"mfu": flops_per_second / (count() * peak)} if peak else {}
+    return {"flops_per_second": flops_per_second, **mfu}
 
 
 def share(batch_size: int, key: str) -> int:
@@ -70,7 +75,12 @@ def share(batch_size: int, key: str) -> int:
 
 
 def compiler_options(deterministic: bool) -> dict[str, Any]:
-    return {**(_FOR_CPU if is_cpu() else {}), **(_DETERMINISTIC if deterministic else {})}
+    return dict(_FOR_CPU) if is_cpu() else _repeatable() if deterministic else {}
+
+
+def _repeatable() -> dict[str, Any]:
+    """Only a GPU needs to be asked for the same bits every time."""
+    return dict(_DETERMINISTIC) if jax.default_backend() == "gpu" else {}
 
 
 @functools.cache
@@ -94,12 +104,13 @@ class Compiled:
         self._executables: dict[Any, Any] = {}
         self._compiling = threading.Lock()
 
-    def executable(self, *arguments: Any) -> Any:
+    def executable(self, *arguments: Any, is_awaited: bool = True) -> Any:
         """The arguments may be shapes with their shardings."""
         leaves, structure = jax.tree.flatten(arguments)
         key = (structure, *((x.shape, x.dtype) for x in leaves))
         if key not in self._executables:
-            with progress("Compiling"), self._compiling:
+            shown = progress("Compiling") if is_awaited else contextlib.nullcontext()
+            with shown, self._compiling:
                 if key not in self._executables:
                     lowered = self.jitted.trace(*arguments).lower()
                     self._executables[key] = lowered.compile(self._options or None)
@@ -136,7 +147,7 @@ class Parallel:
 
     def compile_ahead(self, shared: Any, examples: Any) -> None:
         """Spares a first call with these shapes on each device its wait."""
-        self.compiled.executable(*self.arguments(shared, examples))
+        self.compiled.executable(*self.arguments(shared, examples), is_awaited=False)
 
     def __call__(self, shared: Any, examples: Any) -> Any:
         executable = self.compiled.executable(shapes(shared, WHOLE), shapes(examples, BY_DEVICE))
@@ -145,18 +156,17 @@ class Parallel:
 
 def for_one_call(function: Callable[..., Any], **options: Any) -> Any:
     """Compiles with little effort. For a CPU, optimising would take far longer than the call."""
-    effort = {"xla_backend_optimization_level": 0} if is_cpu() else _DETERMINISTIC
-    return jax.jit(function, compiler_options=effort, **options)
+    effort = LITTLE_EFFORT if is_cpu() else _repeatable()
+    return jax.jit(function, compiler_options=effort or None, **options)
 
 
-def on_one(function: Callable[..., Any], is_tuned: bool) -> Any:
+def on_one(function: Callable[..., Any], is_tuned: bool = False) -> Any:
     """Compiles for this host's first device, with kernels that give the same bits every time.
 
     Unless `is_tuned`, those are the bits that XLA's own settings give on a CPU.
     """
-    return jax.jit(
-        function, compiler_options=compiler_options(True) if is_tuned else _DETERMINISTIC
-    )
+    options = compiler_options(True) if is_tuned else _repeatable()
+    return jax.jit(function, compiler_options=options or None)
 
 
 def index() -> jax.Array:

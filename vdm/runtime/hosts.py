@@ -79,6 +79,11 @@ def broadcast(value: _Result, source: int = 0) -> _Result:
     return serialization.msgpack_restore(b"".join(received)[:size])["value"]
 
 
+def gather(value: _Result) -> list[_Result]:
+    """Returns every host's `value`. It takes a broadcast for each."""
+    return [broadcast(value, source) for source in range(count())]
+
+
 def first_text(text: str) -> str:
     """Returns the text of the first host whose text isn't empty, or else an empty one."""
     (from_the_end,) = maximum([count() - index() if text else 0])
@@ -119,7 +124,7 @@ def require_shared(folder: storage.AnyPath) -> None:
     except (UserError, OSError) as error:
         problem = f"process {index()} on {socket.gethostname()} doesn't. {error}"
     problem = first_text(problem)
-    from_process_0(probe.unlink)
+    from_process_0(lambda: probe.unlink(missing_ok=True))
     if problem:
         raise UserError(
             f"training.sharding=fsdp needs a workdir that all hosts reach, and {problem} Use a "

@@ -8,11 +8,8 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-# The device file that each kind of accelerator's driver makes, and the extra that lets JAX use it.
-_ACCELERATORS = (
-    ("an NVIDIA GPU", "nvidia[0-9]*", "cuda"),
-    ("a TPU", "accel[0-9]*", "tpu"),
-)
+from vdm.runtime import accelerators
+
 _TUNABLES = (
     # XLA maps its scratch space anew in each call, and with small pages the faults take a third of
     # a step.
@@ -21,11 +18,6 @@ _TUNABLES = (
     "glibc.malloc.tcache_count=0",
     "glibc.malloc.mxfast=0",
 )
-
-
-def accelerators(device_files: Path = Path("/dev")) -> list[tuple[str, str]]:
-    """Returns each kind of accelerator in this machine, with the extra that installs its JAX."""
-    return [(kind, extra) for kind, files, extra in _ACCELERATORS if any(device_files.glob(files))]
 
 
 def processor() -> str:
@@ -46,27 +38,24 @@ def restart_tuned_for_cpu() -> None:
     the user's own, even an empty one, prevents that."""
     is_plain_start = sys.orig_argv[1:] == sys.argv  # and not by a debugger or a profiler
     may_tune = sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ
-    if is_plain_start and may_tune and not accelerators():
+    if is_plain_start and may_tune and not accelerators.find():
         # After each small eigendecomposition, OpenBLAS's threads would spin on XLA's cores.
         settings = {"OPENBLAS_NUM_THREADS": "1", "GLIBC_TUNABLES": ":".join(_TUNABLES)}
         os.execve(sys.executable, [sys.executable, *sys.argv], settings | dict(os.environ))
 
 
-def leave_accelerators_alone() -> None:
-    """Keeps this process on the CPU, so that it takes no accelerator from one that trains."""
-    import jax
-
-    jax.config.update("jax_platforms", "cpu")
-
-
 def divide_cpu(most: int, batch_sizes: Iterable[int]) -> None:
-    """Has JAX make up to `most` devices of the cores, unless their number is settled already."""
+    """Has JAX make up to `most` devices of the cores, as many as the batches divide among."""
+    common = math.gcd(*batch_sizes)
+    make_cpu_devices(max(n for n in range(1, min(most, len(cores())) + 1) if common % n == 0))
+
+
+def make_cpu_devices(count: int) -> None:
+    """Has JAX make that many, unless their number is settled already."""
     import jax
     from jax._src import xla_bridge  # whether JAX has started has no public name
 
     is_chosen = jax.config.values["jax_num_cpu_devices"] >= 0
     is_chosen |= "device_count" in os.environ.get("XLA_FLAGS", "")
     if not (is_chosen or xla_bridge.backends_are_initialized()):
-        common = math.gcd(*batch_sizes)
-        count = max(n for n in range(1, min(most, len(cores())) + 1) if common % n == 0)
         jax.config.update("jax_num_cpu_devices", count)

@@ -10,12 +10,13 @@ import jax
 import psutil
 
 from vdm.errors import UserError
-from vdm.runtime import cost, devices, hosts, sizes
+from vdm.runtime import accelerators, cost, devices, hosts, sizes
 
 GB = 1e9
 # A CPU gains no speed from larger micro-batches, and compiling needs gigabytes of its own.
 _CPU_SHARE, _CPU_MOST = 0.4, 4 * GB
-_ACCELERATOR_SHARE = 0.85
+ACCELERATOR_SHARE = 0.85
+_MOST_OF_THE_POOL = 0.93  # The rest is lost to fragmentation.
 
 
 def budget_bytes(memory_gb: float) -> float:
@@ -29,7 +30,8 @@ def _own_budget_bytes() -> float:
     if devices.is_cpu():
         return min(_CPU_SHARE * host_bytes(), _CPU_MOST) / devices.local_count()
     if stats := jax.local_devices()[0].memory_stats():
-        return _ACCELERATOR_SHARE * stats["bytes_limit"]
+        pool = accelerators.gpu_pool() if jax.default_backend() == "gpu" else 1
+        return min(ACCELERATOR_SHARE / pool, _MOST_OF_THE_POOL) * stats["bytes_limit"]
     raise UserError("The device doesn't report its memory. Set --config.training.memory_gb.")
 
 

@@ -7,13 +7,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from vdm.errors import UserError
-from vdm.runtime import machine, signals, version
+from vdm.runtime import accelerators, machine, signals, version
 
 # A trial is known by its id, since its number changes if the config is edited meanwhile.
 TRIAL, _PARENT = "VDM_SWEEP_TRIAL", "VDM_SWEEP_PARENT"
@@ -29,21 +28,17 @@ class Slot(NamedTuple):
     environment: dict[str, str]
 
 
-def slots(
-    count: int, environment: Mapping[str, str], device_files: Path = Path("/dev")
-) -> list[Slot]:
+def slots(count: int, environment: Mapping[str, str]) -> list[Slot]:
     cores = machine.cores()
     if count == 1:
         return [Slot(cores, {})]
-    is_on_cpu = environment.get("JAX_PLATFORMS") == "cpu"
-    gpus = [str(i) for i, _ in enumerate(device_files.glob("nvidia[0-9]*"))]
-    gpus = list(filter(None, environment.get("CUDA_VISIBLE_DEVICES", ",".join(gpus)).split(",")))
-    chips = len(list(device_files.glob("accel[0-9]*")))
-    if gpus and not is_on_cpu:
+    found = accelerators.wanted(environment)
+    if found and found.platform == "gpu":
+        gpus = found.chips
         kind, most, share = "GPUs", len(gpus), len(gpus) // count
         own = [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[i * share :][:share])} for i in range(count)]
-    elif chips and not is_on_cpu:
-        kind, most = "TPU chips", chips
+    elif found:
+        kind, most = "TPU chips", len(found.chips)
         alone = dict.fromkeys(("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_PROCESS_BOUNDS"), "1,1,1")
         own = [alone | {"TPU_VISIBLE_CHIPS": str(i)} for i in range(count)]
     else:

@@ -164,6 +164,7 @@ class Trainer:
         steps, seconds, waited = self.dispatcher.take_timings()
         if steps:  # Otherwise they were taken before a restart.
             row["images_per_second"] = steps * batch_size / seconds
+            row |= devices.utilisation(steps * self.flops_per_step / seconds)
             row |= {"steps_per_sec": steps / seconds, "data_wait_seconds": waited}
         self.writer.write(step, row, {})
         self._logged_step = step

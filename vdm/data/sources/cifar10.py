@@ -11,6 +11,7 @@ import numpy as np
 from vdm.data import augment
 from vdm.data.ingest.formats import cifar
 from vdm.data.source import Columns, Source
+from vdm.data.sources.bucket_copy import local_path
 from vdm.data.sources.download import read_downloaded
 from vdm.errors import UserError
 from vdm.io.logs import log
@@ -39,7 +40,8 @@ class Cifar10(Source):
     has_official_test = True
 
     def load(self) -> Mapping[str, Columns]:
-        splits = read(Path(self.path)) if self.path else self._download()
+        path = local_path(self.path, self.cache_dir, self.ignore_cache)
+        splits = read(path) if self.path else self._download()
         sizes = {split: len(splits[split]["images"]) for split in _FILES}
         if sizes != _OFFICIAL_SIZES:
             log.warning(

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import filelock
 
-from vdm.errors import HIDDEN, UserError, redacted
+from vdm.errors import HIDDEN, OutageError, UserError, blamed, redacted
 from vdm.io import deadline, files
 from vdm.io.logs import log
 
@@ -61,13 +61,14 @@ def require_answer(url: str) -> None:
     try:
         deadline.within(_SECONDS_TO_ANSWER, ask)
     except TimeoutError as error:
-        raise OSError(f"no answer in {_SECONDS_TO_ANSWER} s") from error
+        raise TimeoutError(f"no answer in {_SECONDS_TO_ANSWER} s") from error
     except requests.ConnectionError as error:
-        raise OSError("no connection") from error
+        raise ConnectionError("no connection") from error
 
 
 def _download(url: str, sha256: str | None, path: Path, way_out: str, seconds: float) -> None:
     import pooch
+    import requests
 
     if HIDDEN in url:
         raise UserError(
@@ -90,7 +91,9 @@ def _download(url: str, sha256: str | None, path: Path, way_out: str, seconds: f
         with files.atomic(path) as new:
             registry = pooch.Pooch(new.parent, "", {new.name: sha256}, {new.name: url}, _RETRIES)
             registry.fetch(new.name, downloader=downloader)
+    except requests.ConnectionError as error:
+        raise OutageError(redacted(f"Can't download {url}: {error}. {way_out}")) from error
     except OSError as error:
-        raise UserError(f"Can't download {url}: {error}. {way_out}") from error
+        raise blamed(error, f"Can't download {url}: {error}. {way_out}") from error
     except ValueError as error:
         raise UserError(f"{url} came with the wrong checksum. {way_out}") from error

@@ -1,5 +1,6 @@
 """`files`: whatever `data.path` holds. Also the base of other sources that need preparing."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from vdm.data.ingest.conversion import Target
 from vdm.data.ingest.entries import Found, Reading, Skipped
 from vdm.data.ingest.splitting import Splitting
 from vdm.data.source import Columns, Source
+from vdm.data.sources.bucket_copy import local_path
 from vdm.errors import UserError
 from vdm.io import files
 from vdm.io.logs import log
@@ -115,10 +117,16 @@ class Files(Source):
     def _paths(self) -> dict[str, Path]:
         if not self._data.path:
             raise UserError("Name your data with --config.data.path=PATH.")
-        named = {f"data.{key}": self._data[key] for key in ("path", "eval_path") if self._data[key]}
-        if remote := [key for key, path in named.items() if "://" in path]:
-            raise UserError(f"{remote[0]} must be local. Download the data, or mount its bucket.")
-        return {key: Path(path) for key, path in named.items()}
+        return self._local_paths
+
+    @functools.cached_property
+    def _local_paths(self) -> dict[str, Path]:
+        data = self._data
+        return {
+            f"data.{key}": local_path(data[key], data.cache_dir, data.ignore_cache, f"data.{key}")
+            for key in ("path", "eval_path")
+            if data[key]
+        }
 
     def _whereabouts(self) -> tuple[str, str]:
         """A name for the data, and a signature that changes when it does."""

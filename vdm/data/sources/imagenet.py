@@ -37,7 +37,7 @@ class ImageNet(Files):
         return f"ImageNet-{self._side}"
 
     def _paths(self) -> dict[str, Path]:
-        folder, size = Path(self._data.path), f"{self._side}x{self._side}"
+        folder, size = self._local_paths.get("data.path", Path()), f"{self._side}x{self._side}"
         if not (self._data.path and folder.is_dir()):
             raise self._not_official()
         if all((folder / f"{split}_{size}.tar").is_file() for split in ("train", "valid")):

@@ -8,6 +8,7 @@ from typing import ClassVar
 from vdm.data.ingest.formats import idx
 from vdm.data.ingest.formats.folders import File
 from vdm.data.source import Columns, Source
+from vdm.data.sources.bucket_copy import local_path
 from vdm.data.sources.download import read_downloaded
 from vdm.errors import UserError
 
@@ -43,7 +44,8 @@ class Mnist(Source):
             "where you can, and pass their folder as --config.data.path=FOLDER."
         )
         if self.path:
-            return read(*(_find(Path(self.path), name, way_out) for name in _FILES.values()))
+            local = local_path(self.path, self.cache_dir, self.ignore_cache)
+            return read(*(_find(local, name, way_out) for name in _FILES.values()))
         folder = (self.url or self.official).rstrip("/") + "/"
         urls = {
             f"{folder}{name}.gz": sha256 if folder == self.official else None

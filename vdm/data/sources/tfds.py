@@ -1,6 +1,8 @@
 """`tfds:NAME`: an image data set of tensorflow-datasets."""
 
+import functools
 import importlib.util
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Any
 from absl import logging as absl_logging
 
 from vdm.data.ingest.entries import Found, Note
+from vdm.data.sources.bucket_copy import local_path
 from vdm.data.sources.download import require_answer
 from vdm.data.sources.files import Files
 from vdm.errors import UserError
@@ -35,6 +38,15 @@ class Tfds(Files):
     def _read(self, scratch: Path) -> Sequence[Found]:
         return [self._entries(self._prepared_builder())]
 
+    @functools.cached_property
+    def _data_dir(self) -> str | None:
+        """Of a bucket's, only the named set is copied, which must be prepared there."""
+        data = self._data
+        if "://" not in data.path:
+            return data.path or None
+        name = re.split("[/:]", data.dataset.removeprefix("tfds:"))[0]
+        return str(local_path(f"{data.path}/{name}", data.cache_dir, data.ignore_cache).parent)
+
     def _prepared_builder(self) -> Any:
         """`data.path` is TFDS's data_dir, and `data.args` go to the builder."""
         import tensorflow_datasets as tfds  # It takes seconds to import.
@@ -46,7 +58,7 @@ class Tfds(Files):
             f"tensorflow-datasets can't prepare {name} without TensorFlow. Install it with "
             "`pip install '.[tfds]'` in the checkout; once the data is prepared, it isn't needed."
         )
-        options = {"data_dir": self._data.path or None, **self._data.args.to_dict()}
+        options = {"data_dir": self._data_dir, **self._data.args.to_dict()}
         try:
             builder = tfds.builder(name, **options)
             if not builder.is_prepared():

@@ -19,6 +19,7 @@ from vdm.diffusion import noise
 from vdm.diffusion.discretisation import DdpmLevels
 from vdm.errors import UserError
 from vdm.nets.autoencoder import Autoencoder
+from vdm.runtime import devices
 from vdm.tasks.task import Tree, digest
 
 _IMAGES_AT_ONCE = 8
@@ -82,7 +83,7 @@ class FrozenAutoencoder:
     def __init__(
         self, config: ConfigDict, source: Source, encode: Callable[[Tree, jax.Array], jax.Array]
     ) -> None:
-        self._config, self._source, self._encode = config, source, jax.jit(encode)
+        self._config, self._source, self._encode = config, source, devices.on_one(encode)
         args = config.model.autoencoder_args
         self.network = build_network(args, source.image_shape[-1])
         self.codebook_size: int = args.get("codebook_size", 0)

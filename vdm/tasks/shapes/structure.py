@@ -12,6 +12,7 @@ from vdm.diffusion import noise
 from vdm.nets.features import from_cubes, to_cubes
 from vdm.nets.sparse import Sparse
 from vdm.nets.voxel_autoencoder import VoxelAutoencoder
+from vdm.runtime import devices
 from vdm.tasks.common.autoencoders import blank_weights, draw
 from vdm.tasks.shapes import autoencoder, base, flow, standardising
 from vdm.tasks.task import Batch, Context, Loss, Tree, Variables
@@ -65,7 +66,7 @@ class StructureTask(flow.FlowTask):
 
     def prepare(self, variables: Variables, train: Any) -> Variables:
         """Occupancy itself stays at ±1, and only latents are standardised."""
-        stats, tokens = variables.stats, jax.jit(self._tokens)
+        stats, tokens = variables.stats, devices.on_one(self._tokens)
 
         def latents(batch: Any) -> np.ndarray:
             keys = jax.random.split(jax.random.key(0), len(batch["occupancy"]))

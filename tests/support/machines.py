@@ -1,0 +1,54 @@
+"""Stand-ins for machines with accelerators: their files in /dev and /sys, and nvidia-smi."""
+
+import os
+
+from vdm.runtime import accelerators
+
+
+def with_gpus(root, count, mebibytes=16_000):
+    _touch(root, [f"dev/nvidia{name}" for name in (*range(count), "ctl", "-uvm")])
+    (root / "nvidia-smi").write_text(f"#!/bin/sh\necho {mebibytes}\n")
+    (root / "nvidia-smi").chmod(0o755)
+    return root
+
+
+def with_vfio(root, count, vendor="0x1ae0", device="0x0063"):
+    """By default a host of v5e chips. Its network card is Google's too."""
+    _touch(root, [f"dev/vfio/{name}" for name in (*range(count), "vfio")])
+    for slot, ids in enumerate([("0x1ae0", "0x0042"), *[(vendor, device)] * count]):
+        (folder := root / f"sys/bus/pci/devices/0000:00:0{slot}.0").mkdir(parents=True)
+        for name, text in zip(("vendor", "device"), ids, strict=True):
+            (folder / name).write_text(f"{text}\n")
+    return root
+
+
+def environment(root):
+    """For `support.start`, as a user's would be."""
+    path = f"{root}:{os.environ['PATH']}"
+    return {"VDM_TEST_MACHINE": root, "JAX_PLATFORMS": "", "PATH": path}
+
+
+def install(root):
+    """In the command's process. The file `platforms` shows what JAX was allowed as it started."""
+    import jax
+    from jax._src import xla_bridge
+    from jax._src.clusters import cloud_tpu_cluster
+
+    accelerators.ROOT = root
+    cloud_tpu_cluster.running_in_cloud_tpu_vm = (root / "dev/vfio").exists()
+    jax.config.update("jax_platforms", None)
+    start = xla_bridge._init_backend
+
+    def only_the_cpu(platform):
+        (root / "platforms").write_text(jax.config.jax_platforms or "all")
+        if platform != "cpu":
+            raise RuntimeError("It is only a stand-in.")
+        return start(platform)
+
+    xla_bridge._init_backend = only_the_cpu
+
+
+def _touch(root, names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()

@@ -1,0 +1,117 @@
+"""This machine's GPUs or TPU chips, as they can be known without taking them from another job."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path("/")  # The tests lay out other machines below it.
+
+_GOOGLE = "0x1ae0"
+# By a TPU's id on the PCI bus: the devices that JAX makes of the chip, and the GB of each.
+_TPUS = {
+    "0x0027": (2, 16),  # v3
+    "0x005e": (1, 32),  # v4
+    "0x0062": (1, 95),  # v5p
+    "0x0063": (1, 16),  # v5e
+    "0x006f": (1, 32),  # v6e
+    "0x0076": (2, 96),  # TPU7x
+}
+# Dense bfloat16 TFLOP/s of one device, from the makers' data sheets. The first match counts.
+_PEAKS = {
+    r"TPU v3": 123 / 2,
+    r"TPU v4$": 275,
+    r"TPU v5( lite|e)": 197,
+    r"TPU v5p?$": 459,
+    r"TPU v6( lite|e)": 918,
+    r"NVIDIA A100": 312,
+    r"NVIDIA H100 PCIe": 756,
+    r"NVIDIA H[12]00 NVL": 835,
+    r"NVIDIA G?H[12]00": 989,
+    r"NVIDIA B200": 2250,
+    r"NVIDIA L40S": 362,
+    r"NVIDIA L4$": 121,
+}
+_POOL_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+# The share of a GPU that JAX may use. CUDA's and NCCL's own memory comes out of the rest.
+_JAXS_POOL, _OUR_POOL = 0.75, 0.92
+
+
+class Accelerators(NamedTuple):
+    """`platform` is `gpu` or `tpu`, and `chips` has the name under which each can be chosen."""
+
+    platform: str
+    chips: list[str]
+
+    @property
+    def description(self) -> str:
+        return "a TPU" if self.platform == "tpu" else "an NVIDIA GPU"
+
+    @property
+    def extra(self) -> str:
+        """The extra that installs JAX for them."""
+        return "tpu" if self.platform == "tpu" else "cuda"
+
+    def devices_and_bytes(self) -> tuple[int, float]:
+        """Returns how many devices JAX would make, and the memory of one, or 0 if it is unknown."""
+        if self.platform == "tpu":
+            each, gigabytes = _TPUS.get(next(iter(_tpu_ids()), ""), (1, 0))
+            return each * len(self.chips), gigabytes * 2**30
+        if not shutil.which("nvidia-smi"):
+            return len(self.chips), 0
+        query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+        answer = subprocess.run([*query, f"--id={self.chips[0]}"], capture_output=True, text=True)
+        mebibytes = answer.stdout.strip()
+        return len(self.chips), int(mebibytes) * 2**20 if mebibytes.isdecimal() else 0
+
+
+def find(environment: Mapping[str, str] = os.environ) -> Accelerators | None:
+    devices = ROOT / "dev"
+    if gpus := [str(i) for i, _ in enumerate(devices.glob("nvidia[0-9]*"))]:
+        visible = environment.get("CUDA_VISIBLE_DEVICES", ",".join(gpus)).split(",")
+        chips = [name for name in visible if name not in ("", "-1")]
+        return Accelerators("gpu", chips) if chips else None
+    # From v5e on, the driver is VFIO, which serves other hardware too.
+    in_vfio = min(len(list(devices.glob("vfio/[0-9]*"))), len(_tpu_ids()))
+    count = len(list(devices.glob("accel[0-9]*"))) or in_vfio
+    return Accelerators("tpu", list(map(str, range(count)))) if count else None
+
+
+def wanted(environment: Mapping[str, str] = os.environ) -> Accelerators | None:
+    """Returns this machine's accelerators, unless JAX_PLATFORMS keeps JAX off them."""
+    return None if environment.get("JAX_PLATFORMS") == "cpu" else find(environment)
+
+
+def leave_alone() -> None:
+    """Keeps this process on the CPU, so that it takes no accelerator from one that trains."""
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+
+
+def widen_gpu_pool() -> None:
+    """Lets JAX use nearly all of a GPU's memory, unless the user has chosen a share."""
+    if not any(map(os.environ.get, _POOL_VARIABLES)):
+        os.environ[_POOL_VARIABLES[0]] = str(_OUR_POOL)
+
+
+def gpu_pool() -> float:
+    """Returns the share of a GPU's memory that JAX may use."""
+    return float(next(filter(None, map(os.environ.get, _POOL_VARIABLES)), _JAXS_POOL))
+
+
+def peak_flops(device_kind: str) -> float | None:
+    """Returns one device's peak in FLOP/s, if it is a known one."""
+    return next((1e12 * x for name, x in _PEAKS.items() if re.match(name, device_kind)), None)
+
+
+def _tpu_ids() -> list[str]:
+    return [
+        chip
+        for vendor in ROOT.glob("sys/bus/pci/devices/*/vendor")
+        if vendor.read_text().strip() == _GOOGLE
+        and (chip := vendor.with_name("device").read_text().strip()) in _TPUS
+    ]
