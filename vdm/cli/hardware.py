@@ -42,7 +42,7 @@ def start_devices(command: "Command", options: FlagValues) -> None:
 
     training, is_on_cpu_by_choice = command.config.training, is_cpu_enough(options)
     if options.mode == "eval" and _may_follow_training_here(command):
-        log.info("Following on the CPU, to leave the accelerator to the run. See docs/hosts.md.")
+        log.info("Following on the CPU, beside the run. JAX_PLATFORMS chooses otherwise.")
         accelerators.leave_alone()
         is_on_cpu_by_choice = True
     if options.dry_run and (found := accelerators.wanted()):

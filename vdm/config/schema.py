@@ -43,8 +43,8 @@ COMMON_KEYS: dict[str, Key] = {
     "data.args": Key({}, "Arguments for your own data source, or for TFDS's builder."),
     "data.path": Setting(
         "",
-        "[Your data](data-formats.md). With a named data set, its official files, to read in "
-        "place of a download.",
+        "[Your data](data-formats.md), local or in a bucket. With a named data set, its official "
+        "files, to read in place of a download.",
         is_path=True,
     ),
     "data.eval_path": Setting("", "Your test split, if it is apart from that.", is_path=True),
