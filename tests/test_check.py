@@ -68,7 +68,7 @@ def test_a_batch_that_does_not_divide_is_named(tmp_path):
 def test_a_host_with_other_data_or_with_none_is_named(theirs, name, words, tmp_path):
     for seed in range(2):
         (tmp_path / f"{seed}").mkdir()
-        values = np.random.default_rng(seed).integers(256, size=(40, 4, 4, 3), dtype=np.uint8)
+        values = np.random.default_rng(seed).integers(256, size=(40, 8, 8, 3), dtype=np.uint8)
         np.save(tmp_path / f"{seed}/data.npy", values)
     keys = {"data.dataset": "files", "data.path": tmp_path / "0", "data.image_size": 4}
     flags = ("--mode=check", *as_flags(regression(keys)), f"--workdir={tmp_path}/runs")

@@ -35,7 +35,9 @@ def install(root):
     from jax._src.clusters import cloud_tpu_cluster
 
     accelerators.ROOT = root
-    cloud_tpu_cluster.running_in_cloud_tpu_vm = (root / "dev/vfio").exists()
+    if "GCE_METADATA_IP" in os.environ:  # JAX looked for chips as it was imported, and found none.
+        cloud_tpu_cluster.running_in_cloud_tpu_vm = True
+        del os.environ["TPU_SKIP_MDS_QUERY"]
     jax.config.update("jax_platforms", None)
     start = xla_bridge._init_backend
 

@@ -63,6 +63,7 @@ def request_for(task):
     """What a snapshot would ask for, given examples of zeros."""
     spec = task.raw_example_spec()
     columns = {name: np.zeros((4, *x.shape), x.dtype) for name, x in spec.items()}
+    columns = {"coords": np.zeros((4, 8, 3), np.int32), "sizes": np.ones(4, np.int32)} | columns
     return task.sample_brief(None, checked_split("Zeros", columns, task.source, spec))
 
 

@@ -24,12 +24,13 @@ def run(command: Command, should_stop: ShouldStop = None) -> dict[str, Any]:
     if named and command.workdir and not is_inside(named, storage.as_path(command.workdir)):
         named = None  # a workdir that the user gave is never written outside of
     name = run_name(command.config_name, command.overrides, command.config.exp_name)
+    workdir = command.writable_workdir()
     marker, launch_id = command.marker, fresh.launch_id()
     is_fresh = command.fresh or bool(
         launch_id or (marker and hosts.from_process_0(marker.is_there))
     )
     launch = (launch_id, marker, frozenset(command.overrides))
-    destination = InWorkdir(command.writable_workdir(), name, is_fresh, named, *launch)
+    destination = InWorkdir(workdir, name, is_fresh, named, *launch)
     experiment = Experiment(command.loaded.for_run(destination, checkpoint))
     return experiment.train(destination, checkpoint, should_stop)
 
