@@ -11,6 +11,7 @@ from tests.test_hosts import finish_both, start_both
 from vdm.cli import check
 from vdm.runtime import memory
 
+SMALL_DISK = {"RLIMIT_FSIZE": 20_000, "JAX_ENABLE_COMPILATION_CACHE": 0}
 CHECK = ("--mode=check", *as_flags(regression()))
 
 
@@ -75,6 +76,12 @@ def test_a_host_with_other_data_or_with_none_is_named(theirs, name, words, tmp_p
     own = (f"--config.data.path={tmp_path}/{theirs}",)
     leader, other = finish_both(start_both(*flags, only_second=own))
     assert other.code == 1 and words in failures(leader)[name]
+
+
+def test_a_full_disk_is_named_on_two_hosts(tmp_path):
+    flags = ("--mode=check", *as_flags(toy({"model.sm_n_embd": 4096})), f"--workdir={tmp_path}")
+    leader, other = finish_both(start_both(*flags, "--config.training.sharding=fsdp", **SMALL_DISK))
+    assert other.code == 1 and "File too large" in failures(leader)["checkpoint"]
 
 
 def test_a_device_that_computes_something_else_fails(main, tmp_path):

@@ -77,7 +77,9 @@ def tpu_host(root):
         }
         threading.Thread(target=server.serve_forever, daemon=True).start()
         servers.append(server)
+        (root / f"tmp{number}").mkdir(exist_ok=True)
         return machines.environment(root) | {
+            "TMPDIR": root / f"tmp{number}",
             "GCE_METADATA_IP": f"127.0.0.1:{server.server_port}",
             "JAX_COORDINATOR_PORT": port,
             "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}",
@@ -98,6 +100,24 @@ def test_the_plain_command_trains_and_saves_on_a_tpu_slice(tpu_host, tmp_path):
 
     alone = command(*flags, "--fresh", **tpu_host(0, 1))
     assert alone.result["step"] == 4 and "other processes" not in alone.stderr
+
+
+def test_a_second_command_on_a_slices_host_leaves_the_training_alone(tpu_host, tmp_path):
+    keys = {"training.num_steps_train": 10**6, "training.steps_per_logging": 5}
+    flags = (*as_flags(regression(keys | {"training.steps_per_save": 4})), f"--workdir={tmp_path}")
+    both = [start(*flags, **tpu_host(i, 2)) for i in range(2)]
+    try:
+        wait_for(both[0], "      15 ")
+        named = ("--mode=eval", f"--checkpoint={next(tmp_path.glob('empty/*'))}", "--trust_code")
+        refused = command(*named, **tpu_host(1, 2))
+        follower = start(*named, "--config.eval.checkpoints=follow", **tpu_host(1, 2))
+        wait_for(follower, "Devices: 1 × cpu")
+        follower.kill()
+        finish(follower)
+    finally:
+        both[0].terminate()
+    assert [host.code for host in finish_both(both)] == [75, 75]
+    assert refused.code == 2 and "Another job of vdm is using this TPU" in refused.stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs setsid")

@@ -53,14 +53,17 @@ class StoppedEarly(Stopped):
 
 def blamed(error: BaseException, message: str) -> UserError | OutageError:
     """Returns the error to raise for `error`: a mistake, unless a disk or the network failed."""
-    status = getattr(getattr(error, "response", None), "status_code", 0) or 0
     is_outage = (
         isinstance(error, ConnectionError | TimeoutError)
         or getattr(error, "errno", None) in _OF_A_FAILING_DISK
-        or status in (408, 429)
-        or status >= 500
+        or is_a_servers_fault(error)
     )
     return OutageError(redacted(message)) if is_outage else UserError(message)
+
+
+def is_a_servers_fault(error: BaseException) -> bool:
+    status = getattr(getattr(error, "response", None), "status_code", 0) or 0
+    return status in (408, 429) or status >= 500
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -265,6 +265,17 @@ def test_a_public_bucket_opens_without_credentials(emulator, bucket, monkeypatch
     assert_same_bits(str(released), shared("fixtures/original-scalar"))
 
 
+def test_a_failed_refresh_of_a_vms_token_is_tried_again(bucket):
+    from google.auth.exceptions import RefreshError, TransportError
+
+    def request(_, faults=iter([TransportError("Status: 503")])):  # noqa: B008
+        for fault in faults:
+            raise RefreshError(fault) from fault
+        return "answered"
+
+    assert bucket._ask(request) == "answered"
+
+
 def test_a_refusal_says_how_to_log_in(bucket, behind, main):
     behind(share=1, faults=["403"])
     finished = main(*as_flags(toy()), f"--workdir={bucket}")

@@ -12,6 +12,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import tempfile
 import traceback
 from pathlib import Path
 
@@ -90,8 +91,11 @@ def _run(arguments, environment, ends):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(environment["PWD"])
+    tempfile.tempdir = None  # It may have been read from the old environment.
     if devices := environment.get("JAX_NUM_CPU_DEVICES"):  # JAX has read its variables already.
         jax.config.update("jax_num_cpu_devices", int(devices))
+    if "JAX_ENABLE_COMPILATION_CACHE" in environment:
+        jax.config.update("jax_enable_compilation_cache", False)
     for limit in ("RLIMIT_DATA", "RLIMIT_FSIZE"):  # These stand for little memory and a full disk.
         if limit in environment:
             resource.setrlimit(getattr(resource, limit), (int(environment[limit]),) * 2)

@@ -179,7 +179,6 @@ def test_a_workdir_that_another_host_does_not_reach_is_refused(tmp_path):
         (tmp_path / name).mkdir()
     for host in finish_both(start_both(*flags, folders=(tmp_path / "0", tmp_path / "1"))):
         assert host.code == 2 and "needs a workdir that all hosts reach" in host.stderr
-        assert "process 1 on" in host.stderr
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 

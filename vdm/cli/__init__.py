@@ -131,7 +131,7 @@ def _report_on(options: FlagValues) -> dict[str, Any]:
 def _set_up(options: FlagValues, overrides: Overrides) -> tuple["Command", _Mode]:
     if options.mode == "sweep":
         return _set_up_sweep(options, overrides)
-    hardware.join_hosts(options, hardware.is_cpu_enough(options))
+    hardware.join_hosts(options, hardware.is_cpu_enough(options, overrides))
     command = _command(options, overrides)
     hardware.start_devices(command, options)
     if options.dry_run:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -59,8 +60,9 @@ def _outcome(name: str, check: Callable[[], Figures]) -> Figures:
         figures = {"mend": str(error)}
     except OSError as error:
         figures = {"mend": f"Mend {error.filename or 'the disk'}: {storage.reason(error)}."}
-    mend = redacted(figures.pop("mend", ""))
-    mend = hosts.first_text(mend and f"In process {hosts.index()}: " * bool(hosts.index()) + mend)
+    except jax.errors.JaxRuntimeError as error:
+        figures = {"mend": f"The device failed: {error!s:.2000}"}
+    mend = hosts.first_text(redacted(figures.pop("mend", "")))
     shown = ", ".join(f"{key} {_short(value)}" for key, value in figures.items())
     log.info(f"{'FAILED' if mend else 'ok':<7}{name:<11}{shown}")
     if mend and hosts.is_process_0():
@@ -122,7 +124,7 @@ class _Machine:
         return {"workdir": str(folder)}
 
     def data(self) -> Figures:
-        dataset = self._experiment.dataset
+        dataset = hosts.on_each(lambda: self._experiment.dataset)
         sizes = {name: len(split) for name, split in dataset.splits.items()}
         return {**sizes, "fingerprint": dataset.fingerprint}
 
@@ -260,7 +262,12 @@ class _Machine:
         return self._experiment.batches(self._parts, self._train, range(count))
 
 
-def _compiled_bytes(program: Program, rows: list[int]) -> int:
-    sizes = (executable.memory_analysis() for executable in program.compile(rows))
+def _compiled_bytes(program: Program, rows: list[int]) -> float:
+    try:
+        sizes = [executable.memory_analysis() for executable in program.compile(rows)]
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return math.inf  # A TPU's compiler refuses what wouldn't fit.
     own = max(x.argument_size_in_bytes + x.temp_size_in_bytes for x in sizes)
-    return 1_000_000 * hosts.maximum([own // 1_000_000 + 1])[0]
+    return 1e6 * hosts.maximum([own // 1_000_000 + 1])[0]

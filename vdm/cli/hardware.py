@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from absl.flags import FlagValues
 
+from vdm.config.overrides import Overrides
 from vdm.io import files, logs
 from vdm.io.logs import log
 from vdm.runtime import accelerators, cluster, machine
@@ -23,15 +24,23 @@ def join_hosts(options: FlagValues, is_cpu_enough: bool) -> None:
         environment["JAX_PLATFORMS"] = "cpu"
     elif (found := accelerators.wanted()) and found.platform == "gpu":
         accelerators.widen_gpu_pool()
+    if options.mode == "check":
+        accelerators.allow_the_cpu_too()
     hosts_flags = (options.coordinator_address, options.num_processes, options.process_id)
     if not options.dry_run and (settings := cluster.settings(*hosts_flags, environment)):
+        accelerators.claim_tpu(environment)
         cluster.join(settings, options.host_timeout)
         from vdm.runtime import devices
 
         devices.connect()
 
 
-def is_cpu_enough(options: FlagValues) -> bool:
+def is_cpu_enough(options: FlagValues, overrides: Overrides) -> bool:
+    """A follower on a TPU's host is known before any config is read, since it mustn't join."""
+    is_following = options.mode == "eval" and overrides.get("eval.checkpoints") == "follow"
+    is_beside_a_tpu = (found := accelerators.find()) is not None and found.platform == "tpu"
+    if is_following and is_beside_a_tpu and not os.environ.get("JAX_PLATFORMS"):
+        return True
     return options.dry_run or options.mode in _MODES_FOR_THE_CPU
 
 
@@ -40,8 +49,12 @@ def start_devices(command: "Command", options: FlagValues) -> None:
 
     from vdm.runtime import devices, hosts
 
-    training, is_on_cpu_by_choice = command.config.training, is_cpu_enough(options)
-    if options.mode == "eval" and _may_follow_training_here(command):
+    training, is_on_cpu_by_choice = (
+        command.config.training,
+        is_cpu_enough(options, command.overrides),
+    )
+    is_evaluating = options.mode == "eval" and not options.dry_run
+    if is_evaluating and (is_on_cpu_by_choice or _may_follow_training_here(command)):
         log.info("Following on the CPU, beside the run. JAX_PLATFORMS chooses otherwise.")
         accelerators.leave_alone()
         is_on_cpu_by_choice = True

@@ -19,7 +19,9 @@ _Result = TypeVar("_Result")
 _SECONDS_OF_RETRIES, _SECONDS_BETWEEN_WARNINGS = 300, 20
 _FIRST_WAIT, _LONGEST_WAIT = 0.1, 10
 # We retry whole operations, since the client's own retries leave some requests and faults out.
-_ONCE = {"retry": None, "timeout": 15}  # seconds of silence
+_ONCE: dict[str, Any] = {"retry": None, "timeout": 15}
+# The time-out covers all of a request's body, so a slow link needs longer for a large one.
+_SLOWEST_BYTES_PER_SECOND = 1e5
 
 
 class Stat(NamedTuple):
@@ -82,14 +84,16 @@ class BucketPath:
         return self._ask(lambda blob: blob.download_as_bytes(**_ONCE))
 
     def write_bytes(self, data: bytes) -> None:
-        self._ask(lambda blob: blob.upload_from_string(data, "application/octet-stream", **_ONCE))
+        options = _to_send(len(data)) | {"content_type": "application/octet-stream"}
+        self._ask(lambda blob: blob.upload_from_string(data, **options))
 
     def download(self, file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         self._ask(lambda blob: blob.download_to_filename(str(file), **_ONCE))
 
     def upload(self, file: Path) -> None:
-        self._ask(lambda blob: blob.upload_from_filename(str(file), **_ONCE))
+        options = _to_send(file.stat().st_size)
+        self._ask(lambda blob: blob.upload_from_filename(str(file), **options))
 
     def unlink(self, missing_ok: bool = False) -> None:
         try:
@@ -138,13 +142,19 @@ class BucketPath:
             raise OSError(errno.EINVAL, str(error), str(self)) from error
 
 
+def _to_send(size: int) -> dict[str, Any]:
+    return _ONCE | {"timeout": _ONCE["timeout"] + size / _SLOWEST_BYTES_PER_SECOND}
+
+
 def _may_pass(error: Exception) -> bool:
     from google.auth.exceptions import TransportError
     from google.cloud.storage import exceptions, retry
 
     is_listed = retry.DEFAULT_RETRY._predicate(error)
-    is_garbled = isinstance(error, exceptions.DataCorruption | TransportError)
-    return is_listed or is_garbled or getattr(error, "retryable", False) is True
+    # A VM's credentials wrap a fault of its metadata server in an error of their own.
+    is_unheard = any(isinstance(x, TransportError) for x in (error, error.__cause__))
+    is_garbled = isinstance(error, exceptions.DataCorruption)
+    return is_listed or is_unheard or is_garbled or getattr(error, "retryable", False) is True
 
 
 def _first_line(error: BaseException) -> str:

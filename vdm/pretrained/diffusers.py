@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vdm.errors import UserError
+from vdm.errors import OutageError, UserError
 from vdm.pretrained.hub import Repository, Unreachable, Weights
 
 Config = Mapping[str, Any]
@@ -112,7 +112,7 @@ def _require_plain_pipeline(repository: Repository) -> None:
     try:
         if not repository.find("model_index.json"):
             return
-    except Unreachable:  # The model was downloaded without one, and there is no connection now.
+    except (Unreachable, OutageError):  # It was downloaded without one, and the hub is away now.
         return
     index = repository.json("model_index.json")
     parts = {part for part, x in index.items() if isinstance(x, list) and any(x)}

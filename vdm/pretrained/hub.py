@@ -13,7 +13,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from vdm.errors import UserError
+from vdm.errors import OutageError, UserError, is_a_servers_fault
 from vdm.io import files
 from vdm.io.logs import log
 
@@ -110,7 +110,10 @@ class Repository:
             return None
         except (OSError, httpx2.HTTPError, errors.HFValidationError) as error:
             reason = str(error).strip().splitlines()[0].rstrip(".")
-            raise Unreachable(
+            message = (
                 f"{self.key} is {self.name}, which is no folder, and its {file} can't be fetched "
                 f"from the hub: {reason}. Check the name, or download it and name its folder."
-            ) from error
+            )
+            cause = error.__cause__ or error  # The hub's library wraps what went wrong.
+            is_down = isinstance(cause, httpx2.TransportError) or is_a_servers_fault(cause)
+            raise (OutageError if is_down else Unreachable)(message) from error

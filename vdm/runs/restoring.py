@@ -6,7 +6,6 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from vdm.errors import UserError
 from vdm.io.storage import AnyPath
 from vdm.runs import checkpoints, shards
 from vdm.runs.checkpoints import Arrays, DamagedError
@@ -26,17 +25,15 @@ def restore(step_dir: AnyPath, wanted: Arrays) -> Arrays:
         by_device = wanted[path].sharding.addressable_devices_indices_map(shape)
         return {shards.region_of(slices, shape) for slices in by_device.values()}
 
-    found, damage, mistake = {}, "", ""
-    try:
-        if is_sharded or hosts.is_process_0():
-            read = functools.partial(checkpoints.read_regions, regions_of=regions_of)
-            found = checkpoints.read_by_another(read, step_dir)
-    except DamagedError as error:
-        damage = error.reason
-    except UserError as error:
-        mistake = str(error) + f" (process {hosts.index()})" * (not hosts.is_process_0())
-    if mistake := hosts.first_text(mistake):
-        raise UserError(mistake)
+    def read_own() -> tuple[dict[shards.Path, dict[shards.Region, np.ndarray]], str]:
+        read = functools.partial(checkpoints.read_regions, regions_of=regions_of)
+        try:
+            is_reading = is_sharded or hosts.is_process_0()
+            return checkpoints.read_by_another(read, step_dir) if is_reading else {}, ""
+        except DamagedError as error:
+            return {}, error.reason
+
+    found, damage = hosts.on_each(read_own)
     if damage := hosts.first_text(damage):
         raise DamagedError(step_dir, damage)
     if is_sharded:

@@ -4,10 +4,16 @@ import os
 import re
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import filelock
+
+from vdm.errors import UserError
+
+_claim: filelock.BaseFileLock | None = None  # It is held until this process ends.
 ROOT = Path("/")  # The tests lay out other machines below it.
 
 _GOOGLE = "0x1ae0"
@@ -90,6 +96,28 @@ def leave_alone() -> None:
     import jax
 
     jax.config.update("jax_platforms", "cpu")
+
+
+def allow_the_cpu_too() -> None:
+    import jax
+
+    if (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms:
+        jax.config.update("jax_platforms", f"{platforms},cpu")
+
+
+def claim_tpu(environment: Mapping[str, str]) -> None:
+    """A slice's coordinator would abort its job if a second one joined as the same host."""
+    global _claim
+    if not ((found := wanted(environment)) and found.platform == "tpu"):
+        return
+    _claim = filelock.FileLock(Path(tempfile.gettempdir(), "vdm-tpu.lock"), thread_local=False)
+    try:
+        _claim.acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(
+            "Another job of vdm is using this TPU. Stop that first, or put JAX_PLATFORMS=cpu in "
+            "front of this command."
+        ) from None
 
 
 def widen_gpu_pool() -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from flax import serialization
 from jax.experimental import multihost_utils
 
-from vdm.errors import UserError
+from vdm.errors import MachineError, UserError
 from vdm.io import storage
 from vdm.runtime import cluster
 
@@ -22,6 +22,7 @@ _Result = TypeVar("_Result")
 # Each size compiles once, and a large piece passes through a device's memory.
 _SMALL_PIECE, _LARGE_PIECE = 2**16, 2**26
 _SECONDS_TO_APPEAR = 5
+_MISTAKE, _FAULT = "m", "f"
 _MILLISECONDS_FOR_A_MESSAGE = 3_600_000
 
 
@@ -91,18 +92,23 @@ def first_text(text: str) -> str:
 
 
 def from_process_0(function: Callable[[], _Result]) -> _Result:
-    """Calls `function` in process 0, and gives every host its result or its `UserError`."""
-    outcome: dict[str, Any] = {}
-    if is_process_0():
-        try:
-            outcome["result"] = function()
-        except UserError as error:
-            broadcast({"mistake": str(error)})
-            raise
-    outcome = broadcast(outcome)
-    if "mistake" in outcome:
-        raise UserError(outcome["mistake"])
-    return outcome["result"]
+    """Calls `function` in process 0, and gives every host its result or its failure."""
+    result: Any = on_each(lambda: function() if is_process_0() else None)
+    return broadcast(result)
+
+
+def on_each(function: Callable[[], _Result]) -> _Result:
+    """Calls `function`, which involves no other host. A failure that is the user's or a machine's
+    is raised on all hosts, so that none is left waiting."""
+    try:
+        result = function()
+    except (UserError, MachineError, OSError) as error:
+        kind = _MISTAKE if isinstance(error, UserError) else _FAULT
+        first_text(kind + f"In process {index()}: " * bool(index()) + str(error))
+        raise
+    if failure := first_text(""):
+        raise (UserError if failure[0] == _MISTAKE else MachineError)(failure[1:])
+    return result
 
 
 def writable_dir(name: storage.AnyPathLike, flag: str) -> storage.AnyPath:
@@ -114,22 +120,24 @@ def require_shared(folder: storage.AnyPath) -> None:
     """Checks that every host sees process 0's files in `folder`, and can write there."""
     probe = folder / from_process_0(lambda: f".probe-{uuid.uuid4().hex}")
     from_process_0(lambda: storage.write(probe, b""))
-    deadline, problem = time.monotonic() + _SECONDS_TO_APPEAR, ""
-    try:
+
+    def reach() -> None:
+        deadline = time.monotonic() + _SECONDS_TO_APPEAR
         while not probe.is_file():
             if time.monotonic() > deadline:
-                raise UserError(f"It doesn't see the files that process 0 writes into {folder}.")
+                raise UserError(
+                    "training.sharding=fsdp needs a workdir that all hosts reach, but "
+                    f"{socket.gethostname()} doesn't see what process 0 writes into {folder}. Use "
+                    "a bucket or a shared file system, or set training.sharding=replicated."
+                )
             time.sleep(0.5)
         storage.writable_dir(folder, "--workdir")
-    except (UserError, OSError) as error:
-        problem = f"process {index()} on {socket.gethostname()} doesn't. {error}"
-    problem = first_text(problem)
-    from_process_0(lambda: probe.unlink(missing_ok=True))
-    if problem:
-        raise UserError(
-            f"training.sharding=fsdp needs a workdir that all hosts reach, and {problem} Use a "
-            "bucket or a shared file system, or set training.sharding=replicated."
-        )
+
+    try:
+        on_each(reach)
+    finally:
+        if is_process_0():
+            probe.unlink(missing_ok=True)
 
 
 def post(key: str, text: str) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -93,15 +94,21 @@ class Initializer:
             record, sources = self._record_and_sources()
 
         hosts.from_process_0(in_process_0)
-        shapes = self.sharding.shapes(self.train_step.shapes)
-        wanted, model = arrays_of(shapes), shapes.variables()
-        variables = filled(model, restoring.from_process_0(arrays_of(beginning.variables), wanted))
-        make = devices.for_one_call(
-            self.train_step.initial_state, out_shardings=sharding.of(shapes)
-        )
-        arrays = arrays_of(signals.watched(lambda: jax.block_until_ready(make(variables))))
+        wanted = arrays_of(self.sharding.shapes(self.train_step.shapes))
+        arrays = restoring.from_process_0(arrays_of(beginning.variables), wanted)
         if hosts.broadcast(beginning.continued is not None):
             arrays |= _carried_over(beginning, wanted)
+        # Only what is still missing is made, so that no device holds any part twice.
+        rest = {path: x for path, x in wanted.items() if path not in arrays}
+
+        def make_rest(variables: Variables) -> Arrays:
+            state = arrays_of(self.train_step.initial_state(variables))
+            return {path: jnp.copy(state[path]) for path in rest}
+
+        make = devices.for_one_call(make_rest, out_shardings=sharding.of(rest))
+        model = {path: x for path, x in arrays.items() if path[0] in _MODEL}
+        variables = filled(self.train_step.variable_shapes, model)
+        arrays |= signals.watched(lambda: jax.block_until_ready(make(variables)))
         return FirstState(arrays, record, sources)
 
     def _record_and_sources(self) -> tuple[np.ndarray, dict[str, Any]]:

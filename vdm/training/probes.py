@@ -107,7 +107,8 @@ def save_and_restore(workdir: AnyPath, arrays: Arrays, config: Any, spans_hosts:
     }
     started, part = time.perf_counter(), HostPart.of(arrays)
     try:
-        own = part.write_shards(folder) if spans_hosts and not hosts.is_process_0() else {}
+        has_own = spans_hosts and not hosts.is_process_0()
+        own = hosts.on_each(lambda: part.write_shards(folder) if has_own else {})
         others = {name: x for listing in hosts.gather(own) for name, x in listing.items()}
         facts = (np.zeros(0), {"config": config}, lambda: others)
         hosts.from_process_0(lambda: checkpoints.write(folder, part, *facts))

@@ -14,7 +14,7 @@ from vdm.data.ingest.entries import Found, Note
 from vdm.data.sources.bucket_copy import local_path
 from vdm.data.sources.download import require_answer
 from vdm.data.sources.files import Files
-from vdm.errors import UserError
+from vdm.errors import UserError, blamed
 from vdm.io.logs import log
 
 # The library warns of a missing dataset_info.json before every first download.
@@ -84,7 +84,7 @@ class Tfds(Files):
             AssertionError,
             tfds.download.DownloadError,
         ) as error:
-            raise UserError(f"tensorflow-datasets can't prepare {name}: {error}") from error
+            raise blamed(error, f"tensorflow-datasets can't prepare {name}: {error}") from error
         return builder
 
     def _entries(self, builder: Any) -> Found:
