@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from vdm.config import files, keys, layering, plugins, precedence
 from vdm.config.files import ConfigLike
-from vdm.config.migration import with_original_groups
+from vdm.config.migration import as_originally
 from vdm.config.overrides import Overrides
 from vdm.config.schema import COMMON_KEYS
 from vdm.errors import UserError
@@ -102,7 +102,7 @@ def with_checkpoint(
         )
     resolved = resolve(config, overrides, stored=checkpoint.config, **options)
     if checkpoint.config is None and resolved.get("model", {}).get("sm_norm_groups") == 0:
-        resolved.model.update(with_original_groups(resolved.model.to_dict()))
+        resolved.model.update(as_originally(resolved.model.to_dict()))
     return resolved
 
 

@@ -1,4 +1,4 @@
-"""A trained model, for use from Python on NumPy arrays with channels last."""
+"""A trained model, for use from Python on NumPy arrays."""
 
 import copy
 import functools
@@ -34,7 +34,7 @@ from vdm.tasks.shapes.structure import StructureTask
 from vdm.tasks.task import SampleRequest, Task, Tree
 from vdm.tasks.variational.task import VariationalTask
 
-_INPUTS = ("label", "prompt", "image", "mask", "reference")
+_INPUTS = ("label", "prompt", "image", "mask", "reference", "inputs")
 
 
 def load(
@@ -86,10 +86,12 @@ class Model:
     def sample(
         self, count: int, *, steps: int | None = None, seed: int | None = None, **choices: Any
     ) -> Any:
-        """[count, height, width, channels] levels, or for shapes a list of `Voxels`.
+        """Returns [count, height, width, channels] levels, measurements as the data had them, or
+        for shapes a list of `Voxels`.
 
         Each keyword takes the place of the config's key in `sample`, such as `guidance`.
         `label` and `prompt` may be lists, and `image`, `mask` and `reference` arrays of levels.
+        For a paired model, sample i is drawn for entry i of `inputs`, modulo their number.
         """
         inputs = {name: choices.pop(name) for name in _INPUTS if name in choices}
         inputs = {name: x for name, x in inputs.items() if x is not None}
@@ -98,7 +100,11 @@ class Model:
         request = model._task.sample_brief(model._variables, None, **inputs)
         sampler = model._sampler_for(count, steps, request)
         samples = joined(sampler(model._on_devices, seed, request))
-        return shapes_of(samples) if isinstance(self._task, ShapeTask) else samples
+        if isinstance(self._task, ShapeTask):
+            return shapes_of(samples)
+        layout = self._task.source.layout
+        is_ours = isinstance(self._task, DenoisingTask | VariationalTask)
+        return layout.to_user(samples) if is_ours and not layout.is_picture else samples
 
     def bits_per_dim(
         self,
@@ -119,7 +125,9 @@ class Model:
         draws = keys.checked("draws", keys.Key(1, "", at_least=1), draws)
         steps = task.timesteps if timesteps is None else timesteps
         steps = keys.checked("timesteps", keys.Key(0, "", at_least=0), steps)
-        columns = {"images": np.asarray(images)}
+        layout = task.source.layout
+        given = np.asarray(images) if layout.is_picture else layout.from_user(images, "images")
+        columns = {"images": given}
         split = checked_split("The input", columns, task.source, task.image_spec())
         plan = estimate.plan_each(np.arange(len(split)), draws)
         wanted = min(len(plan.row), self.config.training.batch_size_eval)
@@ -142,11 +150,14 @@ class Model:
         adapters.require_none_named(self.config)
         task, z = self._task, np.asarray(z, np.float32)
         if isinstance(task, DenoisingTask):
+            if task.model.grid:
+                raise UserError("predict_noise isn't for task=denoising on measurements or pairs.")
             channels = task.model.space.channels
         else:
             channels = self._variational("predict_noise").source.image_shape[-1]
-        if z.ndim != 4 or z.shape[-1] != channels:
-            raise UserError(f"z is {z.shape}, but must be [n, height, width, {channels}].")
+        axes = ("length", "height, width", "depth, height, width")[len(task.source.image_shape) - 2]
+        if z.ndim != 1 + len(task.source.image_shape) or z.shape[-1] != channels:
+            raise UserError(f"z is {z.shape}, but must be [n, {axes}, {channels}].")
         gamma = _per_example("gamma", gamma, len(z))
         given: Any
         if isinstance(task, DenoisingTask):
@@ -173,7 +184,8 @@ class Model:
         if count == 0:
             raise UserError("sample.count is 0, so there is nothing to draw. Set it to 1 or more.")
         steps = self._checked("sample.steps", steps or 0) or sample_steps(self.config, self._task)
-        if (key := (count, steps, *sorted(request.fields), with_steps)) not in self._samplers:
+        size = request.fields["inputs"].shape[1:] if "inputs" in request.fields else ()
+        if (key := (count, steps, *sorted(request.fields), size, with_steps)) not in self._samplers:
             self._samplers[key] = Sampler(
                 self.config, self._task, self._shapes, count, steps, request, with_steps
             )

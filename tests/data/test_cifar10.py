@@ -92,7 +92,7 @@ def test_a_download_gives_the_same_data_as_local_files_and_is_kept(archive, look
         archive.write_bytes(whole)
         assert look(url).result["fingerprint"] == local
     refreshed = look(url, "--config.data.ignore_cache")
-    assert refreshed.code == 2 and "no connection" in refreshed.stderr
+    assert refreshed.code == 1 and "no connection" in refreshed.stderr
     assert look(url).result["fingerprint"] == local
 
     (kept,) = (x for x in (tmp_path / "cache/named").iterdir() if x.stat().st_size == len(whole))

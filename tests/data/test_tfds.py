@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 from array_record.python.array_record_data_source import ArrayRecordDataSource
+from etils import epath
+from fsspec.implementations.local import LocalFileSystem
 from PIL import Image
 from tensorflow_datasets import features
 
@@ -152,7 +154,12 @@ OTHER_NAMES = {
 
 
 def test_the_right_feature_is_chosen_throughout_the_catalogue(tmp_path, monkeypatch):
-    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+    def local_only(protocol, **_):
+        if protocol != "file":  # The robotics sets would ask Google's bucket for their features.
+            raise ModuleNotFoundError(protocol)
+        return LocalFileSystem()
+
+    monkeypatch.setattr(epath.backend.fsspec_backend, "_get_filesystem", local_only)
     chosen = {}
     for name in tfds.list_builders(with_community_datasets=False):
         try:

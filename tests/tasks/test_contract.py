@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support import (
+    arrays,
     as_flags,
     assert_same_bits,
     command,
@@ -57,9 +58,16 @@ def adapter(folder):
     return images.denoising(KEYS | keys)
 
 
+def volumes(folder):
+    path = arrays.saved(folder / "volumes.npy", arrays.measured(40, (3, 4, 5)))
+    return arrays.config(path, KEYS | {"data.degrade": "mask"})
+
+
 CONFIGS = {
     "masked": masked,
     "adapter": adapter,
+    "pairs": lambda folder: arrays.paired(folder, KEYS | {"data.flip": True}),
+    "volumes": volumes,
     "codebook": lambda _: images.autoencoder(KEYS | {"model.codebook_size": 8}),
     "variational": lambda _: toy(KEYS | {"model.importance_sampling": "adaptive"}),
     "denoising": latent_and_conditional,
@@ -72,7 +80,7 @@ CONFIGS = {
 
 
 LOSSES = ("train_bpd", "train_loss", "eval_bpd", "eval_loss")
-QUICK = ("variational", "denoising", "sparse_flow")
+QUICK = ("variational", "denoising", "sparse_flow", "pairs")
 
 
 @pytest.fixture(

@@ -18,6 +18,7 @@ from vdm.model import Model
 from vdm.runs import checkpoints
 from vdm.runtime import devices, hosts
 from vdm.tasks.likelihood import with_density
+from vdm.tasks.task import require_pictures
 
 _TIMESTEPS = 128  # for a model in continuous time
 
@@ -65,6 +66,7 @@ def open_codec(command: Command, timesteps: int, is_portable: bool) -> tuple[Cod
         raise UserError("Compressing and decompressing take one process.")
     model = Model(command.config, command.checkpoint, command.trust_code)
     task = with_density(model._task, "Compression")
+    require_pictures(task.source, "Compression")
     timesteps = timesteps or task.timesteps or _TIMESTEPS
     name = f"{command.config.weights} of step {model.step}"
     return Codec(task, model._variables, timesteps, name, is_portable), timesteps

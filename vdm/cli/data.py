@@ -12,14 +12,17 @@ import numpy as np
 from vdm.cli.command import Command
 from vdm.data import held_out
 from vdm.data.dataset import Dataset, Split
+from vdm.data.source import Source
 from vdm.errors import UserError
 from vdm.experiment import Experiment
 from vdm.io import images, storage
 from vdm.io.logs import log
 from vdm.io.storage import AnyPath
 from vdm.runtime import hosts
+from vdm.tasks.task import Task
 
 _MOST_EXAMPLES, _MOST_PICTURES, _CLASSES_SHOWN = 1000, 100, 20
+_MOST_PLOTS, _MOST_VALUES = 16, 2**26
 _SUMMARY = "preview.json"
 
 
@@ -46,6 +49,7 @@ def run(command: Command) -> dict[str, Any]:
         "excluded": {name: int(mask.sum()) for name, mask in seen.items()},
         "shape": task.source.image_shape,
         "levels": task.source.levels,
+        **({"input_shape": inputs.shape} if (inputs := task.source.input_layout) else {}),
         "labels": labels,
         "skipped": [],
         **facts,
@@ -55,7 +59,7 @@ def run(command: Command) -> dict[str, Any]:
     }
     _describe(result)
     if hosts.is_process_0():
-        _write(folder, result, _examples(dataset), task.render)
+        _write(folder, result, _examples(dataset, task.source), task)
         splits = [{n: split.column(n) for n in split.columns} for split in dataset.splits.values()]
         for name, picture in task.source.previews(splits).items():
             storage.write(folder / f"preview-{name}.png", images.png_bytes(picture))
@@ -76,16 +80,20 @@ def _describe(result: dict[str, Any]) -> None:
         shown = [f"{name} ({count:,})" for name, count in list(counts.items())[:_CLASSES_SHOWN]]
         return ", ".join(shown + ["…"] * (len(counts) > _CLASSES_SHOWN)) or "none"
 
-    log.info(f"Shape: {'×'.join(map(str, result['shape']))}, with {result['levels']} levels")
+    values = f"{result['levels']} levels" if result["levels"] else "measurements"
+    log.info(f"Shape: {'×'.join(map(str, result['shape']))}, with {values}")
+    if "input_shape" in result:
+        log.info(f"Inputs: {'×'.join(map(str, result['input_shape']))}")
     log.info(f"Labels: {listed(result['labels'])}")
     if "changes" in result:
         log.info(f"Captions: {result['captioned']:,}")
         log.info(f"Images changed: {listed(result['changes'])}")
 
 
-def _examples(dataset: Dataset) -> dict[str, np.ndarray]:
+def _examples(dataset: Dataset, source: Source) -> dict[str, np.ndarray]:
     """The first of each split, which gets its share of the room, in the order of their names."""
-    room, left, parts = _MOST_EXAMPLES, sum(map(len, dataset.splits.values())), []
+    fitting = max(len(dataset.splits), _MOST_VALUES // math.prod(source.image_shape))
+    room, left, parts = min(_MOST_EXAMPLES, fitting), sum(map(len, dataset.splits.values())), []
     for name, split in sorted(dataset.splits.items(), key=lambda pair: len(pair[1])):
         count = min(len(split), math.ceil(room * len(split) / left))
         parts.append(_first(name, split, count))
@@ -98,7 +106,7 @@ def _examples(dataset: Dataset) -> dict[str, np.ndarray]:
 def _first(name: str, split: Split, count: int) -> dict[str, np.ndarray]:
     rows = split.rows[:count]
     fields = {"names": [f"{name}[{row:09}]" for row in rows], "splits": [name] * count}
-    for field in {"names", "images", "labels", "captions"} & split.columns.keys():
+    for field in {"names", "images", "inputs", "labels", "captions"} & split.columns.keys():
         values = split.columns[field][rows]
         fields[field] = values.tolist() if values.dtype == object else values
     # Text as NumPy's own strings: an array of objects would be pickled.
@@ -106,14 +114,25 @@ def _first(name: str, split: Split, count: int) -> dict[str, np.ndarray]:
 
 
 def _write(
-    folder: AnyPath, result: dict[str, Any], examples: dict[str, np.ndarray], render: Any
+    folder: AnyPath, result: dict[str, Any], examples: dict[str, np.ndarray], task: Task
 ) -> None:
     storage.write_json(folder / _SUMMARY, result)
+    layouts = {"images": task.source.layout, "inputs": task.source.input_layout}
+    as_given = {
+        name: layout.to_user(examples[name])
+        for name, layout in layouts.items()
+        if name in examples and layout and not layout.is_picture
+    }
     buffer = io.BytesIO()
-    np.savez(buffer, allow_pickle=False, **examples)
+    np.savez(buffer, allow_pickle=False, **examples | as_given)
     storage.write(folder / "examples.npz", buffer.getvalue())
     if "images" in examples:
-        count = min(len(examples["images"]), _MOST_PICTURES)
-        pictures = render(examples["images"][np.arange(count) * len(examples["images"]) // count])
+        total = len(examples["images"])
+        count = min(total, _MOST_PICTURES if task.source.layout.is_picture else _MOST_PLOTS)
+        rows = np.arange(count) * total // count
+        pictures = task.render(examples["images"][rows])
+        if task.source.input_layout:
+            inputs = task.source.input_layout.render(examples["inputs"][rows])
+            pictures = images.side_by_side(inputs, pictures)
         storage.write(folder / "preview.png", images.png_bytes(images.whole_sheet(pictures)))
         log.info(f"Look at {folder / 'preview.png'}")

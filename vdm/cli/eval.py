@@ -20,7 +20,7 @@ from vdm.experiment import Experiment
 from vdm.io.progress import progress
 from vdm.model import Model
 from vdm.tasks.likelihood import with_density
-from vdm.tasks.task import digest, image_spec
+from vdm.tasks.task import digest, image_spec, require_pictures
 
 _PICTURES_AT_ONCE = 64
 
@@ -50,6 +50,7 @@ def _scores(command: Command, folder: Path) -> dict[str, Any]:
         config.eval.per_image = True
     evals, model = command.results_dir() / "evals", Model(config, checkpoint, command.trust_code)
     task = with_density(model._task, "Scoring a folder")
+    require_pictures(task.source, "Scoring a folder")
     names, images, skipped = pictures.usable(folder, task.source.image_shape, task.source.levels)
     columns = {"names": np.array(names, object), "images": images}
     split = checked_split("--input", columns, task.source, task.image_spec())
@@ -71,6 +72,7 @@ def _distances(command: Command, folder: Path) -> dict[str, Any]:
     if command.output:
         raise UserError("Judging a folder writes no file, so it takes no --output.")
     config, source = command.config, build_source(command.config.data)
+    require_pictures(source, "Judging a folder", may_be_paired=True)
     images = pictures.read(folder, source.image_shape, source.levels, "--input").images
     if source.image_shape[-1] not in (1, 3):
         raise UserError("Only grey or colour pictures can be judged from a folder.")

@@ -32,7 +32,7 @@ _STRINGS = {
         None,
         "A run, RUN@STEP, RUN@best, an export, hf://owner/name, or google-research/vdm's.",
     ),
-    "input": (None, "What a mode reads: pictures, a compressed file, or runs to report on."),
+    "input": (None, "What a mode reads: pictures, arrays, a compressed file, or runs."),
     "output": (None, "Where the other modes write. By default inside the checkpoint's run."),
     "coordinator_address": (None, "For many hosts: HOST:PORT of process 0, or auto under MPI."),
 }

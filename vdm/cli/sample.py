@@ -1,12 +1,14 @@
-"""`--mode=sample`: a folder of pictures, and `samples.jsonl` to say how each was drawn."""
+"""`--mode=sample`: a folder of samples, and `samples.jsonl` to say how each was drawn."""
 
 import json
 from collections.abc import Sequence
 from typing import Any
 
+from vdm.cli import draws
 from vdm.cli.command import Command
 from vdm.config.layering import flatten
 from vdm.data import pictures
+from vdm.errors import UserError
 from vdm.evaluation.ranking import Ranking
 from vdm.evaluation.sample_writer import SampleWriter
 from vdm.evaluation.sampling import sample_steps
@@ -26,12 +28,16 @@ def run(command: Command) -> dict[str, Any]:
     config, count = command.config, command.config.sample.count
     folder = command.results_dir()
     model = Model(config, command.checkpoint, command.trust_code, command.workdir)._drawing
+    settings = _settings(model) | {"checkpoint": command.checkpoint.id.partition("@")[0]}
+    if model._task.source.input_layout:
+        if "sample.count" in command.overrides or config.sample.rank_by:
+            raise UserError("A paired model takes sample.per_input, and no count or rank_by.")
+        return draws.write(model, settings, folder, is_own=bool(command.output))
     ranking = Ranking(config, model._task.source) if config.sample.rank_by else None
     task, request = model._task, model._task.sample_brief(model._variables, None)
     if (asked := max(map(len, request.fields.values()), default=0)) > count:
         log.warning(f"sample.count is {count}, so only that many of the {asked} given are used.")
     drawn = {"seed": config.sample.seed, "steps": sample_steps(config, task)}
-    settings = _settings(model) | {"checkpoint": command.checkpoint.id.partition("@")[0]}
     given = ascii([settings.get(f"the content of {key}") for key in _PICTURES])
     given += ascii(list(request.notes.get("prompt", ())))
     Identity(config.to_dict(), model._schema, model._hashes, given).require_same_on_all_hosts()
@@ -70,12 +76,14 @@ def _settings(model: Model) -> dict[str, Any]:
     """Returns all that the samples depend on, beside the checkpoint."""
     keys, source = flatten(model.config.to_dict(), model._schema), model._task.source
     settings = {key: x for key, x in keys.items() if key.startswith(("model.", "sample."))}
-    for key in ("sample.count", "sample.rank_by", "sample.keep_best"):
-        del settings[key]
+    for key in ("sample.count", "sample.rank_by", "sample.keep_best", "sample.per_input"):
+        settings.pop(key, None)
     if keys.get("sample.adapter"):
         settings["the adapters' content"] = digest(model._variables.frozen[adapters.LOADED])
-    for key in filter(keys.get, _PICTURES):
-        settings[f"the content of {key}"] = pictures.digest(keys[key], key)
+    for key in filter(keys.get, _PICTURES) if not source.input_layout else ():
+        settings[f"the content of {key}"] = pictures.digest(
+            keys[key], key, source.layout.is_picture
+        )
     settings |= {f"the file that {key} names": x for key, x in model._hashes.items()}
     settings["the data's shape and levels"] = (*source.image_shape, source.levels)
     if first := model._first_stage:

@@ -34,7 +34,8 @@ class Codec:
 
         Only a file of format 1 needs a codec that isn't portable.
         """
-        self.tiling = Tiling(task.source.image_shape, task.source.levels)
+        height, width, channels = task.source.image_shape
+        self.tiling = Tiling((height, width, channels), task.source.levels)
         self.network, self.coder_seconds = Network(task, variables, timesteps, is_portable), 0.0
         self._timesteps, self._name, self._is_continuous = timesteps, name, not task.timesteps
         self._ends = (float(self.network.gammas[0]), float(self.network.gammas[-1]))

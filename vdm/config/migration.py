@@ -27,11 +27,16 @@ def upgraded(config: Mapping[str, Any], version: int) -> dict[str, Any]:
         training["lease_seconds"] = 0.0
     result = {**config, "data": data, "training": training}
     if "model" in config:
-        result["model"] = with_original_groups(config["model"])
+        result["model"] = as_originally(config["model"])
     return result
 
 
-def with_original_groups(model: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 1 and google-research/vdm gave the U-Net 32 groups at width 32 too."""
-    is_affected = (model.get("network"), model.get("sm_n_embd")) == ("unet", 32)
-    return {**model, "sm_norm_groups": 32} if is_affected else dict(model)
+def as_originally(model: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 and google-research/vdm gave the U-Net 32 groups at width 32 too, and kept γ(0)
+    whatever the levels."""
+    result = dict(model)
+    if (model.get("network"), model.get("sm_n_embd")) == ("unet", 32):
+        result["sm_norm_groups"] = 32
+    if "gamma_min" in model and model.get("vocab_size", 0) > 256:
+        result["gamma_min_as_given"] = True
+    return result

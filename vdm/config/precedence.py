@@ -13,7 +13,10 @@ from vdm.config.keys import Key
 from vdm.errors import UserError
 from vdm.io.logs import log
 
-_SHAPE = ("data.image_size", "data.image_width", "data.channels", "data.levels", "data.resolution")
+_SHAPE = (
+    *("data.image_size", "data.image_width", "data.channels", "data.levels", "data.resolution"),
+    *("data.spatial_dims", "data.crop", "data.degrade", "data.degrade_args"),
+)
 _Values = Mapping[str, Any]
 
 

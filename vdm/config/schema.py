@@ -48,6 +48,34 @@ COMMON_KEYS: dict[str, Key] = {
         is_path=True,
     ),
     "data.eval_path": Setting("", "Your test split, if it is apart from that.", is_path=True),
+    "data.input_path": Setting(
+        "", "[For pairs](pairs.md): the inputs that belong to `data.path`.", is_path=True
+    ),
+    "data.eval_input_path": Setting("", "Those that belong to `data.eval_path`.", is_path=True),
+    "data.input_column": Key("", "The inputs' array, in a file that has several."),
+    "data.degrade": Key(
+        "",
+        "Makes each input from its target: `downsample`, `blur`, `noise`, `mask`, `grey`, or your "
+        "own.",
+        is_part=True,
+    ),
+    "data.degrade_args": Key({}, "[Its arguments](pairs.md#making-the-inputs)."),
+    "data.spatial_dims": Key(
+        0,
+        "[For arrays](arrays.md): 1 for series, 2 for fields and 3 for volumes. 0 reads it from "
+        "the shape, where that is clear.",
+        at_least=0,
+        at_most=3,
+    ),
+    "data.crop": Key(
+        (),
+        "The size of a training window in those arrays: one number, or one for each axis.",
+        items=int,
+        at_least=1,
+    ),
+    "data.layout": Setting(
+        {}, "Their size, type and order of axes. It is read from the files.", is_filled=True
+    ),
     "data.url": Setting("", "A mirror of CIFAR-10's archive, or of the folder of MNIST's files."),
     "data.image_size": Key(
         0, "The height and width that images are brought to. 0 is a named set's own.", at_least=0
@@ -65,7 +93,9 @@ COMMON_KEYS: dict[str, Key] = {
     ),
     "data.value_range": Key((), "The stored values that stand for black and for white."),
     "data.channel_axis": Key(
-        "auto", "Where arrays have their channels.", choices=("auto", "first", "last")
+        "auto",
+        "Where arrays have their channels. `none` is for `data.dataset=arrays`.",
+        choices=("auto", "first", "last", "none"),
     ),
     "data.image_column": Key(
         "", "The column or array of images or their names, if it isn't found."
@@ -322,6 +352,15 @@ COMMON_KEYS: dict[str, Key] = {
     ),
     "metric.args": Setting({}, "Its arguments."),
     "metric.count": Setting(64, "The samples and the examples that it is given.", at_least=1),
+    "statistics.count": Setting(
+        64,
+        "For [pairs](pairs.md#evaluation), the examples that each evaluation draws for. For other "
+        "[arrays](arrays.md#evaluation), the samples that it compares with the data. 0 is off.",
+        at_least=0,
+    ),
+    "statistics.draws": Setting(
+        19, "The draws for each input. With fewer than 19 there is no 90% interval.", at_least=2
+    ),
     "distances.count": Setting(
         0,
         "Samples that each evaluation draws for [FD-DINOv2 and its kin](judging.md). 0 is off.",

@@ -6,21 +6,28 @@ import numpy as np
 
 from vdm.data.source import Columns
 
+_ON_A_GRID = ("images", "values", "inputs", "input_values")
 _CHANNEL_ORDERS = np.array(list(itertools.permutations(range(3))))
 
 
 def flip_and_turn(
     batch: Columns, uniforms: np.ndarray, flip: bool = True, turn: bool = True
 ) -> Columns:
-    """Mirrors half of the images, and turns half by 1 to 3 quarters. Takes 3 uniforms."""
+    """Mirrors half of the examples along their last axis, and turns half by 1 to 3 quarters in
+    their last two. An input goes with its target. Takes 3 uniforms."""
     flipped = flip & (uniforms[:, 0] < 0.5)
     quarters = np.where(turn & (uniforms[:, 1] < 0.5), 1 + (3 * uniforms[:, 2]).astype(int), 0)
-    images = batch["images"].copy()
-    images[flipped] = images[flipped, :, ::-1]
-    for count in set(quarters) - {0}:
-        images[quarters == count] = np.rot90(images[quarters == count], count, axes=(1, 2))
+
+    def changed(given: np.ndarray) -> np.ndarray:
+        examples = given.copy()
+        examples[flipped] = examples[flipped][..., ::-1, :]
+        for count in set(quarters) - {0}:
+            examples[quarters == count] = np.rot90(examples[quarters == count], count, (-3, -2))
+        return examples
+
+    on_a_grid = {name: changed(batch[name]) for name in _ON_A_GRID if name in batch}
     was_augmented = np.asarray(batch.get("conditioning", 0)) > 0
-    return {**batch, "images": images, "conditioning": was_augmented | flipped | (quarters > 0)}
+    return {**batch, **on_a_grid, "conditioning": was_augmented | flipped | (quarters > 0)}
 
 
 def permute_channels(batch: Columns, uniforms: np.ndarray) -> Columns:

@@ -11,6 +11,8 @@ import numpy as np
 
 TEXT = np.dtype(object)
 PIXELS_AT_ONCE = 2**19
+# The alternatives of a row that is read anew at random each time. Number 0 is for evaluation.
+DRAW_BITS = 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,14 @@ class Lazy:
         """Returns one of each row's alternatives, of which indexing gives the first."""
         offsets = 0 if self.choices is None else (uniforms * self.choices[rows]).astype(int)
         return self.fetch(self.slots[rows] + offsets)
+
+
+def mapped(column: "Values", function: Callable[[np.ndarray], np.ndarray], dtype: Any) -> Lazy:
+    """Returns the column with `function` applied to whatever is read of it."""
+    if not isinstance(column, Lazy):
+        column = Lazy(column.__getitem__, np.arange(len(column)), column.shape[1:])
+    fetch = column.fetch
+    return dataclasses.replace(column, fetch=lambda x: function(fetch(x)), dtype=np.dtype(dtype))
 
 
 Values = np.ndarray | Lazy

@@ -132,6 +132,7 @@ def load_dataset(source: Source, spec: Spec, validation_size: int) -> Dataset:
         name: dataclasses.replace(_with_signatures(split, source), fingerprint=f"{identity} {name}")
         for name, split in splits.items()
     }
+    validation_size *= not source.makes_validation
     if validation_size and "validation" in splits:
         raise UserError("The data has a validation split already. Leave data.validation_size at 0.")
     if validation_size:
@@ -167,7 +168,7 @@ def checked_split(what: str, columns: Columns, source: Source, spec: Spec) -> Sp
                 f"{what} has {name} of shape {columns[name].shape}, but the model takes "
                 f"{('n', *field.shape)}."
             )
-    if "images" in spec and not isinstance(columns["images"], Lazy):
+    if "images" in spec and source.levels and not isinstance(columns["images"], Lazy):
         _check_levels(what, columns["images"], source.levels)
     return Split(columns, np.arange(count), spec)
 
@@ -177,7 +178,7 @@ def _with_signatures(split: Split, source: Source) -> Split:
     if isinstance(split.columns.get("signatures"), Lazy):
         return split
     images = split.columns.get("images")
-    has_pictures = images is not None and images.ndim == 4 and images.dtype.kind in "iu"
+    has_pictures = images is not None and len(images.shape) == 4 and images.dtype.kind in "iu"
     names = sorted(split.columns.keys() - {*_DESCRIPTIVE, "conditioning"}) or sorted(split.spec)
 
     def fetch(rows: np.ndarray) -> np.ndarray:

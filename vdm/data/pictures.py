@@ -22,7 +22,7 @@ class Pictures(NamedTuple):
 
 
 def read(
-    given: Any, shape: tuple[int, int, int], levels: int, key: str, is_mask: bool = False
+    given: Any, shape: tuple[int, ...], levels: int, key: str, is_mask: bool = False
 ) -> Pictures:
     """A file, a folder's images in the order of their names, or an array of levels. Each is brought
     to `shape` as training data is, when it is asked for."""
@@ -55,7 +55,7 @@ def read(
 
 
 def usable(
-    path: Path, shape: tuple[int, int, int], levels: int
+    path: Path, shape: tuple[int, ...], levels: int
 ) -> tuple[list[str], np.ndarray, list[dict[str, str]]]:
     """The names within `path` and the levels of those that can be read, and why others can't."""
     found, names, images, skipped = read(path, shape, levels, "--input"), [], [], []
@@ -72,9 +72,12 @@ def usable(
     return names, np.stack(images), skipped
 
 
-def digest(path: str, key: str) -> str:
-    """Returns a hash of the content of the pictures that `read` would find."""
-    each = "".join(map(files.digest, _files(Path(path), key)))
+def digest(path: str, key: str, only_pictures: bool = True) -> str:
+    """Returns a hash of the content of the pictures that `read` would find, or of all files."""
+    from vdm.data.ingest.formats import folders
+
+    every = (file.path for file in folders.files_in(Path(path)))
+    each = "".join(map(files.digest, _files(Path(path), key) if only_pictures else every))
     return hashlib.sha256(each.encode()).hexdigest()[:16]
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from vdm.data.layout import Layout
+
 Columns = Mapping[str, np.ndarray]  # the first axis is the example
 
 # Uniform numbers per example that `Source.augment` is given.
@@ -17,22 +19,32 @@ class Source(abc.ABC):
     """A data set. Its shapes are known from the start, and only `load` reads anything.
 
     Attributes:
-      image_shape: Height, width and channels.
-      levels: Values are the whole numbers from 0 to `levels` − 1.
+      image_shape: One to three spatial axes, such as the height and the width, and the channels.
+      levels: Values are the whole numbers from 0 to `levels` − 1. With 0 they are measurements: any
+        numbers, of which NaN is missing.
+      input_layout: For pairs, that of the field `inputs`.
+      makes_validation: `load` itself cuts out the validation split that the config asks for.
       description: Names the data in results.
       is_streamed: `load` found the data too large to cache.
       has_official_test: The test split is a published one. It is evaluated whole, even where the
         training split has copies of its examples.
     """
 
-    image_shape: tuple[int, int, int]
+    image_shape: tuple[int, ...]
     levels: int = 256
+    input_layout: Layout | None = None
+    makes_validation: bool = False
     is_streamed: bool = False
     has_official_test: bool = False
 
     @property
     def description(self) -> str:
         return type(self).__name__
+
+    @property
+    def layout(self) -> Layout:
+        shape = tuple(self.image_shape)
+        return Layout(shape, self.levels, is_picture=self.levels > 0 and len(shape) == 3)
 
     @property
     def augments(self) -> bool:

@@ -1,9 +1,14 @@
-"""Classifier-free guidance, thresholding and inpainting. Each wraps a denoiser in another."""
+"""Classifier-free guidance, thresholding and inpainting. Most wrap a denoiser in another."""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
+from vdm.diffusion import noise
 from vdm.diffusion.schedules import Denoiser, Prediction, Schedule
+
+_STRETCHES = 10
 
 
 def guided(
@@ -52,6 +57,32 @@ def inpainting(
 ) -> Denoiser:
     """x̂ is `known` wherever it isn't open, so z there is the known picture with due noise."""
     return lambda z, t: _from_x(jnp.where(is_open, denoiser(z, t).x, known), z, schedule, t)
+
+
+def resampling(sampler: Callable[..., jax.Array], repeats: int) -> Callable[..., jax.Array]:
+    """The sampler goes over each stretch of its steps that often, with fresh noise in between.
+
+    What is drawn in an open part then has time to suit what is known (Lugmayr et al. 2022).
+    """
+
+    def sample(
+        denoiser: Denoiser, schedule: Schedule, times: jax.Array, z: jax.Array, keys: jax.Array
+    ) -> jax.Array:
+        steps = len(times) - 1
+        length = max(n for n in range(1, max(1, steps // _STRETCHES) + 1) if steps % n == 0)
+
+        def go_over(i: jax.Array, z: jax.Array) -> jax.Array:
+            stretch = jax.lax.dynamic_slice(times, (i // repeats * length,), (length + 1,))
+            top, bottom = schedule(stretch[0]), schedule(stretch[-1])
+            kept = top.alpha / bottom.alpha
+            fresh = jnp.sqrt(jnp.maximum(top.sigma**2 - (kept * bottom.sigma) ** 2, 0))
+            again = kept * z + fresh * noise.normal(noise.fold_in(keys, 2 * i), z.shape[1:])
+            z = jnp.where(i % repeats > 0, again, z)
+            return sampler(denoiser, schedule, stretch, z, noise.fold_in(keys, 2 * i + 1))
+
+        return jax.lax.fori_loop(0, steps // length * repeats, go_over, z)
+
+    return sample if repeats > 1 else sampler
 
 
 def recording(denoiser: Denoiser, times: jax.Array, frames: jax.Ref) -> Denoiser:

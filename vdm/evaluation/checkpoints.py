@@ -187,7 +187,11 @@ def evaluate_each(
     if not done:
         raise UserError(f"None of {run_dir}'s checkpoints could be read.")
     figures = [
-        {name: x for name, x in done[step].items() if name.startswith(("step", "eval_"))}
+        {
+            name: x
+            for name, x in done[step].items()
+            if name.startswith(("step", "eval_", "baseline_"))
+        }
         for step in sorted(done)
     ]
     skipped = [{"step": step, "reason": reason} for step, reason in passed_over.items()]

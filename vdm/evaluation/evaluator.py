@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from vdm.data.dataset import Dataset, Split
 from vdm.errors import UserError
-from vdm.evaluation import estimate, settings
+from vdm.evaluation import estimate, settings, statistics
 from vdm.evaluation.cache import EvaluationCache
 from vdm.evaluation.distances import FeatureDistances
 from vdm.evaluation.metric import Metric
@@ -20,7 +20,7 @@ from vdm.io.logs import log
 from vdm.runtime import devices
 from vdm.tasks.task import Task, Variables, encoded, request_like
 
-_INPUTS_SHOWN = 64
+_INPUTS_SHOWN, _PLOTS_SHOWN = 64, 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,6 +118,10 @@ class Evaluator:
         if self._distances:
             self._subject |= self._distances.subject
         self._metric = Metric(config, task, shapes, self._split) if config.metric.function else None
+        self._statistics = None
+        if statistics.are_wanted(config, task):
+            self._statistics = statistics.Statistics(config, task, shapes, self._split)
+            self._subject |= self._statistics.subject
         self._subject["settings"] = settings.of_evaluation(config, task, self.examples)
 
     @property
@@ -159,11 +163,13 @@ class Evaluator:
         pictures = {name: images.line_plot(*curve) for name, curve in curves.items()}
         pictures |= self._task.figures(on_host, result.means)
         if "images" in self._task.raw_example_spec():
-            inputs = self._task.render(self._split.column("images")[:_INPUTS_SHOWN])
+            count = _INPUTS_SHOWN if self._task.source.layout.is_picture else _PLOTS_SHOWN
+            inputs = self._task.render(self._split.column("images")[:count])
             pictures["inputs"] = images.contact_sheet(inputs)
+        found = self._statistics(variables) if self._statistics else statistics.Findings()
         stored = {
             name: {field: np.asarray(x).tolist() for field, x in curve._asdict().items()}
-            for name, curve in curves.items()
+            for name, curve in {**curves, **found.curves}.items()
         }
         named = {f"eval_{name}": value for name, value in scalars.items()}
-        return Evaluation(named, pictures, self._subject, stored)
+        return Evaluation(named | found.scalars, pictures | found.pictures, self._subject, stored)

@@ -25,7 +25,7 @@ def keep(
     TensorBoard's events go there too, or into the `series` that several steps share.
     """
     step = result["step"]
-    scalars = {name: x for name, x in result.items() if name.startswith("eval_")}
+    scalars = {name: x for name, x in result.items() if name.startswith(("eval_", "baseline_"))}
 
     def write() -> str:
         stamp = time.strftime("%Y%m%d-%H%M%S")

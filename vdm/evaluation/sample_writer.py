@@ -116,6 +116,11 @@ def _is_whole(file: AnyPath) -> bool:
     data = file.read_bytes()
     if file.suffix == ".glb":
         return len(data) == int.from_bytes(data[8:12], "little") > 0
+    if file.suffix == ".npy":
+        try:
+            return np.load(file).size > 0
+        except (ValueError, EOFError):
+            return False
     if file.suffix == ".npz":
         return zipfile.is_zipfile(file)
     return data.endswith(b"IEND\xaeB`\x82") if file.suffix == ".png" else bool(data)

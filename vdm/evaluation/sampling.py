@@ -5,16 +5,18 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
 from vdm.data.dataset import Split
+from vdm.data.source import Columns
 from vdm.diffusion.noise import RandomStream, stream_key
 from vdm.errors import UserError
 from vdm.io.logs import log
 from vdm.io.progress import progress
 from vdm.runtime import devices, hosts, memory, signals
-from vdm.tasks.task import Batch, SampleRequest, Task, Variables, can_sample
+from vdm.tasks.task import Batch, SampleRequest, Task, Tree, Variables, can_sample
 
 # A snapshot shrinks toward its least size until it costs this share of the training between two.
 _SNAPSHOT_SHARE = 0.05
@@ -42,6 +44,7 @@ class Sampler:
         if not can_sample(task):
             raise UserError(f"The task {config.task} doesn't sample.")
         self.count, self.request, self._shapes = count, request, shapes
+        self._task, self._with_steps = task, with_steps
         draw = task.sample_with_steps if with_steps else task.sample
 
         def sample(shared: tuple[Variables, jax.Array], own: tuple[jax.Array, Batch]) -> Any:
@@ -63,10 +66,21 @@ class Sampler:
         self._sample.compile_ahead(*self._arguments(self._batch_size // devices.count()))
 
     def _arguments(self, size: int) -> tuple[Any, ...]:
-        one = self.request.arrays(np.zeros(1, int))
-        asked = {n: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for n, x in one.items()}
+        stats = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._shapes.stats)
+        asked = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), jnp.result_type(x.dtype)),
+            dict(self._asked(stats, self.request, np.zeros(1, int))),
+        )
         numbers, seed = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ((size,), ()))
         return (self._shapes, seed), (numbers, asked)
+
+    def _asked(self, stats: Tree, request: SampleRequest, numbers: np.ndarray) -> Columns:
+        return self._task.standardised(stats, request.arrays(numbers))
+
+    def _in_units(self, stats: Tree, batch: Any) -> Any:
+        if self._with_steps:
+            return self._task.in_units(stats, batch[0]), batch[1]
+        return self._task.in_units(stats, batch)
 
     def __call__(
         self, variables: Variables, seed: int, request: SampleRequest | None = None
@@ -79,13 +93,14 @@ class Sampler:
     ) -> Iterator[tuple[int, Any]]:
         """Yields each batch that has a sample after the first `done`, with its first number."""
         shared, size = (variables, devices.replicate(np.int32(seed))), self._batch_size
+        stats = devices.to_host(variables.stats)
         first = done - done % size if done < self.count else self.count
         with progress("Sampling", self.count, "samples", first) as bar:
             for start in range(first, self.count, size):
                 signals.check()
                 numbers = np.arange(start, start + size, dtype=np.int32)[hosts.part(size)]
-                inputs = devices.scatter((numbers, request.arrays(numbers)))
-                batch = hosts.fetch(self._sample(shared, inputs))
+                inputs = devices.scatter((numbers, self._asked(stats, request, numbers)))
+                batch = self._in_units(stats, hosts.fetch(self._sample(shared, inputs)))
                 kept = min(size, self.count - start)
                 bar.advance(kept)
                 yield start, jax.tree.map(operator.itemgetter(slice(kept)), batch)
@@ -119,7 +134,8 @@ def snapshot_size(config: ConfigDict, task: Task) -> tuple[int, int]:
     examples_between = steps_between * training.batch_size_train
     passes = int(_SNAPSHOT_SHARE * _FORWARD_PASSES_PER_TRAINING_EXAMPLE * examples_between)
 
-    count = min(config.sample.count, _SNAPSHOT_MOST_COUNT)
+    most = _SNAPSHOT_MOST_COUNT if task.source.layout.is_picture else _SNAPSHOT_LEAST_COUNT
+    count = min(config.sample.count, most)  # A plot takes far more room than a picture.
     steps = min(sample_steps(config, task), max(_SNAPSHOT_LEAST_STEPS, passes // max(count, 1)))
     count = min(count, max(_SNAPSHOT_LEAST_COUNT, passes // steps))
     return int(np.sqrt(count)) ** 2, steps  # a grid shows only a square number

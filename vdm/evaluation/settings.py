@@ -11,6 +11,7 @@ from vdm.config import plugins
 from vdm.config.layering import flatten
 from vdm.data import signatures
 from vdm.data.dataset import Split
+from vdm.evaluation import statistics
 from vdm.evaluation.sampling import sample_steps
 from vdm.io import files
 from vdm.tasks import keys_of
@@ -18,7 +19,10 @@ from vdm.tasks.task import Task
 
 EXAMPLES = "examples_sha256"
 # These say how many samples are written, and which, and change none.
-_ONLY_FOR_FILES = ("sample.count", "sample.rank_by", "sample.keep_best", "sample.keep_steps")
+_ONLY_FOR_FILES = (
+    *("sample.count", "sample.rank_by", "sample.keep_best", "sample.keep_steps"),
+    *("sample.per_input", "sample.resample"),
+)
 _NO_FIGURES = ("eval.checkpoints", "eval.wait_minutes", "eval.per_image")
 
 
@@ -34,6 +38,7 @@ def of_evaluation(config: ConfigDict, task: Task, examples: Split) -> dict[str, 
     groups = ["metric."] * bool(config.metric.function) + ["distances."] * bool(
         config.distances.count
     )
+    groups += ["statistics."] * statistics.are_wanted(config, task)
     if groups:
         names += [
             n for n in values if n.startswith((*groups, "sample.")) and n not in _ONLY_FOR_FILES

@@ -24,6 +24,15 @@ def to_picture(images: np.ndarray, levels: int) -> np.ndarray:
     return np.concatenate(np.moveaxis(pictures, -1, 0), axis=2)[..., None]
 
 
+def side_by_side(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Joins two sets of pictures. The left ones are stretched to the height of the right."""
+    height, channels = right.shape[1], max(left.shape[-1], right.shape[-1])
+    sizes = (height, max(1, left.shape[2] * height // left.shape[1]))
+    for axis, size in enumerate(sizes, 1):
+        left = left.take(np.arange(size) * left.shape[axis] // size, axis)
+    return np.concatenate([np.broadcast_to(x, (*x.shape[:3], channels)) for x in (left, right)], 2)
+
+
 def square_grid(images: Any) -> Any:
     """The first k² of [n, height, width, channels] images, in k rows of k."""
     count, height, width, channels = images.shape

@@ -11,9 +11,13 @@ from vdm.nets.attention import Tokens
 from vdm.nets.features import time_embedding
 from vdm.nets.layers import dense
 
-# Any of `labels` [n], `text` [n, places, width] with `text_mask` [n, places], and `reference`
-# [n, places, width].
+# Any of `labels` [n], `text` [n, places, width] with `text_mask` [n, places], `reference`
+# [n, places, width], and `grid`, which has further channels for every place of z.
 Condition = Mapping[str, jax.Array]
+
+
+def with_grid(z: jax.Array, condition: Condition) -> jax.Array:
+    return jnp.concatenate([z, condition["grid"]], axis=-1) if "grid" in condition else z
 
 
 class Embedded(NamedTuple):

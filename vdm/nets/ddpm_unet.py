@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from vdm.nets import resnet
-from vdm.nets.conditioning import Condition, Conditioning
+from vdm.nets.conditioning import Condition, Conditioning, with_grid
 from vdm.nets.layers import ZEROS, Conv, keys_for
 from vdm.nets.resnet import Norm, PixelAttention, ResBlock
 
@@ -67,7 +67,7 @@ class DdpmUNet(nn.Module):
             (level, self.width * multiplier, level in self.attention_levels)
             for level, multiplier in enumerate(self.multipliers)
         ]
-        skips = [h := Conv(self.width, name="conv_in")(z.astype(self.dtype))]
+        skips = [h := Conv(self.width, name="conv_in")(with_grid(z, condition).astype(self.dtype))]
         for level, width, attends in levels:
             for i in range(self.depth):
                 skips.append(h := stage(f"down_{level}_{i}", h, width, attends))

@@ -1,5 +1,6 @@
 """Fixed features of a network's inputs."""
 
+import itertools
 import math
 
 import jax
@@ -19,40 +20,33 @@ def time_embedding(time: jax.Array, size: int, endpoint: bool = True) -> jax.Arr
     return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
 
 
-def place_embedding(rows: int, columns: int, size: int) -> jax.Array:
-    """[rows·columns, size] sines and cosines of places in a unit square, so that a finer grid has
-    the same layout. `size` is a multiple of 4."""
-    centres = ((jnp.arange(count) + 0.5) / count for count in (rows, columns))
-    frequencies = math.pi * 32.0 ** jnp.linspace(0, 1, size // 4)
+def place_embedding(counts: tuple[int, ...], size: int) -> jax.Array:
+    """Returns [places, size] sines and cosines of a grid's places in a unit box, so that a finer
+    grid has the same layout."""
+    centres = ((jnp.arange(count) + 0.5) / count for count in counts)
+    frequencies = math.pi * 32.0 ** jnp.linspace(0, 1, size // (2 * len(counts)))
     grids = jnp.meshgrid(*centres, indexing="ij")
     angles = jnp.hstack([grid.reshape(-1, 1) * frequencies for grid in grids])
-    return jnp.hstack([jnp.sin(angles), jnp.cos(angles)])
+    rest = jnp.zeros((len(angles), size - 2 * angles.shape[1]))
+    return jnp.hstack([jnp.sin(angles), jnp.cos(angles), rest])
 
 
-def to_patches(images: jax.Array, size: int) -> jax.Array:
-    """Each square of `size` pixels becomes one pixel with that many more channels."""
-    count, height, width, channels = images.shape
-    squares = images.reshape(count, height // size, size, width // size, size, channels)
-    return squares.swapaxes(2, 3).reshape(count, height // size, width // size, -1)
+def to_patches(x: jax.Array, size: int | tuple[int, ...]) -> jax.Array:
+    """Each box of that size in [n, …, channels] becomes one place with that many more channels."""
+    dims = x.ndim - 2
+    sides = (size,) * dims if isinstance(size, int) else size
+    counts = [length // side for length, side in zip(x.shape[1:-1], sides, strict=True)]
+    boxes = x.reshape(len(x), *itertools.chain(*zip(counts, sides, strict=True)), -1)
+    order = (0, *range(1, 2 * dims, 2), *range(2, 2 * dims + 1, 2), 2 * dims + 1)
+    return boxes.transpose(order).reshape(len(x), *counts, -1)
 
 
 def from_patches(patches: jax.Array, size: int) -> jax.Array:
-    count, rows, columns, _ = patches.shape
-    squares = patches.reshape(count, rows, columns, size, size, -1)
-    return squares.swapaxes(2, 3).reshape(count, rows * size, columns * size, -1)
-
-
-def to_cubes(grids: jax.Array, size: int) -> jax.Array:
-    """Each cube of `size` voxels of [n, x, y, z] becomes the channels of one cell."""
-    count, cells = len(grids), grids.shape[1] // size
-    cubes = grids.reshape(count, *(cells, size) * 3).transpose(0, 1, 3, 5, 2, 4, 6)
-    return cubes.reshape(count, cells, cells, cells, -1)
-
-
-def from_cubes(cubes: jax.Array, size: int) -> jax.Array:
-    count, cells = cubes.shape[:2]
-    grids = cubes.reshape(count, *[cells] * 3, *[size] * 3).transpose(0, 1, 4, 2, 5, 3, 6)
-    return grids.reshape(count, *[cells * size] * 3)
+    count, *counts, _ = patches.shape
+    dims = len(counts)
+    order = (0, *(1 + axis + part * dims for axis in range(dims) for part in (0, 1)), 2 * dims + 1)
+    boxes = patches.reshape(count, *counts, *[size] * dims, -1).transpose(order)
+    return boxes.reshape(count, *(size * length for length in counts), -1)
 
 
 def with_fourier_features(z: jax.Array, frequencies: tuple[float, ...]) -> jax.Array:

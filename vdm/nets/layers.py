@@ -14,14 +14,15 @@ _LECUN = nn.initializers.lecun_normal()
 
 
 class Conv(nn.Module):
-    """3×3, padded with zeros."""
+    """Three wide along each of one to three axes, and padded with zeros."""
 
     features: int
     kernel_init: Any = _LECUN
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        kernel = self.param("kernel", self.kernel_init, (3, 3, x.shape[-1], self.features))
+        shape = (*[3] * (x.ndim - 2), x.shape[-1], self.features)
+        kernel = self.param("kernel", self.kernel_init, shape)
         bias = self.param("bias", ZEROS, (self.features,))
         return kernels.convolve(x, kernel.astype(x.dtype)) + bias.astype(x.dtype)
 
@@ -36,7 +37,13 @@ class GroupNorm(nn.Module):
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
         bias = self.param("bias", ZEROS, x.shape[-1:])
         kernel = kernels.norm_and_swish if self.swish else kernels.normalise
-        return kernel(x, scale, bias, self.groups, self.epsilon)
+        as_image = x.reshape(len(x), -1, *x.shape[-2:])
+        return kernel(as_image, scale, bias, self.groups, self.epsilon).reshape(x.shape)
+
+
+def everywhere(vector: jax.Array, x: jax.Array) -> jax.Array:
+    """Returns [n, channels] in a shape that adds it to every place of x."""
+    return jnp.expand_dims(vector, tuple(range(1, x.ndim - 1)))
 
 
 def dense(name: str, features: int, x: jax.Array, kernel_init: Any = _LECUN) -> jax.Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from vdm.nets.attention import Attention, Tokens
-from vdm.nets.layers import ZEROS, Conv, GroupNorm, dense, dropout
+from vdm.nets.layers import ZEROS, Conv, GroupNorm, dense, dropout, everywhere
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,7 @@ class ResBlock(nn.Module):
     ) -> jax.Array:
         h = Conv(self.width, name="conv1")(self.norm("norm1", x))
         if vector is not None:
-            h += dense("time", self.width, nn.swish(vector))[:, None, None]
+            h += everywhere(dense("time", self.width, nn.swish(vector)), h)
         h = dropout(self.norm("norm2", h), keys, self.dropout)
         h = Conv(self.width, ZEROS, name="conv2")(h)
         return h + (x if x.shape[-1] == self.width else dense("shortcut", self.width, x))
@@ -62,8 +62,11 @@ class PixelAttention(nn.Module):
 
 
 def halve(name: str, x: jax.Array, padding: tuple[int, int] = (0, 1)) -> jax.Array:
-    return nn.Conv(x.shape[-1], (3, 3), 2, (padding, padding), dtype=x.dtype, name=name)(x)
+    dims = x.ndim - 2
+    return nn.Conv(x.shape[-1], (3,) * dims, 2, (padding,) * dims, dtype=x.dtype, name=name)(x)
 
 
 def double(name: str, x: jax.Array) -> jax.Array:
-    return Conv(x.shape[-1], name=name)(jnp.repeat(jnp.repeat(x, 2, axis=1), 2, axis=2))
+    for axis in range(1, x.ndim - 1):
+        x = jnp.repeat(x, 2, axis)
+    return Conv(x.shape[-1], name=name)(x)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from vdm.nets.attention import Attention, Tokens
-from vdm.nets.conditioning import Condition, Conditioning, Embedded
+from vdm.nets.conditioning import Condition, Conditioning, Embedded, with_grid
 from vdm.nets.features import from_patches, place_embedding, to_patches
 from vdm.nets.layers import ZEROS, Conv, dense, dropout, keys_for, modulated
 
@@ -76,16 +76,15 @@ class _Transformer(nn.Module):
     def _embedded(
         self, z: jax.Array, time: jax.Array, condition: Condition
     ) -> tuple[jax.Array, Embedded]:
-        patches = to_patches(z.astype(self.dtype), self.patch_size)
+        patches = to_patches(with_grid(z, condition).astype(self.dtype), self.patch_size)
         return self._placed(dense("patches", self.width, patches), time, condition)
 
     @nn.nowrap
     def _placed(
         self, grid: jax.Array, time: jax.Array, condition: Condition
     ) -> tuple[jax.Array, Embedded]:
-        count, rows, columns, _ = grid.shape
-        x = grid.reshape(count, rows * columns, -1)
-        x += place_embedding(rows, columns, self.width).astype(self.dtype)
+        x = grid.reshape(len(grid), -1, grid.shape[-1])
+        x += place_embedding(grid.shape[1:-1], self.width).astype(self.dtype)
         embed = Conditioning(
             self.width, _TIME_FEATURES, self.classes, self.dtype, name="conditioning"
         )
@@ -119,10 +118,10 @@ class _Transformer(nn.Module):
 
     @nn.nowrap
     def _image(self, x: jax.Array, like: jax.Array, **init: Any) -> jax.Array:
-        count, height, _, channels = like.shape
-        patches = dense("unpatch", channels * self.patch_size**2, x, **init)
-        rows = height // self.patch_size
-        return from_patches(patches.reshape(count, rows, -1, patches.shape[-1]), self.patch_size)
+        count, *size, channels = like.shape
+        patches = dense("unpatch", channels * self.patch_size ** len(size), x, **init)
+        counts = (length // self.patch_size for length in size)
+        return from_patches(patches.reshape(count, *counts, -1), self.patch_size)
 
 
 class DiT(_Transformer):

@@ -1,6 +1,6 @@
 """The U-Net of Kingma et al. (2021), with google-research/vdm's parameter names.
 
-It never changes resolution, so it takes images of any height and width.
+It never changes resolution, so it takes examples of any size, with one to three axes.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from vdm.nets import kernels
 from vdm.nets.features import time_embedding, with_fourier_features
-from vdm.nets.layers import Conv, GroupNorm
+from vdm.nets.layers import Conv, GroupNorm, everywhere
 
 _ZEROS = nn.initializers.zeros
 # Fewer blocks in a row than this compile about as quickly unrolled, and run faster.
@@ -60,7 +60,7 @@ class UNet(nn.Module):
         conditioning: jax.Array,
         dropout_keys: jax.Array | None = None,
     ) -> jax.Array:
-        """z is [n, height, width, channels]. γ and the keys are [n], the conditioning [n, …]."""
+        """z is [n, …, channels]. γ and the keys are [n], the conditioning [n, …]."""
         time = 1000 * (gamma - self.gamma_min) / (self.gamma_max - self.gamma_min)
         cond = jnp.column_stack([time_embedding(time, self.width), conditioning])
         for name in ("dense0", "dense1"):
@@ -139,7 +139,7 @@ class _Block(nn.Module):
             x = jnp.concatenate([x, skip], axis=-1)
         h = Conv(self.width, name="conv1")(_norm(0, x, self.groups))
         project = nn.Dense(self.width, False, x.dtype, kernel_init=_ZEROS, name="cond_proj")
-        h = _norm(1, h + project(cond)[:, None, None], self.groups)
+        h = _norm(1, h + everywhere(project(cond), h), self.groups)
         if keys is not None:
             h = kernels.drop(h, keys, self.dropout)
         h = Conv(self.width, _ZEROS, name="conv2")(h)
@@ -155,7 +155,7 @@ class _Attention(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        count, _, _, width = x.shape
+        count, *_, width = x.shape
         pixels = _norm(0, x, self.groups, swish=False).reshape(count, -1, width)
         h = kernels.attend(*(nn.Dense(width, dtype=x.dtype, name=name)(pixels) for name in "qkv"))
         h = nn.Dense(width, dtype=x.dtype, kernel_init=_ZEROS, name="proj_out")(h)

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from vdm.nets.features import from_cubes, to_cubes
+from vdm.nets.features import from_patches, to_patches
 from vdm.nets.layers import ZEROS, dense
 
 
@@ -27,14 +27,14 @@ class VoxelAutoencoder(nn.Module):
 
     def encode(self, occupancy: jax.Array) -> jax.Array:
         """The latents' means, and then their deviations."""
-        output = self.encoder(to_cubes(occupancy.astype(self.dtype), self.patch_size))
+        output = self.encoder(to_patches(occupancy[..., None].astype(self.dtype), self.patch_size))
         mean, log_variance = jnp.split(output.astype(jnp.float32), 2, axis=-1)
         return jnp.concatenate([mean, jnp.exp(jnp.clip(log_variance - 4, -30, 20) / 2)], axis=-1)
 
     def decode(self, latents: jax.Array) -> jax.Array:
         """The logit of each voxel's being occupied."""
         logits = self.decoder(latents.astype(self.dtype)).astype(jnp.float32)
-        return from_cubes(logits, self.patch_size)
+        return from_patches(logits, self.patch_size)[..., 0]
 
     def __call__(self, occupancy: jax.Array) -> jax.Array:
         return self.decode(self.encode(occupancy)[..., : self.latent_channels])

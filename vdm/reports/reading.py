@@ -17,7 +17,7 @@ _SPLITS = ("train", "validation", "test")  # the last is preferred
 _NO_SETTINGS = ("checkpoint", "output", "file", "changes", "curves", "likelihoods", "on_validation")
 
 # Without errors, the parts of the bound, and bins.
-_OTHER_METRIC = re.compile(r"eval_(?!var0?$|bpd_(recon|latent|diff)$|.*_stderr$)[^/]*")
+_OTHER_METRIC = re.compile(r"(eval|baseline)_(?!var0?$|bpd_(recon|latent|diff)$|.*_stderr$)[^/]*")
 
 
 class Figure(NamedTuple):
@@ -156,8 +156,9 @@ def _figure(result: dict[str, Any], run: Record, source: str) -> Figure | None:
 
 def _settings(result: dict[str, Any], run: Record) -> dict[str, str]:
     """Returns all that the result says of how it was evaluated."""
+    figures = ("eval_", "baseline_")
     values = {
-        n: x for n, x in result.items() if not n.startswith("eval_") and n not in _NO_SETTINGS
+        n: x for n, x in result.items() if not n.startswith(figures) and n not in _NO_SETTINGS
     }
     if "settings" not in values and run.config["metric"]["function"]:
         # Format 1 didn't say how a metric's samples were drawn, except through the run's config.

@@ -51,7 +51,8 @@ def training_record(checkpoint: Checkpoint, data: ConfigDict, dataset: Dataset) 
 def _rebuilt(checkpoint: Checkpoint, data: ConfigDict, dataset: Dataset) -> np.ndarray | None:
     if checkpoint.config is None or checkpoint.data_fingerprint is None:
         return None
-    defaults = {key: COMMON_KEYS[f"data.{key}"].default for key in _SPLITTING}
+    in_data = (name for name in COMMON_KEYS if name.startswith("data."))
+    defaults = {name.removeprefix("data."): COMMON_KEYS[name].default for name in in_data}
     stored, today = defaults | checkpoint.config["data"], data.to_dict()
 
     is_split_alike = all(stored[key] == today[key] for key in (*_SPLITTING, "split_by"))

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from vdm.config.keys import Key
 from vdm.config.layering import flatten
-from vdm.config.migration import with_original_groups
+from vdm.config.migration import as_originally
 from vdm.runs import frozen_models
 from vdm.runs.finding import Destination
 from vdm.runs.identity import Identity
@@ -35,12 +35,14 @@ def from_weights(config: ConfigDict, destination: Destination) -> dict[str, Any]
     if (source := frozen_models.starting_point(config, destination.beside)) is None:
         return {}
     ours = json.loads(json.dumps(config.to_dict()))
-    theirs = source.config or {"model": with_original_groups(ours.get("model", {}))}
+    theirs = source.config or {"model": as_originally(ours.get("model", {}))}
     values = {}
     if groups := theirs.get("model", {}).get("sm_norm_groups"):
         is_open = ours.get("model", {}).get("sm_norm_groups") == 0
         if is_open and ours["model"]["sm_n_embd"] == theirs["model"]["sm_n_embd"]:
             values["model.sm_norm_groups"] = groups
+    if theirs.get("model", {}).get("gamma_min_as_given") and "gamma_min" in ours.get("model", {}):
+        values["model.gamma_min_as_given"] = True
     length = theirs.get("model", {}).get("text_length")
     if length and ours.get("model", {}).get("text_length") == 0:
         is_used = "text" in theirs["model"]["conditions"] or adapters.is_in(ours)

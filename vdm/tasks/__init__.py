@@ -14,7 +14,7 @@ from vdm.tasks.masked.task import MaskedTask
 from vdm.tasks.shapes.autoencoder import VoxelAutoencoderTask
 from vdm.tasks.shapes.features import SparseFlowTask
 from vdm.tasks.shapes.structure import StructureTask
-from vdm.tasks.task import Task
+from vdm.tasks.task import Task, require_pictures
 from vdm.tasks.variational.task import VariationalTask
 
 TASKS: dict[str, type[Task]] = {
@@ -26,6 +26,10 @@ TASKS: dict[str, type[Task]] = {
     "voxel_autoencoder": VoxelAutoencoderTask,
     "masked": MaskedTask,
 }
+_FOR_PICTURES = (
+    *("model.autoencoder", "distances.count", "sample.rank_by", "sample.keep_steps"),
+    *("sample.mask", "sample.reference", "eval.per_image"),
+)
 
 
 def find_task(name: str) -> type[Task]:
@@ -48,4 +52,13 @@ def build_task(config: ConfigDict, task: type[Task] | None = None) -> Task:
     """Builds the config's task, or one of the class `task`, without reading any data."""
     source = build_source(config.data)
     sizes.require_possible(config, getattr(source, "image_shape", (0,)))
+    for key in (key for key in _FOR_PICTURES if _is_set(config, key)):
+        require_pictures(source, key, may_be_paired=key != "model.autoencoder")
+    if config.task in ("autoencoder", "masked"):
+        require_pictures(source, f"task={config.task}")
     return (task or find_task(config.task))(config, source)
+
+
+def _is_set(config: ConfigDict, key: str) -> bool:
+    group, name = key.split(".")
+    return bool(config.get(group, {}).get(name))

@@ -17,13 +17,17 @@ WithDensity = VariationalTask | DenoisingTask
 
 
 def has_density(task: Task) -> bool:
-    return isinstance(task, WithDensity) and not task.config.model.get("autoencoder")
+    if isinstance(task, DenoisingTask):
+        return not (task.config.model.autoencoder or task.model.grid)
+    return isinstance(task, VariationalTask)
 
 
 def with_density(task: Task, wanted: str) -> WithDensity:
     """`wanted` names what needs it."""
     if not has_density(task):
-        kind = "in latents" if isinstance(task, WithDensity) else f"of the task {task.config.task}"
+        kind = f"of the task {task.config.task}"
+        if isinstance(task, DenoisingTask):
+            kind = "of measurements or pairs" if task.model.grid else "in latents"
         raise UserError(
             f"{wanted} is for variational models, and for denoising models of pixels. This one is "
             f"{kind}, and gives images no likelihood."

@@ -18,7 +18,7 @@ from vdm.data.dataset import Spec, Split
 from vdm.data.packing import Packing
 from vdm.data.source import Columns, Source
 from vdm.errors import UserError
-from vdm.io.images import png_bytes, to_picture
+from vdm.io.images import png_bytes, side_by_side
 
 Tree = Any  # nested dicts of arrays
 Batch = Mapping[str, jax.Array]  # the first axis is the example
@@ -219,16 +219,28 @@ class Task(abc.ABC):
 
     def render(self, samples: np.ndarray) -> np.ndarray:
         """Returns samples, or a batch's `images`, as uint8 of shape [n, height, width, 1 or 3]."""
-        return to_picture(samples, self.source.levels)
+        return self.source.layout.render(samples)
 
     def sample_files(self, samples: Any) -> Sequence[SampleFiles]:
         """Returns what `--mode=sample` writes for each of a batch."""
-        return [SampleFiles({"{}.png": png_bytes(x)}, {}) for x in self.render(samples)]
+        if type(self).render is not Task.render:
+            return [SampleFiles({"{}.png": png_bytes(x)}, {}) for x in self.render(samples)]
+        return [SampleFiles(files, {}) for files in self.source.layout.files(samples)]
 
     def snapshot(self, samples: Any, asked: Columns) -> np.ndarray:
         """Returns a picture of each sample for TensorBoard. `asked` are its request's fields."""
-        given = [self.render(asked["image"])] if "image" in asked else []
-        return np.concatenate([*given, self.render(samples)], axis=2)
+        shown = self.render(samples)
+        if "inputs" in asked and self.source.input_layout:
+            return side_by_side(self.source.input_layout.render(asked["inputs"]), shown)
+        return side_by_side(self.render(asked["image"]), shown) if "image" in asked else shown
+
+    def standardised(self, stats: Tree, asked: Columns) -> Columns:
+        """Returns a request's fields as `sample` takes them. This and the next run on the host."""
+        return asked
+
+    def in_units(self, stats: Tree, samples: Any) -> Any:
+        """Returns what `sample` gave, in the data's units."""
+        return samples
 
     # These add to an evaluation.
 
@@ -286,7 +298,8 @@ def digest(tree: Tree) -> str:
 def request_like(task: Task, examples: Split) -> SampleRequest:
     """Returns these examples' own conditions, whatever the config asks samples to be."""
     config = copy.deepcopy(task.config)
-    asked = [key for key in _ASKING if f"sample.{key}" in task.keys and config.sample[key]]
+    asking = (*_ASKING, "image") if task.source.input_layout else _ASKING
+    asked = [key for key in asking if f"sample.{key}" in task.keys and config.sample[key]]
     for key in asked:
         config.sample[key] = task.keys[f"sample.{key}"].default
     return (type(task)(config, task.source) if asked else task).sample_brief(None, examples)
@@ -323,5 +336,12 @@ def batch_spec(task: Task, size: int, rows: int = 0) -> dict[str, jax.ShapeDtype
     return {name: jax.ShapeDtypeStruct((size, *x.shape), x.dtype) for name, x in one.items()}
 
 
+def require_pictures(source: Source, what: str, may_be_paired: bool = False) -> None:
+    if not source.layout.is_picture:
+        raise UserError(f"{what} is for pictures, and this data is {source.layout.describe()}.")
+    if source.input_layout and not may_be_paired:
+        raise UserError(f"{what} isn't for pairs. Those are for task=denoising, in pixels.")
+
+
 def image_spec(source: Source) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(source.image_shape, np.min_scalar_type(source.levels - 1))
+    return jax.ShapeDtypeStruct(source.image_shape, source.layout.column_dtype)

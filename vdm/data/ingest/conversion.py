@@ -34,7 +34,7 @@ class Prepared(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    shape: tuple[int, int, int]
+    shape: tuple[int, ...]  # the height, the width and the channels
     levels: int
     value_range: tuple[float, ...] = ()
     source_levels: int = 0  # Those of a `Source` that is being converted.

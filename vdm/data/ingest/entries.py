@@ -129,6 +129,7 @@ class Reading:
     quotes: str = "auto"
     label_case: str = "auto"
     negative_labels: str = "auto"
+    as_format_1: bool = False  # A stored run's data is never refused.
 
     def columns(self, names: Iterable[str], where: str = "") -> dict[str, str]:
         """Which of `names` plays each role. With `where`, one that was asked for must exist."""

@@ -43,15 +43,12 @@ _BY_ENDING = {
     ".arrow": "Arrow",
     ".dcm": "DICOM",
 }
-_SCANS = (
-    "Save each slice as a 16-bit PNG or in a .npy file, with {}, and set data.value_range to the "
-    "window that you want."
-)
+_AS_ARRAYS = "Use --config=arrays, which reads them in their own units."
 WAYS_OUT = {
-    "DICOM": _SCANS.format("pydicom"),
-    "NIfTI": _SCANS.format("nibabel"),
+    "DICOM": "Save each scan with pydicom as a .npy or NIfTI file, and use --config=arrays.",
+    "NIfTI": _AS_ARRAYS,
     "HEIC": "Convert it to PNG or JPEG.",
-    "HDF5": "Save the images with numpy.save.",
+    "HDF5": _AS_ARRAYS,
     "7z or RAR": "Unpack it, and name the folder.",
     "pickle": "Reading one can run any code. If you trust it, load it yourself, and save the "
     "images as one array of numbers with numpy.save.",
@@ -117,7 +114,7 @@ def _is_systems(name: str) -> bool:
 
 
 def refusal(kind: str) -> str:
-    return f"{kind} files aren't read. {WAYS_OUT[kind]}"
+    return f"{kind} files aren't read as pictures. {WAYS_OUT[kind]}"
 
 
 def require_modest_expansion(archive: Path, expanded: int) -> None:

@@ -8,11 +8,23 @@ from ml_collections import ConfigDict
 from vdm.config import plugins
 from vdm.config.schema import COMMON_KEYS
 from vdm.data.source import Source
-from vdm.data.sources import adjusted, cifar10, digits, files, imagenet, mnist, shapes, tfds
+from vdm.data.sources import (
+    adjusted,
+    arrays,
+    cifar10,
+    degraded,
+    digits,
+    files,
+    imagenet,
+    mnist,
+    shapes,
+    tfds,
+)
 from vdm.errors import UserError
 
 SOURCES: Mapping[str, Any] = {
     "files": files.Files,
+    "arrays": arrays.Arrays,
     "shapes": shapes.Shapes,
     "cifar10": cifar10.Cifar10,
     "cifar10_aug": cifar10.Cifar10Augmented,
@@ -29,6 +41,7 @@ _FOR_FILES = (
     *("image_column", "caption_column", "label_column", "caption"),
     *("table_quotes", "label_case", "negative_labels"),
 )
+_FOR_ARRAYS = ("spatial_dims", "crop", "input_path", "eval_input_path", "input_column")
 
 
 def build_source(data: ConfigDict) -> Source:
@@ -37,7 +50,8 @@ def build_source(data: ConfigDict) -> Source:
     if not (isinstance(part, type) and issubclass(part, Source)):
         raise UserError(f"data.dataset is {data.dataset}, which is not a subclass of vdm.Source.")
     _refuse_unused_keys(data, part)
-    source = part(data) if issubclass(part, files.Files) else _in_shape(data, part)
+    source = part(data) if issubclass(part, files.Files | arrays.Arrays) else _in_shape(data, part)
+    source = degraded.Degraded(source, data) if data.degrade else source
     return adjusted.Augmented(source, data.flip, data.turn) if data.flip or data.turn else source
 
 
@@ -61,6 +75,7 @@ def _refuse_unused_keys(data: ConfigDict, part: type[Source]) -> None:
         )
     exceptions = {
         "files": ("url", "args"),
+        "arrays": ("url", "args", "caption", "caption_column", "label_column"),
         "tfds": ("eval_path", "url"),
         "shapes": (
             "url",
@@ -71,8 +86,17 @@ def _refuse_unused_keys(data: ConfigDict, part: type[Source]) -> None:
             "channels",
             "levels",
             "value_range",
+            "degrade",
         ),
     }
+    if data.degrade_args and not data.degrade:
+        raise UserError("data.degrade_args is set, but data.degrade isn't.")
+    for key in _FOR_ARRAYS if data.dataset != "arrays" else ():
+        if data[key]:
+            recipe = "pairs" if "input" in key else "arrays"
+            raise UserError(f"data.{key} is for data.dataset=arrays, as in --config={recipe}.")
+    if data.channel_axis == "none" and data.dataset != "arrays":
+        raise UserError("data.channel_axis=none is for data.dataset=arrays. Set data.channels=1.")
     unused = exceptions.get(data.dataset.partition(":")[0], _FOR_FILES)
     for key in unused:
         if data.to_dict()[key] != COMMON_KEYS[f"data.{key}"].default:

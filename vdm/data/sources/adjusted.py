@@ -12,6 +12,7 @@ from vdm.data import augment
 from vdm.data.dataset import fingerprint
 from vdm.data.ingest.conversion import Target
 from vdm.data.ingest.entries import Entry, Found
+from vdm.data.layout import Layout
 from vdm.data.source import Columns, Source
 from vdm.data.sources.files import Files
 from vdm.errors import UserError
@@ -69,17 +70,21 @@ class Reshaped(Files):
                 )
 
 
-class Augmented(Source):
-    def __init__(self, source: Source, flip: bool, turn: bool) -> None:
+class Wrapping(Source):
+    """Is another source, in all that a subclass doesn't change."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
         self.image_shape, self.levels = source.image_shape, source.levels
-        self._source, self._flip, self._turn = source, flip, turn
-        if turn and self.image_shape[0] != self.image_shape[1]:
-            raise UserError(f"data.turn needs square images, and these are {self.image_shape}.")
+        self.input_layout, self.makes_validation = source.input_layout, source.makes_validation
 
     @property
-    def description(self) -> str:
-        used = " and ".join(["flips"] * self._flip + ["turns"] * self._turn)
-        return f"{self._source.description}, trained with {used}"
+    def layout(self) -> Layout:
+        return self._source.layout
+
+    @property
+    def augments(self) -> bool:
+        return self._source.augments
 
     def facts(self) -> Mapping[str, Any]:
         return self._source.facts()
@@ -87,7 +92,29 @@ class Augmented(Source):
     def load(self) -> Mapping[str, Columns]:
         splits = self._source.load()
         self.has_official_test = self._source.has_official_test
+        self.is_streamed = self._source.is_streamed
         return splits
+
+    def augment(self, batch: Columns, uniforms: np.ndarray) -> Columns:
+        return self._source.augment(batch, uniforms)
+
+
+class Augmented(Wrapping):
+    def __init__(self, source: Source, flip: bool, turn: bool) -> None:
+        super().__init__(source)
+        self._flip, self._turn = flip, turn
+        for layout in filter(None, (self.layout, self.input_layout)) if turn else ():
+            if len(layout.size) < 2 or layout.size[-1] != layout.size[-2]:
+                raise UserError(f"data.turn needs square images, and these are {layout.shape}.")
+
+    @property
+    def description(self) -> str:
+        used = " and ".join(["flips"] * self._flip + ["turns"] * self._turn)
+        return f"{self._source.description}, trained with {used}"
+
+    @property
+    def augments(self) -> bool:
+        return True
 
     def augment(self, batch: Columns, uniforms: np.ndarray) -> Columns:
         """Flips and turns by the last three uniforms, which none of our sources uses for itself."""

@@ -1,5 +1,6 @@
 """`files`: whatever `data.path` holds. Also the base of other sources that need preparing."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from vdm.data.columns import TEXT, Lazy
 from vdm.data.ingest.conversion import Target
 from vdm.data.ingest.entries import Found, Reading, Skipped
 from vdm.data.ingest.splitting import Splitting
+from vdm.data.layout import Layout
 from vdm.data.source import Columns, Source
 from vdm.data.sources.bucket_copy import local_path
 from vdm.errors import UserError
@@ -30,7 +32,7 @@ class Files(Source):
     keeps_order: ClassVar[bool] = False
 
     def __init__(
-        self, data: ConfigDict, shape: tuple[int, int, int] = (0, 0, 3), levels: int = 256
+        self, data: ConfigDict, shape: tuple[int, ...] = (0, 0, 3), levels: int = 256
     ) -> None:
         """`shape` and `levels` are the data set's own, for where the config gives none."""
         self._data, self._summary = data, dict[str, Any]()
@@ -57,15 +59,23 @@ class Files(Source):
             )
         return name
 
+    @property
+    def layout(self) -> Layout:
+        return dataclasses.replace(super().layout, value_range=self._data.value_range)
+
     def facts(self) -> Mapping[str, Any]:
         names = ("skipped", "warnings", "ignored", "changes", "classes", "captioned", "is_streamed")
         return {name: self._summary[name] for name in (*names, "with_several_captions")}
 
     def load(self) -> Mapping[str, Columns]:
+        from vdm.data.arrays import pairs
         from vdm.data.ingest.cache import Cache, cache_folder
 
         data = self._data
         cache = Cache(cache_folder(data.cache_dir, "prepared"), data.cache_gb, data.ignore_cache)
+        if data.dataset == "files" and not (data.split_by or data.split_on_prepared):
+            way_out = " If they are classes, set data.split_by=file."
+            pairs.require_no_pairs(self._paths()["data.path"], way_out)
         (name, signature), frozen = self._whereabouts(), self._frozen_links()
 
         def is_stale(summary: dict[str, Any], scratch: Path) -> bool:
@@ -160,7 +170,8 @@ class Files(Source):
         data = self._data
         columns = (data.image_column, data.caption_column, data.label_column, data.split_by)
         arrays = (self.image_shape[-1], data.channel_axis, data.value_range)
-        return Reading(*columns, *arrays, data.table_quotes, data.label_case, data.negative_labels)
+        tables = (data.table_quotes, data.label_case, data.negative_labels)
+        return Reading(*columns, *arrays, *tables, data.split_on_prepared)
 
     def _report(self) -> None:
         summary = self._summary

@@ -30,7 +30,9 @@ _GG = np.kron(_evaluation(3), _evaluation(3)).astype(np.float32)
 
 
 def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """x is [n, height, width, in], and the kernel [3, 3, in, out]."""
+    """x is [n, …, in], and the kernel [3, …, in, out], with one to three spatial axes."""
+    if x.ndim != 4:
+        return _of_a_series_or_a_volume(x, kernel)
     _, height, width, _ = x.shape
     if _suits_winograd(x, min(kernel.shape[2:])):
         whole_blocks = jnp.pad(x, ((0, 0), (0, -height % _BLOCK), (0, -width % _BLOCK), (0, 0)))
@@ -39,9 +41,24 @@ def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
     return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout)
 
 
+def _of_a_series_or_a_volume(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """On a CPU, XLA's own is slow. So the first axis's neighbours become channels, which leaves a
+    product, or a convolution of images."""
+    if backend() != "cpu":
+        axes = "DHW"[: x.ndim - 2]
+        layout = (f"N{axes}C", f"{axes}IO", f"N{axes}C")
+        return jax.lax.conv_general_dilated(x, kernel, (1,) * len(axes), "SAME", None, None, layout)
+    length, padded = x.shape[1], jnp.pad(x, [(0, 0), (1, 1), *[(0, 0)] * (x.ndim - 2)])
+    around = jnp.concatenate([padded[:, i : i + length] for i in range(3)], axis=-1)
+    merged = jnp.concatenate(jnp.unstack(kernel), axis=-2)
+    if x.ndim == 3:
+        return around @ merged
+    return convolve(around.reshape(-1, *around.shape[2:]), merged).reshape(*x.shape[:-1], -1)
+
+
 def is_fast_in_loops(x: jax.Array) -> bool:
     """On a CPU, the backward pass of XLA's own convolution is 30 times slower inside a loop."""
-    return backend() in ("gpu", "tpu") or _suits_winograd(x, x.shape[-1])
+    return backend() in ("gpu", "tpu") or (x.ndim == 4 and _suits_winograd(x, x.shape[-1]))
 
 
 def _suits_winograd(x: jax.Array, channels: int) -> bool:

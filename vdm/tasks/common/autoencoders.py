@@ -48,7 +48,7 @@ def build_network(model: Mapping[str, Any], channels: int, **settings: Any) -> A
 
 
 def require_multiple(shape: tuple[int, ...], multiple: int, keys: str) -> None:
-    if shape[0] % multiple or shape[1] % multiple:
+    if any(length % multiple for length in shape[:-1]):
         raise UserError(
             f"The images are {shape[0]}×{shape[1]}, but the model divides their size by "
             f"{multiple}. Set {keys} to a multiple of that, such as "

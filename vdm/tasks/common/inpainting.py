@@ -6,7 +6,9 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from vdm.data import pictures
+from vdm.config.keys import Setting
+from vdm.data import given, pictures
+from vdm.data.layout import Layout
 from vdm.errors import UserError
 from vdm.nets.features import to_patches
 from vdm.tasks.task import SampleRequest
@@ -14,20 +16,26 @@ from vdm.tasks.task import SampleRequest
 _MASK_LEVELS = 256
 
 
-def sample_request(
-    sample: ConfigDict, inputs: dict[str, Any], shape: tuple[int, int, int], levels: int
-) -> SampleRequest:
+RESAMPLE = Setting(
+    5,
+    "How often inpainting goes over each stretch of its steps, so that no seam is left. It takes "
+    "that many times as long.",
+    at_least=1,
+)
+
+
+def sample_request(config: ConfigDict, inputs: dict[str, Any], layout: Layout) -> SampleRequest:
     """Returns a request with the fields `image` and `mask`, if they are given."""
-    found, kinds = (
-        SampleRequest(),
-        {"image": (shape, levels), "mask": ((*shape[:2], 1), _MASK_LEVELS)},
-    )
+    if not layout.is_picture:
+        return _of_measurements(config, inputs, layout)
+    sample, found = config.sample, SampleRequest()
+    kinds = {"image": (layout.shape, layout.levels), "mask": ((*layout.size, 1), _MASK_LEVELS)}
     for name, (own_shape, own_levels) in kinds.items():
-        if (given := inputs.get(name, sample[name] or None)) is not None:
-            is_boolean = isinstance(given, np.ndarray) and given.dtype == bool
-            given = given * (own_levels - 1) if is_boolean else given
+        if (wanted := inputs.get(name, sample[name] or None)) is not None:
+            is_boolean = isinstance(wanted, np.ndarray) and wanted.dtype == bool
+            wanted = wanted * (own_levels - 1) if is_boolean else wanted
             names, images = pictures.read(
-                given, own_shape, own_levels, f"sample.{name}", name == "mask"
+                wanted, own_shape, own_levels, f"sample.{name}", name == "mask"
             )
             found |= SampleRequest({name: images}, {name: names})
     count, masks = (len(found.fields.get(name, ())) for name in kinds)
@@ -42,10 +50,30 @@ def sample_request(
     return found
 
 
+def _of_measurements(config: ConfigDict, inputs: dict[str, Any], layout: Layout) -> SampleRequest:
+    """What is NaN in them is drawn."""
+    if "mask" in inputs or config.sample.get("strength", 1) < 1:
+        raise UserError("Measurements take no mask and no strength. Put NaN where to draw.")
+    if (wanted := inputs.get("image", config.sample.image or None)) is None:
+        return SampleRequest()
+    names, examples = given.stacked(wanted, layout, config.data, "examples to fill in")
+    if examples.shape[1:] != layout.shape:
+        raise UserError(
+            f"The examples to fill in have the size {examples.shape[1:-1]}, but samples have "
+            f"{layout.size}. A model that was trained in windows takes sample.image_size."
+        )
+    if not np.isnan(examples).any():
+        raise UserError("The examples to fill in have no NaN, and so there is nothing to draw.")
+    mask = np.isnan(examples) * np.uint8(_MASK_LEVELS - 1)
+    return SampleRequest({"image": examples, "mask": mask}, {"image": names})
+
+
 def is_white(mask: jax.Array) -> jax.Array:
     return mask >= _MASK_LEVELS // 2
 
 
 def is_open(mask: jax.Array, factor: int) -> jax.Array:
     """Says for each square of `factor` pixels a side whether any of them is to be drawn."""
+    if factor == 1:  # Then each channel may have its own.
+        return is_white(mask)
     return to_patches(is_white(mask), factor).any(axis=-1, keepdims=True)

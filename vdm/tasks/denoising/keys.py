@@ -1,11 +1,18 @@
 """The denoising task's config keys, and what they must mean together. The defaults are DDPM's."""
 
+import math
+
 from ml_collections import ConfigDict
 
 from vdm.config.keys import Key, Setting
+from vdm.data.layout import Layout
+from vdm.data.source import Source
 from vdm.diffusion.predictions import PREDICTIONS
 from vdm.errors import UserError
-from vdm.tasks.common import adapters, condition_keys, sampler
+from vdm.tasks.common import adapters, condition_keys, inpainting, sampler
+from vdm.tasks.task import require_pictures
+
+_MOST_PLACES_ATTENDING, _MOST_PLACES_WIDE = 128, 256
 
 KEYS = {
     "model.schedule": Key(
@@ -26,7 +33,7 @@ KEYS = {
     ),
     "model.sigma_data": Key(
         0.0,
-        "The data's deviation, for `edm`. 0 is 0.5 for pixels and 1 for latents.",
+        "The data's deviation, for `edm`. 0 is 0.5 for pixels, and else 1.",
         at_least=0,
         changes_loss=True,
     ),
@@ -49,11 +56,16 @@ KEYS = {
     ),
     "model.network": Key("unet", "`unet`, `dit`, `uvit`, or your own.", is_part=True),
     "model.network_args": Key({}, "Further arguments for the network."),
-    "model.width": Key(128, "Channels of a transformer, or of `unet`'s first level.", at_least=4),
+    "model.width": Key(
+        128,
+        "Channels of a transformer, or of `unet`'s first level. 0 is a small one that suits the data.",
+        at_least=0,
+    ),
     "model.depth": Key(2, "A transformer's blocks, or `unet`'s at each level.", at_least=0),
     "model.multipliers": Key(
         (1, 2, 2, 2),
-        "Each of `unet`'s levels' width, over `model.width`. Each halves the size.",
+        "Each of `unet`'s levels' width, over `model.width`. Each halves the size. "
+        "Empty takes as many as suit the data's size.",
         items=int,
         at_least=1,
     ),
@@ -88,12 +100,18 @@ KEYS = {
     ),
     "sample.image_size": Setting(0, "The samples' height and width. 0 is training's.", at_least=0),
     "sample.image_width": Setting(0, "Their width, if it differs.", at_least=0),
-    "sample.image": Setting("", "A picture or a folder to start from: `--input`.", is_path=True),
+    "sample.image": Setting(
+        "", "`--input`: what to start from or to fill in, or a paired model's inputs.", is_path=True
+    ),
     "sample.strength": Setting(
         1.0, "For img2img: the time that it is noised to.", above=0, at_most=1
     ),
     "sample.mask": Setting(
         "", "For inpainting: a picture or a folder, white where to draw.", is_path=True
+    ),
+    "sample.resample": inpainting.RESAMPLE,
+    "sample.per_input": Setting(
+        16, "For a paired model, the draws that `--mode=sample` makes for each input.", at_least=1
     ),
     "sample.keep_steps": Setting(
         0, "Steps on the way that `--mode=sample` also saves.", at_least=0
@@ -101,8 +119,14 @@ KEYS = {
 }
 
 
-def check(config: ConfigDict) -> None:
+def check(config: ConfigDict, source: Source) -> None:
     model = config.model
+    for what, is_set in {
+        "sample.threshold": config.sample.threshold != "none",
+        "The condition `image`": "image" in model.conditions,
+    }.items():
+        if is_set:
+            require_pictures(source, what)
     adapters.check(config, is_supported=model.network in ("dit", "uvit"))
     if model.autoencoder and config.sample.threshold != "none":
         raise UserError("sample.threshold is for pixels. Latents have no range, so set it to none.")
@@ -112,11 +136,24 @@ def check(config: ConfigDict) -> None:
         _require_widths(model, [model.width], multiple=4)
 
 
+def fill_in_sizes(model: ConfigDict, layout: Layout) -> None:
+    """Fits the width and the levels to the data, if the config leaves them open.
+
+    A network that is narrower than the data can't pass its noise through, and the last level must
+    be small enough for its attention.
+    """
+    levels, least = 2, 32 if math.prod(layout.size) <= _MOST_PLACES_WIDE else 16
+    while math.prod(-(-n // 2 ** (levels - 1)) for n in layout.size) > _MOST_PLACES_ATTENDING:
+        levels += 1
+    model.width = model.width or max(least, 16 * math.ceil(layout.channels / 4))
+    model.multipliers = model.multipliers or (1, *[2] * (levels - 1))
+
+
 def _check_unet(model: ConfigDict) -> None:
     levels = len(model.multipliers)
-    if not levels or max(model.attention_levels, default=0) >= levels:
+    if max(model.attention_levels, default=0) >= levels:
         raise UserError(
-            f"model.multipliers has {levels} levels. It needs one or more, and each of "
+            f"model.multipliers has {levels} levels. It needs each of "
             f"model.attention_levels {model.attention_levels}, which count from 0."
         )
     widths = [model.width * model.multipliers[level] for level in (*model.attention_levels, -1)]
@@ -124,8 +161,10 @@ def _check_unet(model: ConfigDict) -> None:
 
 
 def _require_widths(model: ConfigDict, attending: list[int], multiple: int) -> None:
-    if model.width % multiple:
-        raise UserError(f"model.width must be a multiple of {multiple}, not {model.width}.")
+    if model.width % multiple or model.width < 4:
+        raise UserError(
+            f"model.width must be a multiple of {multiple}, and 4 or more, not {model.width}."
+        )
     for width in attending:
         if width % min(model.head_width or width, width):
             raise UserError(

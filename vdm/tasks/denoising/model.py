@@ -13,12 +13,14 @@ from vdm.data.source import Source
 from vdm.diffusion.fixed_schedules import FIXED_SCHEDULES, Custom, FixedSchedule
 from vdm.diffusion.predictions import Network, Parametrisation
 from vdm.diffusion.schedules import Denoiser
+from vdm.diffusion.tiles import in_tiles
 from vdm.errors import UserError
 from vdm.nets.ddpm_unet import DdpmUNet
 from vdm.nets.transformers import DiT, UViT
 from vdm.tasks.common import adapters, modules
 from vdm.tasks.common.conditions import Conditions
-from vdm.tasks.denoising.spaces import Latents, Pixels
+from vdm.tasks.denoising.grid import Grid, GridConditions
+from vdm.tasks.denoising.spaces import Latents, Measurements, Pixels
 from vdm.tasks.task import Batch, Context, Tree, Variables
 
 _NETWORKS = {"unet": DdpmUNet, "dit": DiT, "uvit": UViT}
@@ -31,28 +33,33 @@ _SETTINGS = (
 class DenoisingModel:
     def __init__(self, config: ConfigDict, source: Source) -> None:
         self._model = model = config.model
-        self.space = Latents(config, source) if model.autoencoder else Pixels(source)
+        plain = Pixels if source.layout.is_picture else Measurements
+        self.space = Latents(config, source) if model.autoencoder else plain(source)
+        has_grid = source.input_layout or plain is Measurements
+        self.grid = GridConditions(source, self.space, bool(config.data.crop)) if has_grid else None
         self.conditions = Conditions(config, source)
         self.schedule = _build_schedule(model)
-        deviation = model.sigma_data or self.space.deviation
+        deviation = model.sigma_data or (1.0 if self.grid else self.space.deviation)
         try:
             self.parametrisation = Parametrisation(model.prediction, self.schedule, deviation)
         except ValueError as error:
             raise UserError(f"model.prediction doesn't suit model.schedule. {error}") from error
-        network = self._build(remat=False, dtype=jnp.float32)
-        # Of an image's height and width.
-        self.size_multiple = self.space.factor * getattr(network, "size_multiple", 1)
+        self._multiple = getattr(self._build(remat=False, dtype=jnp.float32), "size_multiple", 1)
 
     def init(self, key: jax.Array, image_shape: tuple[int, ...]) -> Variables:
         blank = self.space.blank()
         stats = blank.stats | self.conditions.blank_stats()
         condition = self.conditions.for_network(self.conditions.absent(stats, 1))
         z = jnp.zeros((1, *self.space.shape(image_shape)))
+        has_cross = self._model.network == "dit" and condition.keys() - {"labels"}
+        if self.grid:
+            stats |= self.grid.blank_stats()
+            given = next((jnp.zeros((1, *x.shape)) for x in self.grid.spec().values()), None)
+            condition["grid"] = self._padded(self.grid(stats, z.shape, given).channels)
         network = self._build(remat=False, dtype=jnp.float32)
-        inputs = (z, jnp.zeros(1), condition, None)
+        inputs = (self._padded(z), jnp.zeros(1), condition, None)
         params = modules.initial_params(self._model.network, network, key, *inputs)
         variables = Variables({"network": params} if params else {}, blank.frozen, stats)
-        has_cross = self._model.network == "dit" and condition.keys() - {"labels"}
         return adapters.added(variables, key, self._model, per_block=2 if has_cross else 1)
 
     def network(
@@ -61,26 +68,48 @@ class DenoisingModel:
         condition: Batch,
         adapter: Tree | None,
         training: Context | None = None,
+        grid: Grid | None = None,
     ) -> Network:
         """`training` has the keys for dropout."""
         # Outside training it is float32, or float64 when compressing.
         usual = (False, jnp.float64 if jax.enable_x64.value else jnp.float32)
         module = self._build(*(training.remat, training.dtype) if training else usual)
         own = {"params": adapters.base_of(variables).get("network", {})}
-        rest = (self.conditions.for_network(condition), training and training.keys)
+        given, keys = self.conditions.for_network(condition), training and training.keys
 
-        def call(z: jax.Array, time: jax.Array) -> jax.Array:
-            output = module.apply(own, z, time, *rest, *[adapter] if adapter else [])
-            if output.shape != z.shape:
-                raise UserError(f"The network returned shape {output.shape} for z of {z.shape}.")
-            return output.astype(z.dtype)
+        def call(z: jax.Array, time: jax.Array, channels: jax.Array | None = None) -> jax.Array:
+            padded = self._padded(z)
+            seen = given if channels is None else given | {"grid": self._padded(channels)}
+            output = module.apply(own, padded, time, seen, keys, *[adapter] if adapter else [])
+            if output.shape != padded.shape:
+                raise UserError(
+                    f"The network returned shape {output.shape} for z of {padded.shape}."
+                )
+            return output[tuple(map(slice, z.shape))].astype(z.dtype)
 
-        return call
+        def on_grid(z: jax.Array, time: jax.Array) -> jax.Array:
+            assert grid is not None and self.grid is not None
+            arrays = (jnp.where(grid.is_known, z, 0), grid.channels)
+            window, step = self.grid.window, self.grid.step
+            return in_tiles(lambda z, channels: call(z, time, channels), arrays, window, step)
+
+        return call if grid is None else on_grid
 
     def denoiser(
-        self, variables: Variables, condition: Batch, adapter: Tree | None = None
+        self,
+        variables: Variables,
+        condition: Batch,
+        adapter: Tree | None = None,
+        grid: Grid | None = None,
     ) -> Denoiser:
-        return self.parametrisation.denoiser(self.network(variables, condition, adapter))
+        return self.parametrisation.denoiser(
+            self.network(variables, condition, adapter, None, grid)
+        )
+
+    def _padded(self, x: jax.Array) -> jax.Array:
+        """Adds zeros up to a size that the network can halve or cut into patches."""
+        ends = [(0, -length % self._multiple) for length in x.shape[1:-1]]
+        return jnp.pad(x, [(0, 0), *ends, (0, 0)]) if any(end for _, end in ends) else x
 
     def _build(self, remat: bool, dtype: Any) -> Any:
         settings = {name: self._model[name] for name in _SETTINGS}

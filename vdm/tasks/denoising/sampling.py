@@ -1,4 +1,4 @@
-"""Sampling as the `sample` keys ask: from noise, or by img2img or inpainting from a picture."""
+"""Sampling as the `sample` keys ask: from noise, for an input, or by img2img or inpainting."""
 
 import math
 from typing import Any
@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
+from vdm.data import given
+from vdm.data.dataset import Split
 from vdm.data.source import Source
 from vdm.diffusion import guidance, noise
 from vdm.diffusion.predictions import spread
@@ -16,6 +18,7 @@ from vdm.errors import UserError
 from vdm.tasks.common import adapters, inpainting
 from vdm.tasks.common.autoencoders import require_multiple
 from vdm.tasks.common.sampler import ConfiguredSampler
+from vdm.tasks.denoising.grid import Grid
 from vdm.tasks.denoising.model import DenoisingModel
 from vdm.tasks.task import Batch, SampleRequest, Tree, Variables
 
@@ -23,17 +26,34 @@ _PRIOR, _SAMPLER = range(2)
 
 
 class Sampling:
-    def __init__(self, sample: ConfigDict, source: Source, model: DenoisingModel) -> None:
-        self._sample, self._source, self._model = sample, source, model
+    def __init__(self, config: ConfigDict, source: Source, model: DenoisingModel) -> None:
+        self._sample = sample = config.sample
+        self._config, self._source, self._model = config, source, model
         self._sampler = ConfiguredSampler(sample)
-        height, width, channels = source.image_shape
-        width = sample.image_width or sample.image_size or width
-        self._shape = (sample.image_size or height, width, channels)
-        require_multiple(self._shape, model.size_multiple, "sample.image_size")
+        *size, last = (sample.image_size or length for length in source.layout.size)
+        self._layout = source.layout.with_size((*size, sample.image_width or last))
+        is_resized = self._layout != source.layout
+        if is_resized and model.grid and (source.input_layout or not config.data.crop):
+            raise UserError(
+                "sample.image_size can't be set: a paired model's size follows its input, and "
+                "measurements change size only if they were trained in windows, with data.crop."
+            )
+        require_multiple(self._layout.shape, model.space.factor, "sample.image_size")
         self._require_steps(sample.steps)
 
-    def sample_request(self, inputs: dict[str, Any]) -> SampleRequest:
-        return inpainting.sample_request(self._sample, inputs, self._shape, self._source.levels)
+    def sample_request(self, inputs: dict[str, Any], examples: Split | None) -> SampleRequest:
+        if (layout := self._source.input_layout) is None:
+            if "inputs" in inputs:
+                raise UserError("inputs are for a paired model, and this one has none.")
+            return inpainting.sample_request(self._config, inputs, self._layout)
+        if inputs.keys() & {"image", "mask"} or self._sample.mask or self._sample.strength < 1:
+            raise UserError("A paired model draws for its inputs, without img2img or inpainting.")
+        if (wanted := inputs.get("inputs", self._sample.image or None)) is not None:
+            names, found = given.stacked(wanted, layout, self._config.data, "inputs")
+            return SampleRequest({"inputs": found}, {"input": names})
+        if examples is None:
+            raise UserError("A paired model needs inputs. Give --input, or inputs= in Python.")
+        return SampleRequest({"inputs": examples.column("inputs")})
 
     def __call__(
         self, variables: Variables, keys: jax.Array, steps: int, asked: Batch, kept: int = 0
@@ -41,13 +61,19 @@ class Sampling:
         """The samples, and with `kept` a picture of that many steps of each: z above x̂."""
         space, schedule = self._model.space, self._model.schedule
         times = jax.lax.optimization_barrier(self._times(steps))
-        denoiser, start = self._denoiser(variables, asked, len(keys)), schedule(times[0])
-        z = start.sigma * noise.normal(noise.fold_in(keys, _PRIOR), space.shape(self._shape))
+        shape, grid, run = space.shape(self._layout.shape), None, self._sampler.run
+        if on_grid := self._model.grid:
+            if "inputs" in asked:
+                shape = (*on_grid.target_size(asked["inputs"].shape[1:-1]), shape[-1])
+            grid = on_grid(variables.stats, (len(keys), *shape), asked.get("inputs"))
+        denoiser, start = self._denoiser(variables, asked, len(keys), grid), schedule(times[0])
+        z = start.sigma * noise.normal(noise.fold_in(keys, _PRIOR), shape)
         if "image" in asked:
-            known = space.encode(variables, asked["image"])
+            known = jnp.nan_to_num(space.encode(variables, asked["image"]))
             if "mask" in asked:
                 is_open = inpainting.is_open(asked["mask"], space.factor)
                 denoiser = guidance.inpainting(denoiser, schedule, known, is_open)
+                run = guidance.resampling(run, self._sample.resample)
                 known = jnp.where(is_open & (self._sample.strength == 1), 0, known)
             z += start.alpha * known
         if kept:
@@ -55,8 +81,8 @@ class Sampling:
             frames = jax.new_ref(jnp.zeros((len(shown), 2, *z.shape)))
             denoiser = guidance.recording(denoiser, shown, frames)
 
-        x = self._sampler.run(denoiser, schedule, times, z, noise.fold_in(keys, _SAMPLER))
-        samples = space.decode(variables, x)
+        x = run(denoiser, schedule, times, z, noise.fold_in(keys, _SAMPLER))
+        samples = space.decode(variables, grid.restored(x) if grid else x)
         if "mask" in asked:  # an autoencoder would blur what is known
             samples = jnp.where(inpainting.is_white(asked["mask"]), samples, asked["image"])
         return samples, self._strips(variables, frames[...], shown) if kept else None
@@ -73,17 +99,19 @@ class Sampling:
         if 0 < (most := self._model.schedule.steps) < steps:
             raise UserError(f"sample.steps is {steps}, but the schedule has only {most}.")
 
-    def _denoiser(self, variables: Variables, asked: Batch, count: int) -> Denoiser:
+    def _denoiser(
+        self, variables: Variables, asked: Batch, count: int, grid: Grid | None
+    ) -> Denoiser:
         model, sample = self._model, self._sample
         condition, absent = model.conditions.for_sampling(variables.stats, asked, count)
-        guided = model.denoiser(variables, condition)
+        guided = model.denoiser(variables, condition, grid=grid)
         if absent is not None:
-            without = model.denoiser(variables, absent)
+            without = model.denoiser(variables, absent, grid=grid)
             guided = guidance.guided(guided, without, sample.guidance, sample.guidance_interval)
 
         def denoiser(z: jax.Array, t: jax.Array) -> Prediction:
             def predict(adapter: Tree | None) -> Prediction:
-                return model.denoiser(variables, condition, adapter)(z, t)
+                return model.denoiser(variables, condition, adapter, grid)(z, t)
 
             return adapters.styled(sample, variables, predict, lambda: guided(z, t))
 

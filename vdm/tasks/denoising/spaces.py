@@ -1,17 +1,20 @@
-"""What is noised: the pixels' values, or an autoencoder's standardised latents."""
+"""What is noised: the pixels' values, standardised measurements, or an autoencoder's latents."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from vdm.data.columns import Lazy
+from vdm.data.columns import Lazy, mapped
 from vdm.data.dataset import Split
 from vdm.data.source import Source
 from vdm.diffusion.discretisation import DdpmLevels
 from vdm.errors import UserError
 from vdm.tasks.common import autoencoders
 from vdm.tasks.common.autoencoders import FrozenAutoencoder
+from vdm.tasks.common.standardising import Standardiser
 from vdm.tasks.task import Batch, Tree, Variables, image_spec
 
 _IMAGES_FITTED = 2048
@@ -24,8 +27,8 @@ class Pixels:
     def __init__(self, source: Source) -> None:
         self._source, self.channels = source, source.image_shape[-1]
 
-    def shape(self, image_shape: tuple[int, ...]) -> tuple[int, int, int]:
-        return image_shape[0] // self.factor, image_shape[1] // self.factor, self.channels
+    def shape(self, image_shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*(length // self.factor for length in image_shape[:-1]), self.channels)
 
     def spec(self) -> dict[str, jax.ShapeDtypeStruct]:
         return {"images": image_spec(self._source)}
@@ -47,6 +50,51 @@ class Pixels:
 
     def decode(self, variables: Variables, x: jax.Array) -> jax.Array:
         return DdpmLevels(self._source.levels).nearest(x)
+
+    def standardised(self, stats: Tree, images: np.ndarray) -> np.ndarray:
+        """Returns what `encode` takes. It and `in_units` are the parts that run on the host."""
+        return images
+
+    def in_units(self, stats: Tree, decoded: np.ndarray) -> np.ndarray:
+        return decoded
+
+
+class Measurements(Pixels):
+    """Each channel has mean 0 and deviation 1 over the training data. NaN stays NaN."""
+
+    deviation = 1.0
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._standardiser = Standardiser("values", self.channels)
+
+    def spec(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return {"values": jax.ShapeDtypeStruct(self._source.image_shape, np.float32)}
+
+    def blank(self) -> Variables:
+        return Variables({}, stats=self._standardiser.blank())
+
+    def fitted_stats(self, variables: Variables, train: Split) -> Tree:
+        return self._standardiser.fitted(train.column("images"))
+
+    def encoded(self, variables: Variables, split: Split) -> dict[str, Lazy]:
+        standardised = functools.partial(self.standardised, variables.stats)
+        return {"values": mapped(split.columns["images"], standardised, np.float32)}
+
+    def draw(self, variables: Variables, batch: Batch, keys: jax.Array) -> jax.Array:
+        return batch["values"]
+
+    def encode(self, variables: Variables, images: jax.Array) -> jax.Array:
+        return images
+
+    def decode(self, variables: Variables, x: jax.Array) -> jax.Array:
+        return x
+
+    def standardised(self, stats: Tree, images: np.ndarray) -> np.ndarray:
+        return self._standardiser.forward(stats, images)
+
+    def in_units(self, stats: Tree, decoded: np.ndarray) -> np.ndarray:
+        return self._standardiser.backward(stats, decoded)
 
 
 class Latents(Pixels):

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -20,7 +21,7 @@ from vdm.errors import UserError
 from vdm.tasks.common import adapters, conditions
 from vdm.tasks.common.autoencoders import require_multiple
 from vdm.tasks.denoising.density import density, is_wide
-from vdm.tasks.denoising.keys import KEYS, check
+from vdm.tasks.denoising.keys import KEYS, check, fill_in_sizes
 from vdm.tasks.denoising.model import DenoisingModel
 from vdm.tasks.denoising.sampling import Sampling
 from vdm.tasks.task import (
@@ -31,6 +32,7 @@ from vdm.tasks.task import (
     Label,
     Loss,
     SampleRequest,
+    Tree,
     Variables,
     image_spec,
 )
@@ -46,11 +48,12 @@ class DenoisingTask(conditions.ConditionalTask):
 
     def __init__(self, config: ConfigDict, source: Source) -> None:
         super().__init__(config, source)
-        check(config)
+        fill_in_sizes(config.model, source.layout)
+        check(config, source)
         self.model = DenoisingModel(config, source)
         self.conditions = self.model.conditions
-        require_multiple(source.image_shape, self.model.size_multiple, "data.image_size")
-        self._sampling = Sampling(config.sample, source, self.model)
+        require_multiple(source.image_shape, self.model.space.factor, "data.image_size")
+        self._sampling = Sampling(config, source, self.model)
         self._objective = _build_objective(config.model, self.model.parametrisation)
         error = plugins.find("model.error", config.model.error, ERRORS)
         args, delta = config.model.error_args.to_dict(), config.model.huber_delta
@@ -58,24 +61,36 @@ class DenoisingTask(conditions.ConditionalTask):
         self.timesteps = self.model.schedule.steps
 
     def raw_example_spec(self) -> dict[str, Any]:
-        return {"images": image_spec(self.source), **self.conditions.raw_spec()}
+        inputs = self.model.grid.raw_spec() if self.model.grid else {}
+        return {"images": image_spec(self.source), **self.conditions.raw_spec(), **inputs}
 
     def example_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return self.model.space.spec() | self.conditions.spec()
+        return self.model.space.spec() | self.conditions.spec() | self._input_spec()
+
+    def condition_fields(self) -> tuple[str, ...]:
+        return (*super().condition_fields(), *self._input_spec())
+
+    def _input_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return self.model.grid.spec() if self.model.grid else {}
 
     def image_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The fields that `density` needs."""
         return self.model.space.spec()
 
     def encoded_fields(self, variables: Variables, split: Split) -> dict[str, Any]:
-        return super().encoded_fields(variables, split) | self.model.space.encoded(variables, split)
+        space, grid = self.model.space, self.model.grid
+        inputs = grid.encoded(variables.stats, split) if grid else {}
+        return super().encoded_fields(variables, split) | space.encoded(variables, split) | inputs
 
     def init(self, key: jax.Array) -> Variables:
         return self.model.init(key, self.source.image_shape)
 
     def prepare(self, variables: Variables, train: Any) -> Variables:
         stats = self.conditions.fitted_stats(train)
-        return variables.replace(stats=stats | self.model.space.fitted_stats(variables, train))
+        stats |= self.model.space.fitted_stats(variables, train)
+        if self.model.grid:
+            stats |= self.model.grid.fitted_stats(variables.replace(stats=stats), train)
+        return variables.replace(stats=stats)
 
     def label(self, path: tuple[str, ...]) -> Label:
         return adapters.label(path, super().label(path))
@@ -83,6 +98,10 @@ class DenoisingTask(conditions.ConditionalTask):
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
         model, keys = self.model, context.keys
         x = model.space.draw(variables, batch, noise.fold_in(keys, _LATENT))
+        grid = None
+        if model.grid:
+            grid = model.grid(variables.stats, x.shape, batch.get("input_values"), ~jnp.isnan(x))
+            x = grid.residual(x)
         eps = noise.normal(noise.fold_in(keys, _EPS), x.shape[1:])
         t = self._objective.times(context.uniforms)
         level = model.schedule(t)
@@ -91,15 +110,18 @@ class DenoisingTask(conditions.ConditionalTask):
         dropping = noise.fold_in(keys, _CONDITION) if context.training else None
         condition = model.conditions.of_batch(variables.stats, batch, dropping)
         training = context.replace(keys=noise.fold_in(keys, _DROPOUT)) if context.training else None
-        network = model.network(variables, condition, adapters.own(variables), training)
+        network = model.network(variables, condition, adapters.own(variables), training, grid)
         output = model.parametrisation.output(network, alpha * x + sigma * eps, t)
         difference = output - model.parametrisation.target(level, x, eps)
-        error = self._error(difference).reshape(len(t), -1).mean(axis=1)
-        total = self._objective.weight_on_output(t) * error
+        errors, weight = self._error(difference), jnp.ones(len(t))
+        if grid:  # An example counts for the share of its values that are known.
+            errors, weight = errors * grid.is_known, grid.is_known.reshape(len(t), -1).mean(axis=1)
+        total = self._objective.weight_on_output(t) * errors.reshape(len(t), -1).mean(axis=1)
         if context.training:
-            return Loss(total)
+            return Loss(total, weight)
         member = times.in_bins(t, _TIME_BINS)
-        return Loss(total, metrics={"loss_by_time": Average(member * total[:, None], member)})
+        by_time = Average(member * total[:, None], member * weight[:, None])
+        return Loss(total, weight, {"loss_by_time": by_time})
 
     def describe_evaluation(self) -> dict[str, Any]:
         model = self.config.model
@@ -111,9 +133,6 @@ class DenoisingTask(conditions.ConditionalTask):
 
     def noise_inputs(self, variables: Variables, z: np.ndarray, conditioning: Any) -> Columns:
         """What `predict_noise` is asked, for labels or prompts: one, or one for each example."""
-        require_multiple(
-            z.shape[1:], self.model.size_multiple // self.model.space.factor, "z's size"
-        )
         if conditioning is None:
             return {}
         if np.size(conditioning) not in (1, len(z)):
@@ -159,9 +178,18 @@ class DenoisingTask(conditions.ConditionalTask):
         self, variables: Variables | None, examples: Split | None, **inputs: Any
     ) -> SampleRequest:
         stats = None if variables is None else variables.stats
-        return self._sampling.sample_request(inputs) | self.conditions.sample_request(
-            stats, examples, inputs
-        )
+        given = self._sampling.sample_request(inputs, examples)
+        return given | self.conditions.sample_request(stats, examples, inputs)
+
+    def standardised(self, stats: Tree, asked: Columns) -> Columns:
+        parts: dict[str, Any] = {"image": self.model.space, "inputs": self.model.grid}
+        return {
+            name: part.standardised(stats, x) if (part := parts.get(name)) else x
+            for name, x in asked.items()
+        }
+
+    def in_units(self, stats: Tree, samples: Any) -> Any:
+        return self.model.space.in_units(stats, samples)
 
     def sample(self, variables: Variables, keys: jax.Array, steps: int, **asked: Any) -> jax.Array:
         return self._sampling(variables, keys, steps, asked)[0]

@@ -141,10 +141,8 @@ class MaskedTask(conditions.ConditionalTask):
     def sample_brief(
         self, variables: Variables | None, examples: Split | None, **inputs: Any
     ) -> SampleRequest:
-        stats, source = None if variables is None else variables.stats, self.source
-        given = inpainting.sample_request(
-            self.config.sample, inputs, source.image_shape, source.levels
-        )
+        stats = None if variables is None else variables.stats
+        given = inpainting.sample_request(self.config, inputs, self.source.layout)
         return given | self.conditions.sample_request(stats, examples, inputs)
 
     def sample(self, variables: Variables, keys: jax.Array, steps: int, **asked: Any) -> jax.Array:

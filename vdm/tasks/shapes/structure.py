@@ -9,7 +9,7 @@ import numpy as np
 
 from vdm.config.keys import Key
 from vdm.diffusion import noise
-from vdm.nets.features import from_cubes, to_cubes
+from vdm.nets.features import from_patches, to_patches
 from vdm.nets.sparse import Sparse
 from vdm.nets.voxel_autoencoder import VoxelAutoencoder
 from vdm.runtime import devices
@@ -92,12 +92,12 @@ class StructureTask(flow.FlowTask):
         x = x.reshape(len(x), *[self.layout.resolution] * 3, -1)
         if self._autoencoder:
             return self._code(variables.frozen, x, "decode")
-        return from_cubes(x, self.config.model.patch_size)
+        return from_patches(x, self.config.model.patch_size)[..., 0]
 
     def _tokens(self, frozen: Tree, occupancy: jax.Array, keys: jax.Array) -> jax.Array:
         if self._autoencoder:
             return draw(self._code(frozen, occupancy, "encode"), keys)
-        return to_cubes(2.0 * occupancy - 1, self.config.model.patch_size)
+        return to_patches(2.0 * occupancy[..., None] - 1, self.config.model.patch_size)
 
     def _code(self, frozen: Tree, x: jax.Array, method: str) -> Any:
         assert self._autoencoder is not None

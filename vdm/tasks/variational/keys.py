@@ -1,13 +1,17 @@
 """The variational task's config keys, and what they must mean together."""
 
+import math
+
 from ml_collections import ConfigDict
 
-from vdm.config.keys import Key, checked
+from vdm.config.keys import Key, Setting, checked
 from vdm.data.source import Source
 from vdm.errors import UserError
 from vdm.io.logs import log
 from vdm.nets.equivariant import PARITIES
-from vdm.tasks.common import sampler
+from vdm.tasks.common import inpainting, sampler
+
+_GAMMA_MIN, _USUAL_LEVELS = -13.3, 256
 
 KEYS = {
     "model_type": Key("model_vdm", "As in google-research/vdm.", choices=("model_vdm",)),
@@ -32,7 +36,14 @@ KEYS = {
         is_part=True,
     ),
     "model.gamma_args": Key({}, "Arguments for the schedule."),
-    "model.gamma_min": Key(-13.3, "γ(0) at the start, where γ = log(σ²/α²)."),
+    "model.gamma_min": Key(
+        _GAMMA_MIN,
+        "γ(0) at the start, where γ = log(σ²/α²). The default is for 256 levels, and with more it "
+        "is lowered so that they lie as many σ apart.",
+    ),
+    "model.gamma_min_as_given": Key(
+        False, "Never lower it. Runs of format 1 with more levels have this set.", is_filled=True
+    ),
     "model.gamma_max": Key(5.0, "γ(1) at the start."),
     "model.prediction": Key("eps", "What the network predicts.", choices=("eps", "v")),
     "model.linear_start": Key(
@@ -80,10 +91,34 @@ KEYS = {
         changes_weights=False,
     ),
     **sampler.keys("ancestral"),
+    "sample.image": Setting("", "For inpainting: what to fill in, `--input`.", is_path=True),
+    "sample.mask": Setting("", "A picture or a folder, white where to draw.", is_path=True),
+    "sample.resample": inpainting.RESAMPLE,
 }
 
 
+def gamma_range(model: ConfigDict) -> dict[str, float]:
+    """Returns `gamma_min` and `gamma_max`. Noise that hid the last levels would waste bits."""
+    least, excess = model.gamma_min, model.vocab_size / _USUAL_LEVELS
+    if least == _GAMMA_MIN and excess > 1 and not model.gamma_min_as_given:
+        least -= 2 * math.log(excess)
+    return {"gamma_min": least, "gamma_max": model.gamma_max}
+
+
 def check(model: ConfigDict, source: Source) -> None:
+    if source.input_layout:
+        raise UserError("task=variational isn't for pairs. Use --config=pairs.")
+    if not source.levels:
+        raise UserError(
+            "task=variational is for whole numbers from 0. If the data are such, say how many in "
+            "data.levels. For other measurements, use task=denoising."
+        )
+    is_plain = model.prediction == "eps" and not (model.linear_start or model.level_grid)
+    if len(source.layout.size) != 2 and (model.network in ("gated", "axial") or not is_plain):
+        raise UserError(
+            "For series and volumes, use model.network=unet with model.prediction=eps, and neither "
+            "model.linear_start nor model.level_grid."
+        )
     if model.gamma_min >= model.gamma_max:
         raise UserError(
             f"model.gamma_min ({model.gamma_min}) must be below model.gamma_max "

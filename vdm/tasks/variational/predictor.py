@@ -22,6 +22,7 @@ from vdm.nets.linear_start import LinearGuess, LinearStart
 from vdm.nets.unet import UNet
 from vdm.tasks.common import modules
 from vdm.tasks.task import Context, Tree, Variables
+from vdm.tasks.variational.keys import gamma_range
 
 _NETWORKS = {"unet": UNet, "gated": GatedNet, "axial": AxialNet}
 _MOST_VALUES_FITTED, _FEWEST_IMAGES_FITTED, _VALUES_AT_ONCE = 2**25, 256, 2**21
@@ -35,7 +36,7 @@ class Predictor:
         self._model = model = config.model
         self._shape, self._dropout_use = tuple(image_shape), dropout_use
         self._levels = VdmLevels(model.vocab_size)
-        self._linear: Any = LinearStart(model.gamma_min, model.gamma_max)
+        self._linear: Any = LinearStart(*gamma_range(model).values())
         self._is_ours = model.network in _NETWORKS
         wants_parts = model.linear_start or model.level_grid
         # Then the network is given z alone and returns its prediction, as in google-research/vdm.
@@ -193,8 +194,7 @@ class Predictor:
             "network",
             "network_args",
             _NETWORKS,
-            gamma_min=model.gamma_min,
-            gamma_max=model.gamma_max,
+            **gamma_range(model),
             width=model.sm_n_embd,
             depth=model.sm_n_layer,
             dropout=model.sm_pdrop,

@@ -11,18 +11,29 @@ import numpy as np
 import optax
 from ml_collections import ConfigDict
 
+from vdm.data.dataset import Split
 from vdm.data.source import Source
-from vdm.diffusion import noise, times
+from vdm.diffusion import guidance, noise, times
 from vdm.diffusion.bound import Bound, variational_bound
 from vdm.diffusion.density import Density
 from vdm.diffusion.discretisation import VdmLevels
 from vdm.diffusion.learned_schedules import LEARNED_SCHEDULES
 from vdm.diffusion.schedules import VariancePreserving, noise_denoiser
 from vdm.errors import UserError
-from vdm.tasks.common import modules
+from vdm.tasks.common import inpainting, modules
 from vdm.tasks.common.sampler import ConfiguredSampler
-from vdm.tasks.task import Average, Batch, Context, Curve, Loss, Task, Tree, Variables
-from vdm.tasks.variational.keys import KEYS, check
+from vdm.tasks.task import (
+    Average,
+    Batch,
+    Context,
+    Curve,
+    Loss,
+    SampleRequest,
+    Task,
+    Tree,
+    Variables,
+)
+from vdm.tasks.variational.keys import KEYS, check, gamma_range
 from vdm.tasks.variational.predictor import Predictor
 
 _TIME_BINS = 16
@@ -46,7 +57,7 @@ class VariationalTask(Task):
         model = config.model
         check(model, source)
         self._levels = VdmLevels(model.vocab_size)
-        ends = {"gamma_min": model.gamma_min, "gamma_max": model.gamma_max}
+        ends = gamma_range(model)
         self._gamma = modules.build(model, "gamma_type", "gamma_args", LEARNED_SCHEDULES, **ends)
         self.predict_noise = Predictor(config, source.image_shape, _DROPOUT)
         # With T steps the shape moves the bound itself, and trains on that.
@@ -215,15 +226,25 @@ class VariationalTask(Task):
     def default_sample_steps(self) -> int:
         return self.config.model.sm_n_timesteps or 1000
 
-    def sample(self, variables: Variables, keys: jax.Array, steps: int) -> jax.Array:
+    def sample_brief(
+        self, variables: Variables | None, examples: Split | None, **inputs: Any
+    ) -> SampleRequest:
+        others = {name: x for name, x in inputs.items() if name not in ("image", "mask")}
+        given = inpainting.sample_request(self.config, inputs, self.source.layout)
+        return super().sample_brief(variables, examples, **others) | given
+
+    def sample(self, variables: Variables, keys: jax.Array, steps: int, **asked: Any) -> jax.Array:
         schedule = self.schedule(variables.params)
         unaugmented = jnp.zeros(len(keys))
         predict = functools.partial(self.predict_noise, variables, conditioning=unaugmented)
         z_1 = noise.normal(noise.fold_in(keys, _PRIOR), self.source.image_shape)
         times = self._sampler.times(schedule, steps)
-        z_0 = self._sampler.run(
-            noise_denoiser(predict, schedule), schedule, times, z_1, noise.fold_in(keys, _SAMPLER)
-        )
+        denoiser, run = noise_denoiser(predict, schedule), self._sampler.run
+        if asked:
+            given, is_open = jnp.nan_to_num(asked["image"]), inpainting.is_white(asked["mask"])
+            denoiser = guidance.inpainting(denoiser, schedule, self._levels.values(given), is_open)
+            run = guidance.resampling(run, self.config.sample.resample)
+        z_0 = run(denoiser, schedule, times, z_1, noise.fold_in(keys, _SAMPLER))
 
         start = schedule(jnp.zeros(()))
         y = z_0 / start.alpha
@@ -232,6 +253,7 @@ class VariationalTask(Task):
             levels = draw(noise.fold_in(keys, _DECODER), y, start.gamma)
         else:
             levels = self._levels.most_likely(y)
+        levels = jnp.where(is_open, levels, given) if asked else levels
         return levels.astype(self.example_spec()["images"].dtype)
 
     def curves(self, variables: Variables, metrics: Mapping[str, np.ndarray]) -> dict[str, Curve]:

@@ -30,7 +30,7 @@ def images_among(arrays: Sequence[Array], reading: Reading) -> list[Array]:
     if not found:
         raise UserError(
             f"None of these arrays holds images: {listed}. Reshape them to [n, height, width] or "
-            "[n, height, width, channels]."
+            "[n, height, width, channels]. For series and volumes, use --config=arrays."
         )
     if wanted := set(words(reading.image_column)):
         named = [array for array in found if wanted <= set(words(array.key))]

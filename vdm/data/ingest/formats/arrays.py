@@ -22,6 +22,7 @@ from vdm.errors import UserError
 
 _FLOAT_WINDOWS = ((0, 1), (-1, 1), (0, 255))
 _CHANNEL_COUNTS = (1, 3, 4)
+_FAINTEST, _MOST_CONTRAST = 0.01, 20
 
 
 def read(arrays: Sequence[Array], reading: Reading) -> Found:
@@ -62,6 +63,8 @@ def _entries(
     shape, is_first = array.shape[1:], _is_channels_first(array, reading)
     size, digits = math.prod(shape) * array.dtype.itemsize, len(str(array.shape[0]))
     folders, split = array.name.split("/")[:-1], {} if is_single else split_in(array.name)
+    if window and array.dtype.kind == "f" and not reading.as_format_1:
+        _require_no_collapse(array, is_first, window)
     for i, values in enumerate(image for chunk in array.chunks() for image in chunk):
         record = {role: column[i] for role, column in columns.items()}
         facts = split | facts_in(record, {role: role for role in record})
@@ -75,6 +78,20 @@ def _entries(
         )
         name = array.name if is_single else f"{array.name}[{i:0{digits}}]"
         yield Entry(name, _channels_last(values, is_first), folders, facts, address, window)
+
+
+def _require_no_collapse(array: Array, is_first: bool, window: Window) -> None:
+    """All channels of a picture share one range, in which a faint one would have a level or two."""
+    values = np.stack([_channels_last(x, is_first) for x in next(array.chunks())])
+    known = np.ma.masked_invalid(values.reshape(-1, values.shape[-1]))
+    deviations = known.std(axis=0, dtype=float).filled(0) / (window[1] - window[0])
+    is_faint = (deviations > 0) & (deviations < min(_FAINTEST, deviations.max() / _MOST_CONTRAST))
+    for channel in np.flatnonzero(is_faint):
+        raise UserError(
+            f"Channel {channel} of {array.name} varies by only {deviations[channel]:.2%} of the "
+            "range that all its channels share, and would be lost in a picture's levels. Use "
+            "--config=arrays, which gives each channel its own scale."
+        )
 
 
 def _is_one_image(array: Array, reading: Reading) -> bool:
@@ -103,7 +120,8 @@ def _is_channels_first(array: Array, reading: Reading) -> bool:
     if first == last:
         raise UserError(
             f"{array.name} is {array.shape}, which doesn't show where the channels are. Set "
-            "data.channels, and data.channel_axis to first or last."
+            "data.channels, and data.channel_axis to first or last. For volumes, use "
+            "--config=arrays."
         )
     return first
 
@@ -132,7 +150,8 @@ def _window(arrays: Sequence[Array], value_range: tuple[float, ...]) -> Window |
         raise UserError(
             f"{arrays[0].name} holds {' and '.join(sorted(types))} values from {least:.4g} to "
             f"{most:.4g}, which doesn't settle their range. Say which values are black and white, "
-            'as in --config.data.value_range="(0, 1)", "(-1, 1)" or "(0, 255)".'
+            'as in --config.data.value_range="(0, 1)", "(-1, 1)" or "(0, 255)". If they are '
+            "measurements, use --config=arrays, which keeps their units."
         )
     return possible[0]
 

@@ -1,0 +1,67 @@
+"""The recipes `arrays` and `pairs`, where the right answer is known. Each takes minutes."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import vdm
+from tests.support import command, shared
+from tests.support.arrays import CORRELATION, MEANS, SCALES, covariance, measured, saved, standard
+
+pytestmark = pytest.mark.slow
+
+
+def trained(recipe, folder, **data):
+    flags = (f"--config.data.{name}={value}" for name, value in data.items())
+    return command(f"--config={recipe}", *flags, f"--workdir={folder}/runs").result
+
+
+@pytest.mark.parametrize("size", [(30,), (14, 18), (8, 8, 7)])
+def test_samples_have_the_law_of_gaussian_data(size, tmp_path):
+    path = saved(tmp_path / "x.npy", measured(4000, size))
+    run = trained("arrays", tmp_path, path=path, spatial_dims=len(size))["workdir"]
+    samples = (vdm.load(run).sample(512) - MEANS) / SCALES
+    for x in np.moveaxis(samples, -1, 0):
+        along = [np.moveaxis(x, axis, 0) for axis in range(1, x.ndim)]
+        neighbours = [np.corrcoef(y[1:].ravel(), y[:-1].ravel())[0, 1] for y in along]
+        print(f"mean {x.mean():.3f}, variance {x.var():.3f}, neighbours {np.round(neighbours, 3)}")
+        assert abs(x.mean()) < 0.1 and x.var() == pytest.approx(1, rel=0.1)
+        assert neighbours == pytest.approx([CORRELATION] * len(size), rel=0.1)
+
+
+def test_draws_have_the_posterior_of_a_linear_gaussian_pair(tmp_path):
+    """Each input is its target's means over four steps, with noise."""
+    targets, measure = standard(4256, (32,), 1)[..., 0], np.kron(np.eye(8), np.full(4, 0.25))
+    inputs = targets @ measure.T + np.random.default_rng(1).normal(0, 0.5, (len(targets), 8))
+    paths = {
+        "path": saved(tmp_path / "x.npy", 280 + 3 * targets[256:]),
+        "input_path": saved(tmp_path / "y.npy", inputs[256:]),
+    }
+    result = trained("pairs", tmp_path, **paths, spatial_dims=1)
+    draws = vdm.load(result["workdir"]).sample(64 * 256, inputs=inputs[:256]).reshape(64, 256, 32)
+    draws, truth, prior = (draws - 280) / 3, targets[:256], covariance(32)
+    gain = np.linalg.solve(measure @ prior @ measure.T + 0.25 * np.eye(8), measure @ prior)
+    ours, best = (np.mean((x - truth) ** 2) for x in (draws.mean(axis=0), inputs[:256] @ gain))
+    low, high = np.quantile(draws, [0.05, 0.95], axis=0, method="weibull")
+    covered = np.mean((low < truth) & (truth < high))
+    print(f"squared error {ours:.4f} against {best:.4f}, coverage {covered:.3f}")
+    assert ours < 1.1 * best and 0.85 < covered < 0.95 and 0.85 < result["eval_coverage_90"] < 0.95
+
+
+def test_super_resolution_beats_bicubic_and_shows_no_seam(tmp_path):
+    folder = shared("data/openmoji-captions/images")
+    result = trained("pairs", tmp_path, path=folder, degrade="downsample", crop=32)
+    assert result["eval_psnr"] > result["baseline_psnr"] + 1
+
+    model = vdm.load(result["workdir"])
+    names = vdm.Experiment(model.config).dataset.splits["test"].column("names")[:]
+    held_out = sorted({name.partition(" at ")[0] for name in names})[::20]
+    pictures = [Image.open(folder / name).convert("RGB") for name in held_out]
+    inputs = np.stack([x.reduce(4) for x in pictures])
+    errors = model.sample(len(inputs), inputs=inputs) - np.stack(pictures).astype(float)
+    for axis in (1, 2):
+        # Tiles end at every 16th pixel, and the input's own pixels at every 4th.
+        steps = np.abs(np.diff(errors, axis=axis)).mean(axis=(0, 3 - axis, 3))
+        at_tiles, between = steps[15::16].mean(), steps[7::8][::2].mean()
+        print(f"steps at the tiles' edges {at_tiles:.3f}, and between them {between:.3f}")
+        assert at_tiles < 1.2 * between

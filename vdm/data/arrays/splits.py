@@ -1,0 +1,186 @@
+"""The splits of some examples and their inputs, as columns of windows."""
+
+import collections
+import dataclasses
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from vdm.data import signatures
+from vdm.data.arrays import windows
+from vdm.data.arrays.examples import Examples
+from vdm.data.arrays.windows import Regions, Windows
+from vdm.data.columns import DRAW_BITS, TEXT, Lazy
+from vdm.data.ingest import splitting
+from vdm.data.ingest.entries import split_in
+from vdm.data.layout import Layout
+from vdm.errors import UserError
+
+# With fewer examples than this, windows are held out from the end of each.
+_FEWEST_SPLIT_WHOLE = 20
+
+
+@dataclasses.dataclass
+class Collection:
+    """What one path holds. `partner` has the number of each example's input."""
+
+    targets: Examples
+    layout: Layout
+    is_cropped: bool
+    inputs: Examples | None = None
+    input_layout: Layout | None = None
+    partner: Any = None
+
+    def __post_init__(self) -> None:
+        self._crop = np.array(self.layout.size)
+        self._input_crop = np.array((self.input_layout or self.layout).size)
+        self._step = windows.steps_for(self.layout.size, tuple(self._input_crop))
+        self._require_sizes_fit()
+        self._signatures = self.targets.signatures(self.layout.levels)
+
+    def everything(self) -> Regions:
+        return Regions.whole(np.arange(len(self.targets)), self.targets.sizes)
+
+    def split(self, how: splitting.Splitting, has_eval_path: bool) -> dict[str, Regions]:
+        """A split of `None` is left out."""
+        of_arrays = self._marks() if how.use_splits else [None] * len(self.targets.arrays)
+        marks = np.array(of_arrays, object)[self.targets.array_numbers]
+        meanings = splitting.meanings(collections.Counter(marks.tolist()), has_eval_path)
+        names = np.array([meanings[mark] for mark in marks], object)
+        found = {
+            name: Regions.whole(np.flatnonzero(names == name), self.targets.sizes)
+            for name in dict.fromkeys(names.tolist())
+        }
+        if "hash" not in found:
+            return found
+        rest = found.pop("hash")
+        if not how.test_share:
+            return found | {"train": rest}
+        if self._is_few(rest, how):
+            train, test = windows.cut_off_ends(
+                rest, self._crop, self._step, how.test_share, "data.test_share"
+            )
+            return found | {"train": train, "test": test}
+        is_held = self._keys(how)[rest.example] < splitting.held_out_below(how.test_share)
+        return found | {"train": _some(rest, ~is_held), "test": _some(rest, is_held)}
+
+    def with_validation(
+        self, train: Regions, count: int, how: splitting.Splitting
+    ) -> dict[str, Regions]:
+        """Takes at least `count` windows, in whole examples or from their ends."""
+        each = train.counts(self._crop).prod(axis=1)
+        if count >= each.sum():
+            raise UserError(
+                f"data.validation_size is {count}, which leaves none of the {each.sum()} training "
+                "examples to train on."
+            )
+        if self._is_few(train, how):
+            cut = (self._crop, self._step, count / each.sum(), "data.validation_size")
+            rest, ends = windows.cut_off_ends(train, *cut)
+            return {"train": rest, "validation": ends}
+        ranks = self._keys(how)[train.example] % 2**40  # The high bits chose the test split.
+        order = np.argsort(ranks)
+        is_held = ranks <= ranks[order][np.searchsorted(np.cumsum(each[order]), count)]
+        return {"train": _some(train, ~is_held), "validation": _some(train, is_held)}
+
+    def columns(self, regions: Regions) -> dict[str, Any]:
+        rows = Windows(regions, self._crop, self._step)
+        slots = np.arange(len(rows)) << DRAW_BITS
+        choices = np.full(len(rows), 1 << DRAW_BITS)
+        own = self._of_regions(regions)
+
+        def column(examples: Examples, numbers: Any, layout: Layout, hashes: np.ndarray) -> Lazy:
+            def fetch(slots: np.ndarray) -> np.ndarray:
+                found = np.empty((len(slots), *layout.shape), layout.column_dtype)
+                for window, example, start in zip(found, *rows.locate(slots), strict=True):
+                    first = start * layout.size // self._crop
+                    box = map(slice, first, first + layout.size)
+                    window[...] = examples[numbers[example]][tuple(box)]
+                return found
+
+            fingerprint = hashlib.sha256(np.ascontiguousarray(hashes).data).hexdigest()
+            return Lazy(fetch, slots, layout.shape, layout.column_dtype, fingerprint, choices)
+
+        def names(slots: np.ndarray) -> np.ndarray:
+            found = (self._name(*pair) for pair in zip(*rows.locate(slots), strict=True))
+            return np.array(list(found), TEXT)
+
+        every, words = range(len(self.targets)), (signatures.WORDS,)
+        found = {
+            "images": column(self.targets, every, self.layout, own[:, signatures.SOURCE]),
+            "names": Lazy(names, slots),
+            "signatures": Lazy(own.__getitem__, rows.region, words, np.dtype(np.int64)),
+        }
+        if self.inputs and self.input_layout:
+            hashes = self.inputs.signatures(self.input_layout.levels)[:, signatures.SOURCE]
+            theirs = hashes[self.partner[regions.example]]
+            found["inputs"] = column(self.inputs, self.partner, self.input_layout, theirs)
+        return found
+
+    def _name(self, example: int, start: np.ndarray) -> str:
+        return self.targets.name(example) + f" at {tuple(start.tolist())}" * self.is_cropped
+
+    def _of_regions(self, regions: Regions) -> np.ndarray:
+        """A whole example has its own signature, and a part of one has that of the part."""
+        rows = self._signatures[regions.example]
+        is_part = (regions.stop - regions.start != self.targets.sizes[regions.example]).any(axis=1)
+        for i in np.flatnonzero(is_part):
+            part = [rows[i, signatures.SOURCE], *regions.start[i], *regions.stop[i]]
+            rows[i] = signatures.of_bytes(np.array(part, np.int64).tobytes())[0]
+        return rows
+
+    def _marks(self) -> Any:
+        arrays = self.targets.arrays
+        folders = [array.file.name.rpartition("/")[0] for array in arrays]
+        by_folder = splitting.FolderSplits(folders)
+        return [
+            by_folder.of(folder)[0]
+            or split_in(array.name.rpartition("/")[2] * self.targets.is_stack(i)).get("split")
+            or split_in(array.key).get("split")
+            for i, (array, folder) in enumerate(zip(arrays, folders, strict=True))
+        ]
+
+    def _keys(self, how: splitting.Splitting) -> np.ndarray:
+        """Returns the hash that each example is split by."""
+        if not how.split_by:
+            return splitting.keys_of_copies(self._signatures)
+        names = (array.file.name for array in self.targets.arrays)
+        groups = (_GROUPS[how.split_by](name).encode() for name in names)
+        return np.array(list(map(signatures.digest, groups)))[self.targets.array_numbers]
+
+    def _is_few(self, regions: Regions, how: splitting.Splitting) -> bool:
+        is_roomy = regions.counts(self._crop).max() >= 2
+        return is_roomy and len(regions.example) < _FEWEST_SPLIT_WHOLE and not how.split_by
+
+    def _require_sizes_fit(self) -> None:
+        targets, sizes, crop = self.targets, self.targets.sizes, self._crop
+        for i in np.flatnonzero((sizes < crop if self.is_cropped else sizes != crop).any(axis=1)):
+            what = f"{targets.name(i)} has the size {tuple(sizes[i].tolist())}"
+            if self.is_cropped:
+                raise UserError(
+                    f"{what}, which is less than data.crop, {self.layout.size}. If that is an axis "
+                    "of channels, set data.channel_axis."
+                )
+            raise UserError(
+                f"{what}, but the model's examples have {self.layout.size}. To train on windows of "
+                "examples of unequal lengths, set data.crop."
+            )
+        if self.inputs:
+            theirs = self.inputs.sizes[self.partner]
+            for i in np.flatnonzero((theirs * crop != sizes * self._input_crop).any(axis=1)):
+                raise UserError(
+                    f"{targets.name(i)} has the size {tuple(sizes[i].tolist())}, and its input "
+                    f"{tuple(theirs[i].tolist())}. All pairs need the proportions of the first."
+                )
+
+
+_GROUPS = {
+    "file": lambda name: name,
+    "folder": lambda name: name.rpartition("/")[0],
+    "top_folder": lambda name: name.partition("/")[0],
+}
+
+
+def _some(regions: Regions, chosen: np.ndarray) -> Regions:
+    return Regions._make(x[chosen] for x in regions)

@@ -1,0 +1,50 @@
+"""Examples that are given beside the data, at their own size: inputs, or ones to fill in."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from vdm.data.layout import Layout
+from vdm.errors import UserError
+from vdm.io.logs import log
+
+
+def read(given: Any, layout: Layout, data: ConfigDict, what: str) -> tuple[list[str], Any]:
+    """Returns the names and the examples of a path, or of an array in the user's order of axes."""
+    if not isinstance(given, str | Path):
+        examples = layout.from_user(given, what)
+        return list(map(str, range(len(examples)))), examples
+    from vdm.data.arrays import examples as reading
+    from vdm.data.arrays.formats import PictureOptions
+
+    is_input = what == "inputs" and data.input_path
+    column = "input_column" if is_input else "image_column"
+    options = reading.Options(
+        "--input",
+        data[column],
+        f"data.{column}",
+        len(layout.size),
+        layout.channel_axis,
+        pictures=PictureOptions(layout.channels, layout.levels, value_range=data.value_range),
+        cache_dir=data.cache_dir,
+    )
+    found = reading.Examples(Path(given), options)
+    for name, reason in found.ignored.items():
+        log.warning(f"Not used: {name}, since {reason}.")
+    if (own := found.layout()).channels != layout.channels or len(own.size) != len(layout.size):
+        raise UserError(f"--input holds {own.describe()}, but the model takes {layout.describe()}.")
+    if layout.is_picture and own.levels != layout.levels:
+        raise UserError(f"--input holds {own.dtype}, but the model takes {layout.describe()}.")
+    return list(map(found.name, range(len(found)))), found
+
+
+def stacked(given: Any, layout: Layout, data: ConfigDict, what: str) -> tuple[Sequence[str], Any]:
+    """Returns the same as one array, for which all must have one size."""
+    names, examples = read(given, layout, data, what)
+    each = [examples[number] for number in range(len(names))]
+    if len({x.shape for x in each}) > 1:
+        raise UserError(f"The {what} differ in size. Give those of one size at a time.")
+    return names, np.stack(each).astype(layout.column_dtype if layout.is_picture else float)

@@ -1,0 +1,122 @@
+"""The shape and the units of an example, which networks, samplers and writers ask the data for."""
+
+import dataclasses
+import io
+from typing import Any
+
+import numpy as np
+
+from vdm.errors import UserError
+from vdm.io import images, previews
+
+_BYTE_LEVELS, _WHITE_IN_16_BITS = 256, 2**16 - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Inside vdm an example always has its channels last.
+
+    Attributes:
+      shape: One to three spatial axes, and then the channels.
+      levels: Values are the whole numbers below this. With 0 they are any numbers, or NaN.
+      is_picture: The levels run from black to white. Other data are measurements, in own units.
+      dtype, channel_axis: How the user's own arrays are. The axis is `first`, `last` or `none`.
+      value_range: The values that black and white had in a picture's files, if they were given.
+    """
+
+    shape: tuple[int, ...]
+    levels: int
+    is_picture: bool
+    dtype: str = ""
+    channel_axis: str = "last"
+    value_range: tuple[float, ...] = ()
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        return self.shape[:-1]
+
+    @property
+    def channels(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def column_dtype(self) -> np.dtype:
+        """That of a split's column. float32 would round a small change in a large value away."""
+        return np.min_scalar_type(self.levels - 1) if self.levels else np.dtype(np.float64)
+
+    def with_size(self, size: Any) -> "Layout":
+        return dataclasses.replace(self, shape=(*map(int, size), self.channels))
+
+    def describe(self) -> str:
+        kind = f"{self.levels} levels" if self.levels else "measurements"
+        return f"{'×'.join(map(str, self.size))} in {self.channels} channels of {kind}"
+
+    def from_user(self, examples: Any, what: str) -> np.ndarray:
+        """Returns [n, …] examples of any size, in the user's order of axes, with channels last."""
+        given = np.asarray(examples)
+        axes: list[Any] = ["size"] * len(self.size)
+        if self.channel_axis != "none":
+            axes.insert(0 if self.channel_axis == "first" else len(axes), self.channels)
+        fits = given.ndim == 1 + len(axes) and given.dtype.kind in "buif" and given.size > 0
+        if not (fits and all(x in ("size", y) for x, y in zip(axes, given.shape[1:], strict=True))):
+            raise UserError(
+                f"{what} is {given.dtype} of shape {given.shape}, but must be numbers of shape "
+                f"[n, {', '.join(map(str, axes))}]."
+            )
+        if self.is_picture and not (
+            given.dtype.kind in "iu" and given.min() >= 0 and given.max() < self.levels
+        ):
+            raise UserError(f"{what} must be whole numbers from 0 to {self.levels - 1}.")
+        return channels_last(given, self.channel_axis, 1)
+
+    def to_user(self, examples: np.ndarray, is_rounded: bool = True) -> np.ndarray:
+        """Returns [n, …] examples in the user's order of axes, and in their type."""
+        dtype = np.dtype(self.dtype or self.column_dtype)
+        if dtype.kind in "iu" and is_rounded:
+            limits = np.iinfo(dtype)
+            most = self.levels - 1 if self.levels else limits.max
+            examples = np.rint(examples).clip(limits.min, most).astype(dtype)
+        else:
+            examples = examples.astype(dtype if dtype.kind == "f" else np.float32)
+        return self.in_user_order(examples)
+
+    def in_user_order(self, examples: np.ndarray) -> np.ndarray:
+        if self.channel_axis == "none":
+            return examples[..., 0]
+        return np.moveaxis(examples, -1, 1) if self.channel_axis == "first" else examples
+
+    def render(self, examples: np.ndarray) -> np.ndarray:
+        """Returns a picture of each, as uint8 of shape [n, height, width, 1 or 3]."""
+        if self.is_picture:
+            return images.to_picture(examples, self.levels)
+        return previews.of_measurements(np.asarray(examples, float))
+
+    def files(self, examples: np.ndarray) -> list[dict[str, bytes]]:
+        """Returns each example's files by name, in which `{}` stands for its own."""
+        if self.is_picture and self.levels <= _BYTE_LEVELS:
+            return [{"{}.png": images.png_bytes(x)} for x in self.render(examples)]
+        if self.is_picture and self.channels in (1, 3, 4):
+            return [{"{}.png": self._png_in_16_bits(x)} for x in examples]
+        pairs = zip(self.to_user(examples), self.render(examples), strict=True)
+        return [{"{}.npy": npy_bytes(x), "previews/{}.png": images.png_bytes(y)} for x, y in pairs]
+
+    def _png_in_16_bits(self, picture: np.ndarray) -> bytes:
+        import imagecodecs  # Pillow writes 16 bits only of grey.
+
+        black, white = self.value_range or (0, _WHITE_IN_16_BITS)
+        if black < 0 or not self.levels - 1 <= white - black <= _WHITE_IN_16_BITS - black:
+            black, white = 0, _WHITE_IN_16_BITS
+        values = np.rint(black + picture * ((white - black) / (self.levels - 1)))
+        return bytes(imagecodecs.png_encode(np.ascontiguousarray(values, np.uint16)))
+
+
+def channels_last(values: np.ndarray, channel_axis: str, leading_axes: int) -> np.ndarray:
+    if channel_axis == "none":
+        return values[..., None]
+    return np.moveaxis(values, leading_axes, -1) if channel_axis == "first" else values
+
+
+def npy_bytes(values: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, np.ascontiguousarray(values), allow_pickle=False)
+    return buffer.getvalue()

@@ -1,0 +1,169 @@
+"""`arrays`: measurements or pictures at their own size, whole or in windows, alone or in pairs."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from vdm.data.ingest.entries import BY_PATH
+from vdm.data.layout import Layout
+from vdm.data.source import Columns, Source
+from vdm.data.sources.bucket_copy import local_path
+from vdm.errors import UserError
+from vdm.io.logs import log
+
+if TYPE_CHECKING:
+    from vdm.data.arrays.examples import Examples
+    from vdm.data.arrays.splits import Collection
+
+_SHOWN = 10
+
+
+class Arrays(Source):
+    """Unless the config has a `layout`, the first file is looked at to fill it in. So a stored
+    config needs no data."""
+
+    makes_validation = True
+
+    def __init__(self, data: ConfigDict) -> None:
+        self._data, self._ignored = data, dict[str, str]()
+        if data.split_by not in ("", *BY_PATH):
+            raise UserError(f"For arrays, data.split_by must be one of {', '.join(BY_PATH)}.")
+        if not data.layout:
+            data.layout = self._read_layout()
+        own = data.layout.to_dict()
+        whole, inputs = _layout(own["target"]), _layout(own["input"]) if "input" in own else None
+        crop = data.crop * len(whole.size) if len(data.crop) == 1 else data.crop or whole.size
+        if len(crop) != len(whole.size):
+            raise UserError(f"data.crop is {data.crop}, for {len(whole.size)} spatial axes.")
+        self._layout = dataclasses.replace(whole.with_size(crop), value_range=data.value_range)
+        self.image_shape, self.levels = self._layout.shape, self._layout.levels
+        if inputs:
+            size, rest = np.divmod(np.multiply(crop, inputs.size), whole.size)
+            if rest.any():
+                raise UserError(
+                    f"Targets of size {whole.size} have inputs of {inputs.size}, so a window of "
+                    f"data.crop, {tuple(crop)}, has no whole number of the input's values."
+                )
+            self.input_layout = inputs.with_size(size)
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout
+
+    @property
+    def description(self) -> str:
+        windows = f", in windows of {'×'.join(map(str, self.layout.size))}" * bool(self._data.crop)
+        return Path(self._data.path).name + windows
+
+    def facts(self) -> Mapping[str, Any]:
+        return {"ignored": self._ignored}
+
+    def load(self) -> Mapping[str, Columns]:
+        from vdm.data.ingest.splitting import Splitting
+
+        data = self._data
+        main = self._collection("path", "input_path")
+        how = Splitting(data.test_share, data.split_by, data.use_splits)
+        regions: dict[Any, Any] = main.split(how, bool(data.eval_path))
+        if left_out := regions.pop(None, None):
+            name = main.targets.name(left_out.example[0])
+            count = len(left_out.example)
+            self._ignored[name] = f"it is one of {count:,} examples in no split that is used"
+        if data.validation_size and "validation" in regions:
+            raise UserError("The data has a validation split. Leave data.validation_size at 0.")
+        if data.validation_size:
+            regions |= main.with_validation(regions["train"], data.validation_size, how)
+        kept = (name for name, x in regions.items() if len(x.example) or name == "train")
+        splits = {name: main.columns(regions[name]) for name in kept}
+        if data.eval_path:
+            apart = self._collection("eval_path", "eval_input_path")
+            splits["test"] = apart.columns(apart.everything())
+        elif data.eval_input_path:
+            raise UserError("data.eval_input_path needs its targets, in data.eval_path.")
+        if self._ignored:
+            lines = [f"{name}: {reason}" for name, reason in list(self._ignored.items())[:_SHOWN]]
+            log.warning("\n  ".join([f"Not used, {len(self._ignored):,} in all:", *lines]))
+        return splits
+
+    def _read_layout(self) -> dict[str, Any]:
+        targets = self._examples("path", only_first=True)
+        found = {"target": targets.layout(self._data.levels)}
+        if self._data.input_path:
+            found["input"] = self._examples("input_path", targets, only_first=True).layout()
+        fields = ("shape", "levels", "is_picture", "dtype", "channel_axis")
+        return {side: {name: getattr(x, name) for name in fields} for side, x in found.items()}
+
+    def _collection(self, key: str, input_key: str) -> "Collection":
+        from vdm.data.arrays import pairs, splits
+
+        targets = self._examples(key)
+        self._require_layout(targets, self.layout, key)
+        found = (targets, self.layout, bool(self._data.crop))
+        self._ignored |= targets.ignored
+        if bool(self._data[input_key]) != bool(self.input_layout):
+            need = "needs" if self.input_layout else "has no inputs, and so takes no"
+            raise UserError(f"This model {need} data.{input_key}.")
+        if not self.input_layout:
+            return splits.Collection(*found)
+        inputs = self._examples(input_key, targets)
+        self._require_layout(inputs, self.input_layout, input_key)
+        self._ignored |= inputs.ignored
+        for array in (*targets.arrays, *inputs.arrays):  # One file may hold both.
+            self._ignored.pop(array.name, None)
+        return splits.Collection(*found, inputs, self.input_layout, pairs.partners(targets, inputs))
+
+    def _require_layout(self, examples: "Examples", wanted: Layout, key: str) -> None:
+        found = examples.layout(wanted.levels)
+        if _kind(found) != _kind(wanted):
+            raise UserError(
+                f"data.{key} holds {found.describe()}, but the model is of {wanted.describe()}."
+            )
+
+    def _examples(
+        self, key: str, targets: "Examples | None" = None, only_first: bool = False
+    ) -> "Examples":
+        from vdm.data.arrays import examples, formats, pairs
+
+        data = self._data
+        if not data[key]:
+            raise UserError(f"Name your data with --config.data.{key}=PATH.")
+        path = local_path(data[key], data.cache_dir, data.ignore_cache, f"data.{key}")
+        pairs.require_no_pairs(path)
+        if data.image_size and data.input_path:
+            raise UserError("Pairs keep their sizes. In place of data.image_size, set data.crop.")
+        column = "input_column" if targets else "image_column"
+        known = data.layout.to_dict().get("input" if targets else "target", {})
+        pictures = formats.PictureOptions(
+            known["shape"][-1] if known else data.channels * (not targets),
+            known["levels"] if known else data.levels * (not targets),
+            (data.image_size, data.image_width or data.image_size),
+            data.value_range,
+        )
+        options = examples.Options(
+            f"data.{key}",
+            data[column],
+            f"data.{column}",
+            data.spatial_dims,
+            data.channel_axis,
+            data.channels,
+            pictures,
+            data.cache_dir,
+            data.ignore_cache,
+        )
+        found = examples.Examples(path, options, targets.axes if targets else None, only_first)
+        for name in ("image_size", "value_range") if not found.arrays[0].is_picture else ():
+            if data[name] and not targets:
+                raise UserError(f"data.{name} is for pictures. Arrays keep their size and units.")
+        return found
+
+
+def _layout(fields: Mapping[str, Any]) -> Layout:
+    return Layout(**{**fields, "shape": tuple(fields["shape"])})
+
+
+def _kind(layout: Layout) -> tuple[Any, ...]:
+    return len(layout.size), layout.channels, layout.is_picture
