@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import h5py
 import numpy as np
 import psutil
 from PIL import Image
@@ -48,6 +49,33 @@ def measure(scratch: Path, count: int) -> dict[str, float]:
     }
 
 
+def large_file(scratch: Path, gigabytes: float) -> dict[str, float]:
+    """Trains on windows of one HDF5 file of fields, from reading it to evaluating."""
+    count, random = round(gigabytes * 1e9 / (4 * 512**2)), np.random.default_rng(0)
+    field = random.integers(16, size=(512, 512)).astype(np.float32)
+    with h5py.File(scratch / "fields.h5", "w") as file:
+        fields = file.create_dataset("x", (count, *field.shape), "f4", chunks=(1, *field.shape))
+        for number in range(count):
+            fields[number] = field + number
+    keys = {"data.path": scratch / "fields.h5", "data.cache_dir": scratch / "cache"}
+    flags = [f"--config.{key}={value}" for key, value in keys.items()]
+    flags += ["--config.data.spatial_dims=2", "--config.data.crop=32"]
+    flags += ["--config.training.num_steps_train=100", "--config.statistics.count=16"]
+    command, peak = _command("--config=arrays", f"--workdir={scratch}", *flags), 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            peak = max(peak, _unmapped(process))
+            time.sleep(0.05)
+    if process.returncode:
+        sys.exit(process.returncode)
+    return {"large_file_gb": gigabytes, "memory_for_a_large_file_gb": peak / 1e9}
+
+
+def _unmapped(process: psutil.Process) -> int:
+    memory = process.memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
+
+
 def _memory_for_a_large_picture(scratch: Path) -> float:
     """Returns what one RGBA file of 100 megapixels adds to the peak, over its decoded size."""
     folder, side = scratch / "large", 10_000
@@ -84,8 +112,7 @@ def _start(flags: list[str]) -> Start:
 
         def watch() -> None:
             while not is_ready.wait(0.05):
-                memory = psutil.Process(process.pid).memory_info()
-                sizes.append(memory.rss - getattr(memory, "shared", 0))
+                sizes.append(_unmapped(psutil.Process(process.pid)))
 
         threading.Thread(target=watch, daemon=True).start()
         for line in process.stderr or ():

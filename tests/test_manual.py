@@ -24,6 +24,7 @@ SMALL = {
     "training.steps_per_save": 1,
     "sample.count": 0,
     "sample.steps": 2,
+    "statistics.count": 1,
 }
 THIN = {"model.sm_n_embd": 4, "model.sm_n_layer": 0}
 LATER = {
@@ -80,6 +81,10 @@ def lay_out(folder):
         levels = np.rint(random.integers(17, size=(8, 8)) * 255 / 16).astype(np.uint8)
         Image.fromarray(levels).save(folder / f"my_images/{i}.png")
     shutil.copy(folder / "my_images/0.png", folder / "my_style.png")
+    np.save(folder / "fields.npy", random.normal(size=(40, 6, 7)))
+    np.savetxt(folder / "days.csv", random.normal(size=(40, 8)), delimiter=",")
+    for side in ("input", "target"):
+        shutil.copytree(folder / "my_images", folder / "pairs" / side)
     (folder / "prompts.txt").write_text("red heart\nflag\n")
     mine = {"data": {"dataset": "digits"}, "model": {"vocab_size": 17}}
     (folder / "mine.py").write_text(f"get_config = lambda: {mine}")
@@ -112,6 +117,8 @@ def small(command):
             keys |= THIN | ({"model.sm_n_layer": 1} if "training.freeze" in overrides else {})
     elif options.mode != "report":
         keys |= LATER | {"eval.draws": 2, "distances.data_count": 8, "eval.ode_tolerance": 0.1}
+        if "sample.per_input" in overrides:
+            del keys["sample.count"]
     return [*words, *(f"--config.{name}={value}" for name, value in keys.items())]
 
 

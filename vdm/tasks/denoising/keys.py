@@ -58,7 +58,7 @@ KEYS = {
     "model.network_args": Key({}, "Further arguments for the network."),
     "model.width": Key(
         128,
-        "Channels of a transformer, or of `unet`'s first level. 0 is a small one that suits the data.",
+        "Channels of a transformer, or of `unet`'s first level. 0 fits a small one to the data.",
         at_least=0,
     ),
     "model.depth": Key(2, "A transformer's blocks, or `unet`'s at each level.", at_least=0),
