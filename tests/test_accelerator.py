@@ -36,6 +36,7 @@ RECIPES = {
     "shapes_autoencoder": ([], "kenney-shapes"),
     "cifar10": ([], "cifar10-mini"),
     "cifar10_fast": ([], "cifar10-mini"),
+    "digits_mean_flow": ([], None),
     "cifar10_ddpm": ([], "cifar10-mini"),
 }
 

@@ -57,11 +57,17 @@ def test_super_resolution_beats_bicubic_and_shows_no_seam(tmp_path):
     names = vdm.Experiment(model.config).dataset.splits["test"].column("names")[:]
     held_out = sorted({name.partition(" at ")[0] for name in names})[::20]
     pictures = [Image.open(folder / name).convert("RGB") for name in held_out]
-    inputs = np.stack([x.reduce(4) for x in pictures])
-    errors = model.sample(len(inputs), inputs=inputs) - np.stack(pictures).astype(float)
-    for axis in (1, 2):
-        # Tiles end at every 16th pixel, and the input's own pixels at every 4th.
-        steps = np.abs(np.diff(errors, axis=axis)).mean(axis=(0, 3 - axis, 3))
-        at_tiles, between = steps[15::16].mean(), steps[7::8][::2].mean()
-        print(f"steps at the tiles' edges {at_tiles:.3f}, and between them {between:.3f}")
-        assert at_tiles < 1.2 * between
+    inputs, truth = np.stack([x.reduce(4) for x in pictures]), np.stack(pictures).astype(float)
+
+    def steps(shift):
+        """Returns how much the error changes from each pixel to the next, along both axes."""
+        drawn = model.sample(len(inputs), inputs=np.roll(inputs, shift // 4, (1, 2)))
+        errors = np.roll(drawn, -shift, (1, 2)) - truth
+        return sum(abs(np.diff(errors, axis=i)).mean(axis=(0, 3 - i, 3)) for i in (1, 2))
+
+    # Tiles end at every 16th pixel. Emoji have more edges in some places, so each gets both roles.
+    plain, shifted = steps(0), steps(8)
+    at_ends = np.mean([*plain[15::16], *shifted[7::16]])
+    between = np.mean([*shifted[15::16], *plain[7::16]])
+    print(f"steps at the tiles' ends {at_ends:.3f}, and between them {between:.3f}")
+    assert at_ends < 1.2 * between

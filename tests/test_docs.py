@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support import ROOT, as_flags, images, metrics
+from tests.support import ROOT, as_flags, images, metrics, train
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -27,6 +27,13 @@ def test_the_manuals_data_source_and_task_train_together(main, tmp_path):
     result = main(*as_flags(keys), f"--workdir={tmp_path}").result
     assert metrics(result["workdir"])[0]["train_loss"] == 2
     assert result["eval_loss"] == pytest.approx(1, abs=0.01)
+
+
+def test_the_manuals_subclass_trains(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+    (code := tmp_path / "mine.py").write_text("\n".join(blocks))
+    result = train(images.denoising({"task": f"{code}:Consistent"}), tmp_path / "run")
+    assert result["skipped_steps"] == 0 and result["eval_loss"] < 1.2
 
 
 def test_the_manuals_denoising_network_trains_and_its_sampler_is_ddim(main, tmp_path):

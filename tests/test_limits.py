@@ -79,7 +79,7 @@ def test_a_named_sets_download_that_stalls_is_given_up(main, tmp_path, monkeypat
     with serving(lambda request: dripping(request, head)) as address:
         flags = (f"--config.data.url={address}/a", "--config.data.download_seconds=0.3")
         finished = main("--config=cifar10", "--mode=data", *flags, f"--output={tmp_path}")
-    assert finished.code == 2 and "next to nothing came for 0.3 s" in finished.stderr
+    assert finished.code == 1 and "next to nothing came for 0.3 s" in finished.stderr
 
 
 @pytest.mark.parametrize("mode", ["sample", "export", "data"])

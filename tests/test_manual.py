@@ -46,7 +46,7 @@ CAPPED = {
 NEED_A_RUN = ("evaluation", "compression", "resuming", "reuse", "results", "judging", "reports")
 QUICK = ("README", "evaluation", "compression", "resuming", "sweeps", "reports", "your-data")
 # Other tests run these, with stand-ins for the services, or with files that fit them.
-ELSEWHERE = ("hosts", "launchers", "from-google-research")
+ELSEWHERE = ("ablations", "hosts", "launchers", "from-google-research")
 NEEDS_A_SERVICE = ("tfds:", "wandb.project")
 
 

@@ -4,7 +4,7 @@ from safetensors.numpy import load_file
 
 import vdm
 from tests.support import as_flags, regression, saved, toy, train
-from vdm.optim import ema
+from vdm.optim import averages
 
 TRACKED = {
     "data.validation_size": 16,
@@ -23,7 +23,7 @@ def run(tmp_path_factory):
 
 @pytest.mark.parametrize("width", [0.01, 0.1, 0.25])
 def test_a_power_average_has_the_width_that_it_is_named_for(width):
-    shares = np.float64(ema.PowerEma(width).share(np.arange(5000)))
+    shares = np.float64(averages.PowerEma(width).share(np.arange(5000)))
     weights = shares * np.append(np.cumprod(1 - shares[:0:-1])[::-1], 1)
     assert weights.sum() == pytest.approx(1)
     assert np.cov(np.arange(5000), aweights=weights, ddof=0) ** 0.5 / 5000 == pytest.approx(

@@ -11,7 +11,7 @@ from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 
 import vdm
-from tests.support import ROOT, command, metrics, new_interpreter, shared
+from tests.support import RECIPES_OF_KNOWN_SHAPE, ROOT, command, metrics, new_interpreter, shared
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +23,7 @@ def cifar10(tmp_path_factory):
     return f"--config.data.path={folder}"
 
 
-@pytest.mark.parametrize("recipe", sorted(file.stem for file in ROOT.glob("configs/*.py")))
+@pytest.mark.parametrize("recipe", RECIPES_OF_KNOWN_SHAPE)
 def test_every_recipe_passes_a_dry_run_offline(recipe):
     assert command(f"--config={recipe}", "--dry_run").result["flops_per_step"] > 1e8
 
@@ -42,7 +42,9 @@ def test_digits_beats_histograms_and_draws_digits(tmp_path):
     assert ours > baseline + 0.05 and len(set(classifier.predict(samples))) == 10
 
 
-@pytest.mark.parametrize(("recipe", "least"), [("digits_class", 0.9), ("digits_masked", 0.85)])
+@pytest.mark.parametrize(
+    ("recipe", "least"), [("digits_class", 0.9), ("digits_mean_flow", 0.9), ("digits_masked", 0.85)]
+)
 def test_the_digits_that_are_asked_for_are_drawn(recipe, least, tmp_path):
     run = command(f"--config={recipe}", f"--workdir={tmp_path}").result["workdir"]
     real = load_digits()

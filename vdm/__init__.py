@@ -1,6 +1,7 @@
 """A config-driven experiment runner for diffusion models.
 
-The names in `__all__` and in `vdm.utils` are the public interface. All else is private.
+The public interface is `vdm.utils`, and the names in `__all__` here and in `vdm.diffusion`,
+`vdm.nets` and `vdm.optim`. All else is private.
 """
 
 import importlib
@@ -17,6 +18,13 @@ if TYPE_CHECKING:
     from vdm.geometry.voxels import Voxels
     from vdm.loading import default_config, load_config
     from vdm.model import Model, load
+    from vdm.tasks.autoencoder import AutoencoderTask
+    from vdm.tasks.denoising.task import DenoisingTask
+    from vdm.tasks.masked.task import MaskedTask
+    from vdm.tasks.mean_flow import MeanFlowTask
+    from vdm.tasks.shapes.autoencoder import VoxelAutoencoderTask
+    from vdm.tasks.shapes.features import SparseFlowTask
+    from vdm.tasks.shapes.structure import StructureTask
     from vdm.tasks.task import (
         Average,
         Context,
@@ -28,25 +36,34 @@ if TYPE_CHECKING:
         Task,
         Variables,
     )
+    from vdm.tasks.variational.task import VariationalTask
 
 __all__ = [
+    "AutoencoderTask",
     "Average",
     "Context",
     "Curve",
+    "DenoisingTask",
     "DivergedError",
     "Experiment",
     "Key",
     "Label",
     "Loss",
     "MachineError",
+    "MaskedTask",
+    "MeanFlowTask",
     "Model",
     "SampleFiles",
     "SampleRequest",
     "Source",
+    "SparseFlowTask",
     "Split",
+    "StructureTask",
     "Task",
     "UserError",
     "Variables",
+    "VariationalTask",
+    "VoxelAutoencoderTask",
     "Voxels",
     "default_config",
     "load",
@@ -74,10 +91,20 @@ _HOMES = {
         "Variables",
     ),
     "vdm.data.dataset": ("Split",),
+    "vdm.tasks.autoencoder": ("AutoencoderTask",),
+    "vdm.tasks.denoising.task": ("DenoisingTask",),
+    "vdm.tasks.masked.task": ("MaskedTask",),
+    "vdm.tasks.mean_flow": ("MeanFlowTask",),
+    "vdm.tasks.shapes.autoencoder": ("VoxelAutoencoderTask",),
+    "vdm.tasks.shapes.features": ("SparseFlowTask",),
+    "vdm.tasks.shapes.structure": ("StructureTask",),
+    "vdm.tasks.variational.task": ("VariationalTask",),
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("diffusion", "nets", "optim"):
+        return importlib.import_module(f"vdm.{name}")
     for module, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(module), name)

@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 
 from vdm import loading
 from vdm.config import rules
-from vdm.config.files import ConfigLike
+from vdm.config.files import ConfigLike, users_file
 from vdm.config.layering import flatten, is_partial, names_in
 from vdm.config.overrides import Overrides
 from vdm.data import held_out
@@ -29,7 +29,7 @@ from vdm.io import logs, storage, wandb
 from vdm.io.logs import log
 from vdm.io.storage import AnyPathLike
 from vdm.loading import LoadedConfig
-from vdm.runs import adapter_files, code, filled_keys, frozen_models
+from vdm.runs import adapter_files, code, extending, filled_keys, frozen_models
 from vdm.runs.finding import Destination, InDirectory
 from vdm.runs.identity import Identity
 from vdm.runs.locating import find_checkpoint, find_on_process_0
@@ -89,7 +89,8 @@ class Experiment:
             resolved = loading.resolve(config, task=task_class, trust_code=trust_code)
             resolved.task = f"<{task_class.__name__}>" if task_class else resolved.task
             explicit = frozenset(names_in(config) if is_partial(config) else ())
-            config = LoadedConfig(resolved, task_class or find_task(resolved.task), explicit)
+            own = (explicit, trust_code, users_file(config))
+            config = LoadedConfig(resolved, task_class or find_task(resolved.task), *own)
         self._loaded = config
         self.config: ConfigDict = config.for_run(None).config
         self.task = task if isinstance(task, Task) else build_task(self.config, config.task)
@@ -161,6 +162,7 @@ class Experiment:
         """Resumes this config's run in `destination`, or starts one."""
         with signals.handled(), logs.recording() as log_into:
             signals.watched(self._require_room)
+            checkpoint = checkpoint and extending.before_decay(checkpoint, self.config.to_dict())
             if self.sharding.spans_hosts:
                 hosts.require_shared(destination.folder)
             experiment = signals.watched(lambda: self.as_resumed(destination, checkpoint))
@@ -182,9 +184,9 @@ class Experiment:
             frozen_models.pin_if_trained(self.config, FIRST_STAGE, run, destination.beside)
         return result
 
-    def checkpoint_evaluator(self) -> CheckpointEvaluator:
+    def checkpoint_evaluator(self, point: Mapping[str, Any] | None = None) -> CheckpointEvaluator:
         model = (self.config, self.task, self.train_step.variable_shapes)
-        return CheckpointEvaluator(*model, lambda: self.dataset, self.identity)
+        return CheckpointEvaluator(*model, lambda: self.dataset, self.identity, point)
 
     @functools.cached_property
     def sharding(self) -> Sharding:
@@ -319,17 +321,18 @@ class Experiment:
         initializer = self.initializer(parts.identity, destination, checkpoint)
         facts = {"loss_name": self.task.loss_name, "flops_per_step": parts.flops_per_step}
         wanted = parts.program.shapes.arrays()
+        users_files = code.named_files(self.config.to_dict(), self._schema, type(self.task))
+        users_files = [*filter(None, [self._loaded.file]), *users_files]
         try:
-            return open_run(
-                stack, destination, parts.identity, wanted, initializer, log_into, facts
-            )
+            own = (initializer, log_into, facts, users_files)
+            return open_run(stack, destination, parts.identity, wanted, *own)
         except OSError as error:
             raise MachineError(f"Couldn't open the run: {error}.") from error
 
     def initializer(
         self, identity: Identity, destination: Destination, checkpoint: Checkpoint | None
     ) -> Initializer:
-        given = (self.dataset, identity, checkpoint, destination.beside)
+        given = (self.dataset, identity, checkpoint, destination)
         return Initializer(self.config, self.train_step, self.sharding, *given)
 
     def _over(self, checkpoint: Checkpoint, for_training: bool) -> ConfigDict:

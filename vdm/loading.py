@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ml_collections import ConfigDict
@@ -57,7 +58,9 @@ def resolve(
     """
     overrides, stored, given = overrides or {}, stored or {}, files.read(config)
     trust_given = trust_code or not files.is_json(config)
-    layering.require_trust("sweep", given.to_dict().get("sweep"), trust_given)
+    for group in ("sweep", "eval"):  # Their grids may name the user's code.
+        layering.require_trust(group, given.to_dict().get(group), trust_given)
+    layering.require_trust("eval", stored.get("eval"), trust_code)
     if task is None:
         name = overrides.get("task") or given.get("task") or stored.get("task")
         name = keys.checked("task", COMMON_KEYS["task"], name or COMMON_KEYS["task"].default)
@@ -100,7 +103,8 @@ def with_checkpoint(
             f"{checkpoint.location} is from google-research/vdm, and holds no config. Name the one "
             "that it was trained with, such as --config=cifar10 (config='cifar10' in Python)."
         )
-    resolved = resolve(config, overrides, stored=checkpoint.config, **options)
+    stored = {name: x for name, x in (checkpoint.config or {}).items() if name != "note"}
+    resolved = resolve(config, overrides, stored=stored, **options)
     if checkpoint.config is None and resolved.get("model", {}).get("sm_norm_groups") == 0:
         resolved.model.update(as_originally(resolved.model.to_dict()))
     return resolved
@@ -112,11 +116,14 @@ class LoadedConfig:
 
     Attributes:
       explicit: The keys that the user set by name, and not through a file.
+      file: The config's own file, if the user wrote one.
     """
 
     config: ConfigDict
     task: type[Task]
     explicit: frozenset[str] = frozenset()
+    trust_code: bool = False
+    file: Path | None = None
 
     def for_run(
         self, destination: "Destination | None", checkpoint: "Checkpoint | None" = None
@@ -130,5 +137,5 @@ class LoadedConfig:
         config = copy.deepcopy(self.config)
         if checkpoint:
             adapter_state.inherit(config, checkpoint, self.explicit)
-        frozen_models.describe(config, self.task, destination)
+        frozen_models.describe(config, self.task, self.trust_code, destination)
         return dataclasses.replace(self, config=config)

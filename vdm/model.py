@@ -2,18 +2,23 @@
 
 import copy
 import functools
+import math
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 from numpy.typing import ArrayLike
 
 from vdm import loading
-from vdm.config import keys
+from vdm.config import keys, plugins
 from vdm.config.files import ConfigLike
-from vdm.data.dataset import checked_split
+from vdm.data.dataset import Split, checked_split
+from vdm.data.layout import channels_last
+from vdm.diffusion.samplers import DETERMINISTIC
+from vdm.diffusion.schedules import Denoiser, Schedule
 from vdm.errors import UserError
 from vdm.evaluation import estimate
 from vdm.evaluation.sampling import Sampler, joined, sample_steps
@@ -26,7 +31,7 @@ from vdm.runs.models import MODEL_KEYS, Checkpoint
 from vdm.runtime import devices, hosts
 from vdm.tasks import build_task, find_task, keys_of
 from vdm.tasks.common import adapters
-from vdm.tasks.denoising.task import DenoisingTask
+from vdm.tasks.denoising.task import DenoisingTask, has_own_sampler
 from vdm.tasks.likelihood import BoundTask, with_density
 from vdm.tasks.shapes.base import ShapeTask, shapes_of
 from vdm.tasks.shapes.features import FIRST_STAGE, SparseFlowTask, TwoStages
@@ -35,6 +40,15 @@ from vdm.tasks.task import SampleRequest, Task, Tree
 from vdm.tasks.variational.task import VariationalTask
 
 _INPUTS = ("label", "prompt", "image", "mask", "reference", "inputs")
+_SETS, _MAP_VALUES_AT_ONCE = 8, 2**24
+
+
+class Scores(NamedTuple):
+    """Each image's bound, [n], its Monte Carlo error, [n], and where its bits are, [n, …]."""
+
+    bits_per_dim: np.ndarray
+    stderr: np.ndarray
+    bits_per_pixel: np.ndarray
 
 
 def load(
@@ -71,7 +85,7 @@ class Model:
     ) -> None:
         self.config, self._checkpoint = config, checkpoint
         self._trust_code, self._workdir = trust_code, workdir
-        frozen_models.describe(config, find_task(config.task))
+        frozen_models.describe(config, find_task(config.task), trust_code)
         self._task = build_task(config)
         self._schema = keys_of(type(self._task))
         self._shapes = shapes = jax.eval_shape(lambda: self._task.init(jax.random.key(0)))
@@ -81,10 +95,16 @@ class Model:
         self._changes = checkpoint.changes(identity, MODEL_KEYS)
         self._samplers: dict[Any, Sampler] = {}
         self._variants: dict[str, Model] = {}
-        self._scorers: dict[tuple[int, int], Scorer] = {}
+        self._scorers: dict[tuple[int, int, bool], Scorer] = {}
 
     def sample(
-        self, count: int, *, steps: int | None = None, seed: int | None = None, **choices: Any
+        self,
+        count: int,
+        *,
+        steps: int | None = None,
+        seed: int | None = None,
+        noise: ArrayLike | None = None,
+        **choices: Any,
     ) -> Any:
         """Returns [count, height, width, channels] levels, measurements as the data had them, or
         for shapes a list of `Voxels`.
@@ -92,19 +112,40 @@ class Model:
         Each keyword takes the place of the config's key in `sample`, such as `guidance`.
         `label` and `prompt` may be lists, and `image`, `mask` and `reference` arrays of levels.
         For a paired model, sample i is drawn for entry i of `inputs`, modulo their number.
+
+        `noise` is standard normal, in the shape of the samples or of their latents. With it, a
+        stochastic sampler in the config gives way to `ddim`.
         """
-        inputs = {name: choices.pop(name) for name in _INPUTS if name in choices}
-        inputs = {name: x for name, x in inputs.items() if x is not None}
-        model = (self._with_sample_keys(choices) if choices else self)._drawing
-        seed = self._checked("sample.seed", self.config.sample.seed if seed is None else seed)
-        request = model._task.sample_brief(model._variables, None, **inputs)
-        sampler = model._sampler_for(count, steps, request)
-        samples = joined(sampler(model._on_devices, seed, request))
+        given = {}
+        if noise is not None:
+            choices, z = self._deterministic("noise", choices), np.asarray(noise, np.float32)
+            if z.shape[:1] != (count,):
+                raise UserError(
+                    f"noise is {z.shape}, but must have a row for each of {count} samples."
+                )
+            given["noise"] = channels_last(z, self._task.source.layout.channel_axis, 1)
+        samples = self._drawn("sample", count, steps, seed, given, choices)
         if isinstance(self._task, ShapeTask):
             return shapes_of(samples)
         layout = self._task.source.layout
         is_ours = isinstance(self._task, DenoisingTask | VariationalTask)
         return layout.to_user(samples) if is_ours and not layout.is_picture else samples
+
+    def invert(
+        self, examples: ArrayLike, *, steps: int | None = None, **choices: Any
+    ) -> np.ndarray:
+        """Returns the `noise` from which `sample` draws these examples, with the same keywords.
+
+        It takes seven times as long as sampling.
+        """
+        layout, choices = self._task.source.layout, self._deterministic("invert", choices)
+        sampler = choices.get("sampler", self.config.sample.sampler)
+        if has_own_sampler(self._task) or not _is_deterministic(sampler, choices):
+            raise UserError(f"invert needs one of the samplers {', '.join(DETERMINISTIC)}.")
+        given = {"given": layout.from_user(examples, "examples")}
+        return layout.in_user_order(
+            self._drawn("invert", len(given["given"]), steps, 0, given, choices)
+        )
 
     def bits_per_dim(
         self,
@@ -119,75 +160,143 @@ class Model:
         Each is the mean of `draws` evenly spread times. By default those are enough to compare
         single images. `timesteps` is T, 0 for continuous time, or by default the model's.
         """
-        adapters.require_none_named(self.config)
-        task = with_density(self._task, "bits_per_dim")
-        draws = estimate.draws_for_one(task.source.image_shape) if draws is None else draws
-        draws = keys.checked("draws", keys.Key(1, "", at_least=1), draws)
-        steps = task.timesteps if timesteps is None else timesteps
-        steps = keys.checked("timesteps", keys.Key(0, "", at_least=0), steps)
-        layout = task.source.layout
-        given = np.asarray(images) if layout.is_picture else layout.from_user(images, "images")
-        columns = {"images": given}
-        split = checked_split("The input", columns, task.source, task.image_spec())
+        split, draws = self._to_score("bits_per_dim", images), self._draws(draws)
         plan = estimate.plan_each(np.arange(len(split)), draws)
-        wanted = min(len(plan.row), self.config.training.batch_size_eval)
-        if (steps, wanted) not in self._scorers:
-            bound = BoundTask(task, steps)
-            scorer = Scorer(self.config.training, bound, self._shapes, wanted)
-            self._scorers[steps, wanted] = scorer
-        seed = self._checked("training.eval_seed", seed)
-        scores = self._scorers[steps, wanted](self._on_devices, split, plan, seed)
+        scores = self._scored(split, plan, seed, timesteps, with_map=False)
         return scores["bpd"].total.reshape(-1, draws).mean(axis=1)
 
-    def predict_noise(
-        self, z: ArrayLike, gamma: ArrayLike, conditioning: ArrayLike | None = None
-    ) -> np.ndarray:
+    def score(
+        self,
+        images: ArrayLike,
+        *,
+        draws: int | None = None,
+        seed: int = 0,
+        timesteps: int | None = None,
+    ) -> Scores:
+        """Returns each image's `bits_per_dim`, with its `stderr` and a map of `bits_per_pixel`.
+
+        The draws are made in eight independent sets, whose spread gives the error.
+        """
+        split, each = self._to_score("score", images), math.ceil(self._draws(draws) / _SETS)
+        at_once = max(1, _MAP_VALUES_AT_ONCE // (_SETS * each * math.prod(self._layout.size)))
+        found = []
+        for rows in np.array_split(np.arange(len(split)), math.ceil(len(split) / at_once)):
+            plan = estimate.plan_each(rows, each, _SETS)
+            scores = self._scored(split, plan, seed, timesteps, with_map=True)
+            sets = scores["bpd"].total.reshape(len(rows), _SETS, each).mean(axis=2)
+            maps = scores["bits_per_pixel"].total.reshape(len(rows), -1, *self._layout.size)
+            found.append((sets.mean(1), sets.std(1, ddof=1) / math.sqrt(_SETS), maps.mean(1)))
+        return Scores(*joined(found))
+
+    def predict_noise(self, z: Any, gamma: Any, conditioning: Any = None) -> Any:
         """ε̂ for z of shape [n, height, width, channels], without dropout.
 
         `gamma` and `conditioning` (1 for an augmented image, and 0 by default) are each one number,
         or one for each example. For a denoising model, `conditioning` is labels or prompts.
+        Given a JAX array it is a JAX function, and given NumPy arrays it returns one.
         """
-        adapters.require_none_named(self.config)
-        task, z = self._task, np.asarray(z, np.float32)
-        if isinstance(task, DenoisingTask):
-            if task.model.grid:
-                raise UserError("predict_noise isn't for task=denoising on measurements or pairs.")
-            channels = task.model.space.channels
-        else:
-            channels = self._variational("predict_noise").source.image_shape[-1]
-        axes = ("length", "height, width", "depth, height, width")[len(task.source.image_shape) - 2]
-        if z.ndim != 1 + len(task.source.image_shape) or z.shape[-1] != channels:
+        task, is_jax = self._with_denoiser("predict_noise"), _has_jax(z, gamma, conditioning)
+        z, shape = jnp.asarray(z, jnp.float32), self._layout.shape
+        channels = task.model.space.channels if isinstance(task, DenoisingTask) else shape[-1]
+        axes = ("length", "height, width", "depth, height, width")[len(shape) - 2]
+        if z.ndim != 1 + len(shape) or z.shape[-1] != channels:
             raise UserError(f"z is {z.shape}, but must be [n, {axes}, {channels}].")
-        gamma = _per_example("gamma", gamma, len(z))
-        given: Any
-        if isinstance(task, DenoisingTask):
-            given = task.noise_inputs(self._variables, z, conditioning)
-        else:
-            given = _per_example(
-                "conditioning", 0 if conditioning is None else conditioning, len(z)
-            )
-        return np.array(self._predict_noise(self._on_one_device, z, gamma, given))
+        gamma, asked = _per_example("gamma", gamma, len(z)), self._asked(conditioning)
+        given: Any = {
+            n: _per_example("conditioning", x, len(z), x.shape[1:]) for n, x in asked.items()
+        }
+        if isinstance(task, VariationalTask):
+            given = given.get("conditioning", jnp.zeros(len(z)))
+        eps = self._predict_noise(self._on_one_device, z, gamma.astype(jnp.float32), given)
+        return eps if is_jax else np.array(eps)
 
-    def gamma(self, t: ArrayLike) -> np.ndarray:
-        """γ = log(σ²/α²) at times in [0, 1]."""
-        schedule: Any
+    def denoiser(self, conditioning: Any = None) -> Denoiser:
+        """Returns the model as a denoiser for `vdm.diffusion`, whose schedule is `schedule`."""
+        task = self._with_denoiser("denoiser")
+        return task.denoiser(self._on_one_device, self._asked(conditioning))
+
+    @property
+    def schedule(self) -> Schedule:
+        task = self._gaussian("A schedule")
+        if isinstance(task, DenoisingTask):
+            return task.model.schedule
+        return task.schedule(self._variables.params)
+
+    def gamma(self, t: Any) -> Any:
+        """γ = log(σ²/α²) at times in [0, 1], as a JAX array if they are one."""
+        gamma = self.schedule(jnp.asarray(t, jnp.float32)).gamma
+        return gamma if _has_jax(t) else np.array(gamma)
+
+    @property
+    def _layout(self) -> Any:
+        return self._task.source.layout
+
+    def _drawn(
+        self,
+        method: str,
+        count: int,
+        steps: int | None,
+        seed: int | None,
+        given: dict[str, np.ndarray],
+        choices: dict[str, Any],
+    ) -> Any:
+        inputs = {name: x for name, x in choices.items() if name in _INPUTS and x is not None}
+        keys = {name: x for name, x in choices.items() if name not in _INPUTS}
+        model = (self._with_sample_keys(keys) if keys else self)._drawing
+        seed = self._checked("sample.seed", self.config.sample.seed if seed is None else seed)
+        request = model._task.sample_brief(model._variables, None, **inputs) | SampleRequest(given)
+        sampler = model._sampler_for(count, steps, request, method)
+        return joined(sampler(model._on_devices, seed, request))
+
+    def _deterministic(self, what: str, choices: dict[str, Any]) -> dict[str, Any]:
+        """Returns the choices with `ddim`, unless they or the config have a sampler that suits."""
+        task, sample = self._gaussian(what), self.config.sample.to_dict()
+        if has_own_sampler(task) or "sampler" in choices:
+            return choices
+        is_fit = _is_deterministic(sample["sampler"], sample)
+        return choices if is_fit else {"sampler": "ddim", "sampler_args": {}} | choices
+
+    def _to_score(self, what: str, images: ArrayLike) -> Split:
+        adapters.require_none_named(self.config)
+        task, layout = with_density(self._task, what), self._layout
+        given = np.asarray(images) if layout.is_picture else layout.from_user(images, "images")
+        return checked_split("The input", {"images": given}, task.source, task.image_spec())
+
+    def _draws(self, draws: int | None) -> int:
+        draws = estimate.draws_for_one(self._layout.shape) if draws is None else draws
+        return keys.checked("draws", keys.Key(1, "", at_least=1), draws)
+
+    def _scored(
+        self, split: Split, plan: Any, seed: int, timesteps: int | None, with_map: bool
+    ) -> Any:
+        task = with_density(self._task, "Scoring")
+        steps = task.timesteps if timesteps is None else timesteps
+        steps = keys.checked("timesteps", keys.Key(0, "", at_least=0), steps)
+        wanted = min(len(plan.row), self.config.training.batch_size_eval)
+        if (key := (steps, wanted, with_map)) not in self._scorers:
+            bound = BoundTask(task, steps, with_map)
+            self._scorers[key] = Scorer(self.config.training, bound, self._shapes, wanted)
+        seed = self._checked("training.eval_seed", seed)
+        return self._scorers[key](self._on_devices, split, plan, seed)
+
+    def _asked(self, conditioning: Any) -> Any:
         if isinstance(self._task, DenoisingTask):
-            schedule = self._task.model.schedule
-        else:
-            schedule = self._variational("gamma").schedule(self._variables.params)
-        return np.array(schedule(jax.numpy.asarray(t, np.float32)).gamma)
+            return self._task.conditions_for(self._variables, conditioning)
+        if conditioning is None:
+            return {}
+        return {"conditioning": jnp.asarray(conditioning, jnp.float32).ravel()}
 
     def _sampler_for(
-        self, count: int, steps: int | None, request: SampleRequest, with_steps: bool = False
+        self, count: int, steps: int | None, request: SampleRequest, method: str = "sample"
     ) -> Sampler:
         count = self._checked("sample.count", count)
         if count == 0:
             raise UserError("sample.count is 0, so there is nothing to draw. Set it to 1 or more.")
         steps = self._checked("sample.steps", steps or 0) or sample_steps(self.config, self._task)
-        size = request.fields["inputs"].shape[1:] if "inputs" in request.fields else ()
-        if (key := (count, steps, *sorted(request.fields), size, with_steps)) not in self._samplers:
+        sizes = [x.shape[1:] for name, x in request.fields.items() if name in ("inputs", "noise")]
+        if (key := (count, steps, *sorted(request.fields), *sizes, method)) not in self._samplers:
             self._samplers[key] = Sampler(
-                self.config, self._task, self._shapes, count, steps, request, with_steps
+                self.config, self._task, self._shapes, count, steps, request, method
             )
         return self._samplers[key]
 
@@ -208,10 +317,19 @@ class Model:
     def _checked(self, name: str, value: Any) -> Any:
         return keys.checked(name, self._schema[name], value)
 
-    def _variational(self, method: str) -> VariationalTask:
-        if not isinstance(self._task, VariationalTask):
-            raise UserError(f"{method} is for variational models; the task is {self.config.task}.")
+    def _gaussian(self, what: str) -> VariationalTask | DenoisingTask:
+        if not isinstance(self._task, VariationalTask | DenoisingTask):
+            raise UserError(
+                f"{what} is for variational models and denoising models, and the task is "
+                f"{self.config.task}."
+            )
         return self._task
+
+    def _with_denoiser(self, what: str) -> VariationalTask | DenoisingTask:
+        adapters.require_none_named(self.config)
+        if isinstance(task := self._gaussian(what), DenoisingTask) and task.model.grid:
+            raise UserError(f"{what} isn't for task=denoising on measurements or pairs.")
+        return task
 
     @functools.cached_property
     def _first_stage(self) -> "Model | None":
@@ -260,15 +378,26 @@ class Model:
 
     @functools.cached_property
     def _on_one_device(self) -> Any:
-        return jax.device_put(self._variables)
+        with jax.ensure_compile_time_eval():  # The first call may be traced.
+            return jax.device_put(self._variables)
 
     @functools.cached_property
     def _predict_noise(self) -> Any:
         return jax.jit(self._task.predict_noise)  # type: ignore[attr-defined]
 
 
-def _per_example(name: str, values: ArrayLike, count: int) -> np.ndarray:
-    array = np.asarray(values, np.float32).ravel()
+def _is_deterministic(sampler: str, keys: dict[str, Any]) -> bool:
+    """A sampler of the user's is taken at its word."""
+    is_ours = sampler in DETERMINISTIC and not keys.get("sampler_args", {}).get("eta")
+    return is_ours or plugins.is_user_code(sampler)
+
+
+def _has_jax(*arrays: Any) -> bool:
+    return any(isinstance(x, jax.Array) for x in arrays)
+
+
+def _per_example(name: str, values: Any, count: int, shape: tuple[int, ...] = ()) -> jax.Array:
+    array = jnp.asarray(values).reshape(-1, *shape)
     if len(array) not in (1, count):
         raise UserError(f"{name} has {len(array)} values for {count} examples.")
-    return np.broadcast_to(array, (count,))
+    return jnp.broadcast_to(array, (count, *shape))

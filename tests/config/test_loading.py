@@ -6,8 +6,7 @@ import pytest
 from flax import traverse_util
 
 import vdm
-from tests.support import ROOT
-from vdm.config.files import RECIPES
+from tests.support import RECIPES_OF_KNOWN_SHAPE, ROOT
 from vdm.config.overrides import split_overrides
 from vdm.loading import resolve
 
@@ -147,7 +146,7 @@ def test_cifar10_is_the_originals_recipe():
     assert ORIGINAL_CIFAR10.items() <= flat(vdm.load_config("cifar10")).items()
 
 
-@pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.py")))
+@pytest.mark.parametrize("recipe", RECIPES_OF_KNOWN_SHAPE)
 def test_every_recipe_builds_without_data_or_warnings(recipe, caplog):
     assert vdm.Experiment(recipe).task.example_spec()
     assert not caplog.records

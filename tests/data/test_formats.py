@@ -237,7 +237,7 @@ class Trap:
     ("name", "content", "words"),
     [
         ("scan", bytes(128) + b"DICM" + bytes(99), "DICOM.*pydicom"),
-        ("brain.nii", bytes(344) + b"n+1\0", "NIfTI.*nibabel"),
+        ("brain.nii", bytes(344) + b"n+1\0", "NIfTI.*--config=arrays"),
         ("data_batch_1", None, "pickle.*numpy.save"),
         ("cut.npy", npy_bytes(IMAGES)[:9000], "cut off"),
         ("cut.npz", b"PK\3\4 and no more", "cut off"),

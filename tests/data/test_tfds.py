@@ -161,7 +161,8 @@ def test_the_right_feature_is_chosen_throughout_the_catalogue(tmp_path, monkeypa
 
     monkeypatch.setattr(epath.backend.fsspec_backend, "_get_filesystem", local_only)
     chosen = {}
-    for name in tfds.list_builders(with_community_datasets=False):
+    # The one that is left out can't be built without a config of the user's.
+    for name in set(tfds.list_builders(with_community_datasets=False)) - {"wmt_translate"}:
         try:
             described = tfds.builder(name, data_dir=tmp_path).info.features
         except (ModuleNotFoundError, FileNotFoundError):  # It needs TensorFlow, or its own data.

@@ -51,6 +51,15 @@ def test_what_is_missing_counts_in_no_figure():
     assert uncertainty.figures(draws, with_gap, spans) == pytest.approx(expected)
 
 
+def test_a_forecast_is_judged_only_on_what_its_input_hides():
+    draws, truth = RANDOM.normal(size=(19, 3, 20, 1)), RANDOM.normal(size=(3, 20, 1))
+    past = np.where(np.arange(20)[:, None] < 12, truth, np.nan)
+    ours = uncertainty.figures(draws, truth, np.ones(1), uncertainty.given_by(past, truth))
+    future = uncertainty.figures(draws[:, :, 12:], truth[:, 12:], np.ones(1))
+    assert ours == pytest.approx(future | {"ssim": ours["ssim"]})
+    assert not uncertainty.given_by(truth.round(), truth.round(1)).any()
+
+
 def test_the_baseline_is_pillows_bicubic():
     small = photo(0)[::4, ::4, 0].astype(np.float32)
     theirs = Image.fromarray(small).resize((32, 32), Image.Resampling.BICUBIC)

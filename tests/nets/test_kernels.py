@@ -1,4 +1,4 @@
-"""Each kernel against Flax's or XLA's own layer, forward and backward."""
+"""Each kernel against Flax's or XLA's own layer, with both of its derivatives."""
 
 import flax.linen as nn
 import jax
@@ -19,7 +19,8 @@ def assert_same(ours, theirs, arguments, backend="cpu"):
     def with_gradients(function):
         def run(*arguments):
             out, back = jax.vjp(function, *arguments)
-            return out, *back(jnp.cos(jnp.arange(out.size)).reshape(out.shape))
+            _, forward = jax.jvp(jax.jit(function), arguments, jax.tree.map(jnp.cos, arguments))
+            return out, forward, *back(jnp.cos(jnp.arange(out.size)).reshape(out.shape))
 
         return jax.jit(run)(*arguments)
 

@@ -9,7 +9,7 @@ from PIL import Image
 import vdm
 from tests.support import images, saved, shared, train
 from vdm.diffusion import guidance
-from vdm.diffusion.grids import GRIDS, uniform
+from vdm.diffusion.grids import GRIDS, uniform_grid
 from vdm.diffusion.samplers import SAMPLERS, ddim
 from vdm.pretrained.dinov2 import ImageEncoder
 from vdm.pretrained.hub import Repository
@@ -135,7 +135,7 @@ def test_ddpms_noise_and_a_whole_ddim_trajectory(torch):
             scheduler.step(noise, t, theirs[-1], use_clipped_model_output=True).prev_sample
         )
     parts = model._task.model
-    times = uniform(parts.schedule, 20)
+    times = uniform_grid(parts.schedule, 20)
 
     @jax.jit
     def step(variables, z, times):

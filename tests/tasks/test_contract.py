@@ -66,6 +66,7 @@ def volumes(folder):
 CONFIGS = {
     "masked": masked,
     "adapter": adapter,
+    "mean_flow": lambda _: images.denoising(KEYS | {"task": "mean_flow", "model.schedule": "flow"}),
     "pairs": lambda folder: arrays.paired(folder, KEYS | {"data.flip": True}),
     "volumes": volumes,
     "codebook": lambda _: images.autoencoder(KEYS | {"model.codebook_size": 8}),

@@ -246,8 +246,6 @@ BY_CLASS = {"model.conditions": "class", "model.classes": 3}
         ({"sample.guidance": 3}, "model.conditions is empty"),
         ({"sample.prompt": "a cat"}, "model.conditions has no text"),
         ({"model.conditions": "txt"}, "Did you mean text?"),
-        ({"model.network": "unet", "model.multipliers": "1,1,1,1,1"}, "divides their size by 16"),
-        ({"sample.image_size": 9}, "sample.image_size to a multiple of that, such as 10"),
         ({"model.schedule": "flow"}, "Predicting eps needs α above 0"),
         ({"model.prediction": "flow"}, "Only the flow schedule"),
         ({"model.schedule": "karras", "model.schedule_args.sigma_max": 0.001}, "rises with t"),

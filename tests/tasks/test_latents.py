@@ -105,7 +105,7 @@ def test_what_is_no_autoencoder_or_does_not_fit_it_is_refused(trained, digits_ru
     named = {"model.autoencoder": trained["workdir"]}
     assert "task is variational" in refusal({"model.autoencoder": digits_run.result["workdir"]})
     assert "no recipe and no checkpoint" in refusal({"model.autoencoder": tmp_path / "none"})
-    assert "divides their size by 4" in refusal(named | {"sample.image_size": 10})
+    assert "divides their size by 2" in refusal(named | {"sample.image_size": 9})
     assert "Latents have no range" in refusal(named | {"sample.threshold": "static"})
 
 

@@ -20,6 +20,7 @@ UNET = {"model.network": "unet", "model.sm_n_layer": 0, "model.gamma_type": "lea
 CONFIGS = {
     "variational": toy(KEYS | UNET),
     "denoising": images.denoising(KEYS | BY_CLASS | {"optimizer.name": "soap"}),
+    "mean_flow": images.denoising(KEYS | {"task": "mean_flow", "model.schedule": "flow"}),
     "adapter": images.denoising(KEYS | {"model.adapter_rank": 4}),
     "autoencoder": images.autoencoder(KEYS | {"model.codebook_size": 8}),
     "masked": images.masked(KEYS),

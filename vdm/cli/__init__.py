@@ -112,7 +112,7 @@ def _marker(options: FlagValues, overrides: Overrides) -> Marker | None:
 
 
 def _run_mode(options: FlagValues, overrides: Overrides) -> dict[str, Any]:
-    if options.mode == "report":  # which needs neither a config nor a device
+    if options.mode in ("report", "list"):  # These need neither a config nor a device
         return signals.watched(lambda: _report_on(options))
     command, mode = signals.watched(lambda: _set_up(options, overrides))
     if options.mode in _TRAINING and not options.dry_run:
@@ -122,9 +122,11 @@ def _run_mode(options: FlagValues, overrides: Overrides) -> dict[str, Any]:
 
 def _report_on(options: FlagValues) -> dict[str, Any]:
     accelerators.leave_alone()
-    from vdm.cli import report
+    from vdm.cli import listing, report
 
     runs = options.input or options.checkpoint or options.workdir
+    if options.mode == "list":
+        return listing.run(runs)
     return report.run(runs, options.output, options.overwrite)
 
 
@@ -132,11 +134,27 @@ def _set_up(options: FlagValues, overrides: Overrides) -> tuple["Command", _Mode
     if options.mode == "sweep":
         return _set_up_sweep(options, overrides)
     hardware.join_hosts(options, hardware.is_cpu_enough(options, overrides))
+    if options.mode == "eval" and not (options.checkpoint or options.input or options.dry_run):
+        return _set_up_evaluations(options, overrides)
     command = _command(options, overrides)
     hardware.start_devices(command, options)
     if options.dry_run:
         return command, importlib.import_module("vdm.cli.train").dry_run
+    if options.mode == "eval":
+        return command, importlib.import_module("vdm.cli.evaluations").run_one
     return command, importlib.import_module(f"vdm.cli.{options.mode}").run
+
+
+def _set_up_evaluations(options: FlagValues, overrides: Overrides) -> tuple["Command", _Mode]:
+    """The first run's config chooses the devices."""
+    from vdm.cli import evaluations
+
+    targets = evaluations.find(options, overrides)
+    run_dir, own = next(iter(targets.runs.items()))
+    options["config"].value, options["checkpoint"].value = None, run_dir
+    first = _command(options, own)
+    hardware.start_devices(first, options)
+    return first, functools.partial(evaluations.run, targets=targets)
 
 
 def _set_up_sweep(options: FlagValues, overrides: Overrides) -> tuple["Command", _Mode]:
@@ -145,13 +163,13 @@ def _set_up_sweep(options: FlagValues, overrides: Overrides) -> tuple["Command",
     is_whole = options.dry_run or overrides.get("sweep.trial", "-1") == "-1"
     hardware.join_hosts(options, is_cpu_enough=is_whole)
     command = _command(options, overrides)
-    from vdm.cli import sweep
+    from vdm.cli import sweep, trial
 
     if is_whole:
         return command, sweep.describe if options.dry_run else sweep.run
-    trial = sweep.own_trial(command, command.config.sweep.trial)
-    hardware.start_devices(dataclasses.replace(command, config=trial.config), options)
-    return command, functools.partial(sweep.run_one, trial=trial)
+    own = trial.find(command, command.config.sweep.trial)
+    hardware.start_devices(dataclasses.replace(command, config=own.config), options)
+    return command, functools.partial(trial.run, trial=own)
 
 
 def _print_result(result: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from absl.flags import FlagValues
 from ml_collections import ConfigDict
 
 from vdm import loading
-from vdm.config.files import config_name
+from vdm.config.files import config_name, users_file
 from vdm.config.overrides import Overrides
 from vdm.errors import UserError
 from vdm.io.storage import DEFAULT_WORKDIR, AnyPath
@@ -60,6 +60,18 @@ class Command:
         values: dict[str, Any] = {name: options[name].value for name in plain}
         return cls(config, source, overrides, checkpoint, marker, **values)
 
+    def on(self, run: str, overrides: Overrides) -> "Command":
+        """Returns this command for another checkpoint, with that one's own config."""
+        from vdm.runs.locating import find_on_process_0
+
+        found = find_on_process_0(run)
+        config = loading.with_checkpoint(found, None, overrides, trust_code=self.trust_code)
+        return dataclasses.replace(self, config=config, overrides=overrides, checkpoint=found)
+
+    def config_with(self, overrides: Overrides) -> ConfigDict:
+        """Reads the config again, so that its derived values follow these further overrides."""
+        return loading.resolve(self.source, self.overrides | overrides, trust_code=self.trust_code)
+
     @property
     def config_name(self) -> str:
         return config_name(self.source)
@@ -67,7 +79,8 @@ class Command:
     @property
     def loaded(self) -> loading.LoadedConfig:
         task = find_task(self.config.task)
-        return loading.LoadedConfig(self.config, task, frozenset(self.overrides))
+        own = (frozenset(self.overrides), self.trust_code, users_file(self.source))
+        return loading.LoadedConfig(self.config, task, *own)
 
     def writable_workdir(self) -> AnyPath:
         return hosts.writable_dir(self.workdir or DEFAULT_WORKDIR, "--workdir")

@@ -25,7 +25,8 @@ from vdm.tasks.task import digest, image_spec, require_pictures
 _PICTURES_AT_ONCE = 64
 
 
-def run(command: Command) -> dict[str, Any]:
+def run(command: Command, point: dict[str, Any] | None = None) -> dict[str, Any]:
+    """`point` has the values of `eval.grid` that the command has been given."""
     config, checkpoint = command.config, command.checkpoint
     if command.input:
         is_comparing = checkpoint is None or "distances.count" in command.overrides
@@ -34,7 +35,7 @@ def run(command: Command) -> dict[str, Any]:
     if "training.num_steps_eval" not in command.overrides:
         config.training.num_steps_eval = 0
     evaluator, evals = (
-        Experiment(command.loaded).checkpoint_evaluator(),
+        Experiment(command.loaded).checkpoint_evaluator(point),
         command.results_dir() / "evals",
     )
     if config.eval.checkpoints == "one":

@@ -17,7 +17,7 @@ Trains, evaluates and samples diffusion models. `python main.py` and `vdm` are t
   vdm --mode=eval|sample|export --checkpoint=RUN
   vdm --mode=compress|decompress --checkpoint=RUN --input=FROM --output=TO
   vdm --mode=sweep --config=digits_sweep
-  vdm --mode=report --workdir=runs
+  vdm --mode=eval|list|report --workdir=runs
 
 To resume, give the same command again.
 Logs go to stderr, and the result to stdout as one line of JSON.
@@ -43,7 +43,7 @@ _NUMBERS = {  # default, least, meaning
 }
 _CHOICES = {
     "mode": (
-        "train eval sample export data check compress decompress sweep report".split(),
+        "train eval sample export data check compress decompress sweep report list".split(),
         "train by default.",
     ),
     "log_level": (["info", "debug", "warning", "error"], "The least that the console shows."),
@@ -104,7 +104,7 @@ def _check_mode(options: flags.FlagValues, overrides: Overrides) -> None:
             raise UserError(
                 "--mode=eval with --input needs a --checkpoint, or the data's --config."
             )
-    elif not options.dry_run:
+    elif not (options.dry_run or (mode == "eval" and options.workdir)):
         for name in _NEEDED.get(mode, ()):
             if not options[name].value:
                 raise UserError(
@@ -113,8 +113,10 @@ def _check_mode(options: flags.FlagValues, overrides: Overrides) -> None:
     for name, (modes, message) in _REFUSED.items():
         if mode in modes and options[name].value:
             raise UserError(message.format(mode=mode))
-    if mode == "report" and (overrides or options.config or options.dry_run):
-        raise UserError("--mode=report takes no config. Name the runs' folder with --workdir.")
+    if mode == "list" and options.output:
+        raise UserError("--mode=list writes no file, so it takes no --output.")
+    if mode in ("report", "list") and (overrides or options.config or options.dry_run):
+        raise UserError(f"--mode={mode} takes no config. Name the runs' folder with --workdir.")
     for key in overrides.keys() & {"training.init_from", "ckpt_restore_dir"}:
         if mode == "train" and options.checkpoint:
             raise UserError(

@@ -1,58 +1,40 @@
-"""`--mode=report`: a page, a CSV and a LaTeX table for a run or a workdir."""
+"""`--mode=report`: a page, a CSV, and a table and figures for a paper, of a run or a workdir."""
 
 from typing import Any
 
 from vdm.errors import UserError
 from vdm.io import storage, tables
-from vdm.io.logs import log
-from vdm.io.storage import DEFAULT_WORKDIR, AnyPath
-from vdm.reports import comparing, page, reading
-from vdm.runs import finding
-from vdm.runs.record import Record
-from vdm.sweeps.trial_store import TrialStore
+from vdm.io.storage import AnyPath
+from vdm.reports import ablation, charts, comparing, detection, page, paper, reading
 
 
 def run(runs_in: str | None, output: str | None, overwrite: bool) -> dict[str, Any]:
-    folder = storage.as_path(runs_in or DEFAULT_WORKDIR)
-    problems = TrialStore(folder).failures()
-    if not (records := _records(folder, problems)):
-        why = problems[0] if problems else "Name a run or a workdir with --workdir."
-        raise UserError(f"There is no run in {folder}. {why}")
+    folder, runs, problems = reading.workdir(runs_in)
     targets = _targets(storage.as_path(output) if output else folder, overwrite)
+    table = ablation.with_differences(comparing.compare(runs))
+    separations = [found for run in runs for found in detection.of_run(run)]
+    drawn = charts.by_heading(table)
 
-    runs = []
-    for record in records:
-        name = str(record.run_dir).removeprefix(str(folder)).strip("/") or folder.name
-        try:
-            runs.append(found := reading.read(record, name))
-            problems += [f"{name}: {problem}" for problem in dict.fromkeys(found.problems)]
-        except OSError as error:
-            problems.append(f"{name} couldn't be read: {storage.reason(error)}.")
-    if not runs:
-        raise UserError(problems[-1])
-    for problem in (problems := list(dict.fromkeys(problems))):
-        log.warning(problem)
-
-    table = comparing.compare(runs)
-    storage.write(targets["html"], page.html(folder.name, table, problems))
+    shown = (table, drawn, ablation.notes(table.rows), separations, problems)
+    storage.write(targets["output"], page.html(folder.name, *shown))
     storage.write(targets["csv"], tables.csv_bytes(table.header(), table.cells()))
-    storage.write(targets["tex"], _latex(table))
-    files = {
-        "output": str(targets["html"]),
-        "csv": str(targets["csv"]),
-        "latex": str(targets["tex"]),
+    storage.write(targets["latex"], paper.table(table))
+    for name, content in paper.figures(table, (x for some in drawn.values() for x in some)):
+        storage.write(targets["figures"] / name, content)
+    return {name: str(target) for name, target in targets.items()} | {
+        "runs": len(runs),
+        "rows": len(table.rows),
+        "arms": [_of_arm(row) for row in table.rows if row.arm],
+        "auroc": [found._asdict() for found in separations],
+        "problems": problems,
     }
-    return files | {"runs": len(runs), "rows": len(table.rows), "problems": problems}
 
 
-def _records(folder: AnyPath, problems: list[str]) -> list[Record]:
-    """Returns the runs in a folder, and in the workdirs within it."""
-    found = finding.runs_in(folder, on_damage=problems.append)
-    searched = {str(x) for run in found for x in (run.run_dir, run.run_dir.parent)}
-    for inner in (folder / name for name in storage.names_in(folder)):
-        if str(inner) not in searched and inner.is_dir():
-            found += finding.runs_in(inner, on_damage=problems.append)
-    return found
+def _of_arm(row: comparing.SettingRow) -> dict[str, Any]:
+    assert row.arm is not None
+    facts = {"arm": row.arm.name, "setting": dict(row.arm.setting), "seeds": row.seeds}
+    facts |= {"metric": row.metric, "mean": row.mean, "is_best": bool(row.best_in)}
+    return facts | {"differences": {name: x._asdict() for name, x in row.differences.items()}}
 
 
 def _targets(output: AnyPath, overwrite: bool) -> dict[str, AnyPath]:
@@ -60,20 +42,11 @@ def _targets(output: AnyPath, overwrite: bool) -> dict[str, AnyPath]:
     is_file = output.name.endswith(".html")
     folder = storage.writable_dir(output.parent if is_file else output, "--output")
     stem = output.name.removesuffix(".html") if is_file else "report"
-    targets = {ending: folder / f"{stem}.{ending}" for ending in ("html", "csv", "tex")}
-    is_ours = targets["html"].is_file() and page.MARK.encode() in targets["html"].read_bytes()
-    for target in targets.values():
-        if target.is_dir() or (target.exists() and not (is_ours or overwrite)):
+    endings = {"output": ".html", "csv": ".csv", "latex": ".tex", "figures": "-figures"}
+    targets = {name: folder / f"{stem}{ending}" for name, ending in endings.items()}
+    is_ours = targets["output"].is_file() and page.MARK.encode() in targets["output"].read_bytes()
+    for name, target in targets.items():
+        is_of_its_kind = target.is_dir() == (name == "figures")
+        if target.exists() and not (is_of_its_kind and (is_ours or overwrite)):
             raise UserError(f"{target} is no report. Choose another --output, or add --overwrite.")
     return targets
-
-
-def _latex(table: comparing.Comparison) -> bytes:
-    def cells(row: comparing.SettingRow) -> list[str]:
-        values = (row.setting[key] for key in table.keys)
-        pairs = [(row.mean, row.spread), *(row.others.get(x, (None, None)) for x in table.others)]
-        figures = (page.with_spread(*pair) for pair in pairs)
-        return [str(row.number), *values, row.metric, *figures, str(row.seeds), row.figure]
-
-    header = ["setting", *table.keys, "metric", "mean ± spread", *table.others, "seeds", "figure"]
-    return tables.latex_bytes(header, map(cells, table.rows))

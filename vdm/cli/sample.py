@@ -41,7 +41,7 @@ def run(command: Command) -> dict[str, Any]:
     given = ascii([settings.get(f"the content of {key}") for key in _PICTURES])
     given += ascii(list(request.notes.get("prompt", ())))
     Identity(config.to_dict(), model._schema, model._hashes, given).require_same_on_all_hosts()
-    sampler = model._sampler_for(count, None, request, with_steps=True)
+    sampler = model._sampler_for(count, None, request, "sample_with_steps")
     writer = SampleWriter(
         json.loads(files.json_line(settings)), count, lambda i: drawn | request.note(i)
     )

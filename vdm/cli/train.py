@@ -11,12 +11,16 @@ from vdm.runs import fresh
 from vdm.runs.finding import InWorkdir, is_inside
 from vdm.runs.naming import run_name
 from vdm.runtime import accelerators, hosts, memory
+from vdm.sweeps import space
 from vdm.training.trainer import ShouldStop
 
 
-def run(command: Command, should_stop: ShouldStop = None) -> dict[str, Any]:
-    checkpoint, sweep = command.checkpoint, command.config.sweep
-    if sweep.grid or sweep.choice or sweep.uniform or sweep.log_uniform or sweep.seeds:
+def run(
+    command: Command, should_stop: ShouldStop = None, passed_over: frozenset[str] = frozenset()
+) -> dict[str, Any]:
+    """The last two arguments are a sweep's: see `Trainer.run` and `InWorkdir`."""
+    checkpoint = command.checkpoint
+    if space.is_named(command.config):
         log.warning(
             "The config names a sweep, but this is one run of it as it stands. Add --mode=sweep."
         )
@@ -29,7 +33,7 @@ def run(command: Command, should_stop: ShouldStop = None) -> dict[str, Any]:
     is_fresh = command.fresh or bool(
         launch_id or (marker and hosts.from_process_0(marker.is_there))
     )
-    launch = (launch_id, marker, frozenset(command.overrides))
+    launch = (launch_id, marker, frozenset(command.overrides), passed_over)
     destination = InWorkdir(workdir, name, is_fresh, named, *launch)
     experiment = Experiment(command.loaded.for_run(destination, checkpoint))
     return experiment.train(destination, checkpoint, should_stop)

@@ -26,6 +26,15 @@ def config_name(config: str | os.PathLike[str]) -> str:
     return Path(_split_argument(str(config))[0]).stem
 
 
+def users_file(config: ConfigLike) -> Path | None:
+    """Returns the Python file of a config that isn't one of our recipes."""
+    if not isinstance(config, str | os.PathLike):
+        return None
+    path = Path(_split_argument(str(config))[0]).expanduser().resolve()
+    is_own = path.suffix == ".py" and path.is_file() and path.parent != RECIPES.resolve()
+    return path if is_own else None
+
+
 def is_json(config: ConfigLike | None) -> bool:
     return isinstance(config, str | os.PathLike) and _split_argument(str(config))[0].endswith(
         ".json"
@@ -46,7 +55,7 @@ def _read_file(name: str) -> ConfigDict:
         return _read_stored(name)
     name, arguments = _split_argument(name)
     path = _find_file(name)
-    module = plugins.import_file(path)
+    module = plugins.import_file(path, with_neighbours=path.resolve().parent != RECIPES.resolve())
     if not hasattr(module, "get_config"):
         raise UserError(f"{path} has no function get_config().")
     try:

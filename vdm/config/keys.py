@@ -18,6 +18,7 @@ from vdm.config.files import is_recipe
 from vdm.errors import UserError, suggestion
 
 INT32_MAX = 2**31 - 1  # steps and seeds are such on the device
+DOT_IN_A_NAME = "\N{ONE DOT LEADER}"
 _TRUTH = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 
 
@@ -168,7 +169,15 @@ def _checked_text(name: str, key: Key, text: str) -> str:
 
 def nested(entries: Mapping[str, Any]) -> dict[str, Any]:
     """A name with dots, which a `ConfigDict` can't have, stands for dicts within dicts."""
-    return traverse_util.unflatten_dict(entries, sep=".")
+    inner = {name: nested(x) if isinstance(x, dict) else x for name, x in entries.items()}
+    return traverse_util.unflatten_dict(inner, sep=".")
+
+
+def with_names_whole(named: Any) -> Any:
+    """Returns the entries with a look-alike for each dot in their names, which `nested` spares."""
+    if not isinstance(named, Mapping):
+        return named
+    return {str(name).replace(".", DOT_IN_A_NAME): x for name, x in named.items()}
 
 
 def _storable(name: str, args: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ class _TakingDottedNames(ConfigDict):
     """So that a file can write `config.sweep.grid = {"optimizer.learning_rate": …}`."""
 
     def __setitem__(self, key: str, value: Any) -> None:
+        value = keys.with_names_whole(value) if key == "arms" else value
         super().__setitem__(key, keys.nested(value) if isinstance(value, dict) else value)
 
 
@@ -56,13 +57,16 @@ def layered(
             name in _parents(overrides) or schema[name].members
         )
         values[name] = values[name] | value if is_merged else value
+    values["sweep.arms"] = keys.with_names_whole(values["sweep.arms"])
     for name, key in schema.items():
         values[name] = keys.checked(name, key, values[name])
-        if key.is_part and name not in explicit:
+        # A frozen model's architecture is filled in, and may name a network of the user's.
+        if (key.is_part or (key.is_filled and _is_free(key))) and name not in explicit:
             require_trust(name, values[name], trust_given if name in chosen else trust_stored)
     # Not type-safe: a file may assign 1e4 to a whole number, and is checked here afterwards.
     resolved = ConfigDict(traverse_util.unflatten_dict(values, sep="."), type_safe=False)
-    resolved.sweep = _TakingDottedNames(resolved.sweep.to_dict(), type_safe=False)
+    for group in ("sweep", "eval"):
+        resolved[group] = _TakingDottedNames(resolved[group].to_dict(), type_safe=False)
     rules.check(resolved)
     return resolved
 

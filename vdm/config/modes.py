@@ -28,6 +28,9 @@ MODE_KEYS = {
     ),
     "eval.ode_tolerance": Setting(1e-5, "The solver's, relative and absolute.", at_least=1e-7),
     "eval.per_image": Setting(False, "Also write each image's score, and show the outliers."),
+    "eval.grid": Setting(
+        {}, "Keys of evaluating and sampling, each with its values. Every combination is evaluated."
+    ),
     "eval.checkpoints": Setting(
         "one",
         "Evaluate the one that is named, `all` of a run's, or `follow` a live run to its end.",
@@ -46,6 +49,10 @@ MODE_KEYS = {
         0, "The most tiles that are coded together. 0 is 2 on a CPU, and else 64.", at_least=0
     ),
     "compress.verify": Setting(True, "Decode the file before writing it, in as much time again."),
+    "sweep.arms": Setting({}, "[An ablation](ablations.md): a name for each dict of overrides."),
+    "sweep.baseline": Setting(
+        "", "The arm that the others are compared with. By default the one without overrides."
+    ),
     "sweep.grid": Setting({}, "Keys, each with its values. Every combination is tried."),
     "sweep.uniform": Setting({}, "Keys to draw at random, each with its least and most."),
     "sweep.log_uniform": Setting({}, "The same, evenly in the logarithm."),

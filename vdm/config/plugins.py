@@ -13,6 +13,8 @@ from typing import Any
 
 from vdm.errors import UserError, suggestion
 
+_users_folders: list[str] = []  # Those that we have added to `sys.path`.
+
 
 def is_user_code(name: str) -> bool:
     return name.rpartition(":")[0].endswith(".py")
@@ -72,10 +74,12 @@ def build(part: Callable[..., Any], args_key: str, args: Mapping[str, Any], **se
     return bound()
 
 
-def import_file(path: Path) -> ModuleType:
+def import_file(path: Path, with_neighbours: bool = True) -> ModuleType:
     """Runs a user's Python file, once for each content that it has."""
     path = path.resolve()
     source = path.read_bytes()
+    if with_neighbours:
+        _offer_neighbours(path.parent)
     name = "vdm_user_" + hashlib.sha256(bytes(path) + source).hexdigest()[:16]
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
@@ -88,6 +92,23 @@ def import_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise failure_in(path, error) from error
     return sys.modules[name]
+
+
+def search_path(folder: Path) -> list[str]:
+    """Returns where a file in that folder finds its imports. Installed modules come first."""
+    return [*(entry for entry in sys.path if entry not in _users_folders), str(folder)]
+
+
+def _offer_neighbours(folder: Path) -> None:
+    """Another project's module of the same name, which may be loaded already, gives way."""
+    if str(folder) in search_path(folder)[:-1]:
+        return
+    others = [entry for entry in _users_folders if entry != str(folder)]
+    for name in (file.stem for file in folder.glob("*.py") if file.stem in sys.modules):
+        if str(Path(getattr(sys.modules[name], "__file__", None) or "").parent) in others:
+            del sys.modules[name]
+    sys.path[:], _users_folders[:] = [*search_path(folder), *others], [str(folder), *others]
+    importlib.invalidate_caches()
 
 
 def failure_in(path: Path, error: Exception) -> UserError:

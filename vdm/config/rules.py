@@ -1,5 +1,8 @@
 """What several keys mean together."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from ml_collections import ConfigDict
 
 from vdm.config import keys
@@ -7,6 +10,7 @@ from vdm.config.schema import COMMON_KEYS
 from vdm.errors import UserError, suggestion
 
 POWER, POSTHOC = "power_", "posthoc"
+_DECAY_SHARE = keys.Key(0.2, "", above=0, at_most=1)
 
 
 def check(config: ConfigDict) -> None:
@@ -68,3 +72,13 @@ def lr_schedule(name: str, lr_decay: bool) -> str:
     if name == "auto":
         return "linear" if lr_decay else "constant"
     return name
+
+
+def decay_start(config: Mapping[str, Any]) -> int | None:
+    """Returns the step at which a warmup-stable-decay run's rate starts to fall, or else None."""
+    if config["optimizer"].get("lr_schedule") != "wsd":
+        return None
+    share = config["optimizer"]["lr_schedule_args"].get("decay_share", _DECAY_SHARE.default)
+    share = keys.checked("optimizer.lr_schedule_args.decay_share", _DECAY_SHARE, share)
+    steps = config["training"]["num_steps_train"]
+    return max(steps - max(round(share * steps), 1), 0)

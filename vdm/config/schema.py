@@ -17,10 +17,11 @@ COMMON_KEYS: dict[str, Key] = {
         "exp_vdm",
         "A new name starts a new run. It goes into the folder's name, unless it is this default.",
     ),
+    "note": Setting("", "A line of your own about the run, which `--mode=list` shows."),
     "task": Key(
         "variational",
-        "What is learned: `variational`, `denoising`, `autoencoder`, `structure`, `sparse_flow`, "
-        "`voxel_autoencoder`, `masked`, or your own.",
+        "What is learned: `variational`, `denoising`, `mean_flow`, `autoencoder`, `structure`, "
+        "`sparse_flow`, `voxel_autoencoder`, `masked`, or your own.",
         is_part=True,
     ),
     "ckpt_restore_dir": Key(
@@ -303,10 +304,11 @@ COMMON_KEYS: dict[str, Key] = {
     "optimizer.lr_decay": Key(False, "After the warm-up, fall linearly to 0 at the last step."),
     "optimizer.lr_schedule": Key(
         "auto",
-        "The rate's course after the warm-up. `linear` and `cosine` reach 0 at the last step. "
-        "`auto` follows `optimizer.lr_decay`.",
-        choices=("auto", "constant", "linear", "cosine"),
+        "[The rate's course](stability.md#the-learning-rate) after the warm-up: `constant`, "
+        "`linear`, `cosine`, `wsd`, or your own. `auto` follows `optimizer.lr_decay`.",
+        is_part=True,
     ),
+    "optimizer.lr_schedule_args": Key({}, "`wsd`'s `decay_share`, or arguments for your own."),
     "optimizer.gradient_clip_norm": Key(
         0.0, "The largest global norm of the gradient. 0 is off.", at_least=0
     ),

@@ -17,6 +17,11 @@ from vdm.diffusion.schedules import Denoiser, Schedule
 
 
 class Bound(NamedTuple):
+    """The terms of one draw of the bound, in nats (Kingma et al. 2021).
+
+    The bound = reconstruction + latent + diffusion, and each of those is [n].
+    """
+
     reconstruction: jax.Array
     latent: jax.Array
     diffusion: jax.Array
@@ -38,7 +43,10 @@ def variational_bound(
     gamma_0: float | None = None,
     is_wide: bool = False,
 ) -> Bound:
-    """One draw of the bound for each example.
+    """Returns one draw of the bound on −log p(x) for each example (Kingma et al. 2021).
+
+    Its mean = E[−log p(x | z₀)] + KL(q(z₁ | x) ‖ N(0, 1)) + E[½γ′·‖ε − ε̂‖²], for a schedule that
+    is `VariancePreserving`.
 
     Args:
       examples: Whole-number levels, [n, …].

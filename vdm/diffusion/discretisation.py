@@ -24,8 +24,9 @@ _LEAST_VARIANCE, _WIDE_VARIANCE = 1e-4, 0.35
 
 @dataclasses.dataclass(frozen=True)
 class VdmLevels:
-    """`count` levels at the centres of equal bins of [−1, 1].
+    """`count` levels at the centres of equal bins of [−1, 1] (Kingma et al. 2021).
 
+    `values(levels)` maps whole numbers of [n, …] to x.
     The decoder sees y = z₀/α₀ = x + e^(γ₀/2)·ε, and p(k | y) ∝ exp(−½(y − x_k)²·e^(−γ₀)).
     """
 

@@ -86,9 +86,10 @@ class _Discrete(FixedSchedule):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Linear(_Discrete):
-    """Ho et al. (2020). The βs are those for 1,000 steps, and are scaled for another number.
+    """The discrete schedule α² = Π(1 − β), whose β is linear (Ho et al. 2020).
 
-    With `power` 2 their roots are linear, as in Rombach et al. (2022).
+    Times of any shape […] give a `NoiseLevel`. The βs are those for 1,000 steps, and are scaled for
+    another number. With `power` 2 their roots are linear, as in Rombach et al. (2022).
     """
 
     beta_start: float = 1e-4
@@ -104,7 +105,10 @@ class Linear(_Discrete):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DiscreteCosine(_Discrete):
-    """Nichol and Dhariwal (2021)."""
+    """The discrete schedule α = cos(π/2·(t + offset)/(1 + offset)) (Nichol and Dhariwal 2021).
+
+    Times of any shape […] give a `NoiseLevel`.
+    """
 
     offset: float = 0.008
 
@@ -126,7 +130,11 @@ class Exponential(_Discrete):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Cosine(FixedSchedule):
-    """α = cos(πt/2), cut to |γ| ≤ `limit` so that ε still tells x at t = 1."""
+    """The schedule α = cos(πt/2) and σ = sin(πt/2) (Hoogeboom et al. 2023).
+
+    Times of any shape […] give a `NoiseLevel`. It is cut to |γ| ≤ `limit`, so that ε still tells
+    x at t = 1. In every such schedule, `shift` multiplies σ/α, which suits larger images.
+    """
 
     limit: float = 15.0
 
@@ -149,7 +157,10 @@ class SquareRoot(FixedSchedule):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Flow(FixedSchedule):
-    """Rectified flow (Liu et al. 2023; Lipman et al. 2023)."""
+    """The schedule α = 1 − t and σ = t of rectified flow (Liu et al. 2023; Lipman et al. 2023).
+
+    Times of any shape […] give a `NoiseLevel`.
+    """
 
     sigma_min: float = 1e-5
 
@@ -185,7 +196,10 @@ class _Exploding(FixedSchedule):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Karras(_Exploding):
-    """Karras et al. (2022), eq. 5."""
+    """The schedule with α = 1 in which σ^(1/ρ) is linear in t (Karras et al. 2022, eq. 5).
+
+    Times of any shape […] give a `NoiseLevel`.
+    """
 
     rho: float = 7.0
 
@@ -222,7 +236,10 @@ class Edm(_Exploding):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Custom(FixedSchedule):
-    """The user's function from t to α and σ."""
+    """A schedule of your own, whose `function` gives (α, σ) = function(t).
+
+    Times of any shape […] give a `NoiseLevel`. σ/α must rise with t (Kingma et al. 2021).
+    """
 
     function: Callable[[jax.Array], Curve]
 

@@ -8,25 +8,31 @@ from vdm.diffusion.schedules import NEARLY_PURE_NOISE, Schedule, time_of
 _LEAST_NOISE, _MOST_NOISE = 0.002, 80.0  # EDM's, as σ/α
 
 
-def uniform(schedule: Schedule, steps: int, start: float = 1.0) -> jax.Array:
-    """Spaces the times evenly. In discrete time, each is rounded to the nearest step."""
+def uniform_grid(schedule: Schedule, steps: int, start: float = 1.0) -> jax.Array:
+    """Returns the [steps + 1] times t = start·(1 − i/steps), for a sampler (Song et al. 2021).
+
+    In discrete time, each is rounded to the nearest step.
+    """
     times = jnp.linspace(start, 0, steps + 1)
     return jnp.round(times * schedule.steps) / schedule.steps if schedule.steps else times
 
 
-def leading(schedule: Schedule, steps: int, start: float = 1.0) -> jax.Array:
+def leading_grid(schedule: Schedule, steps: int, start: float = 1.0) -> jax.Array:
     """diffusers' default, which counts whole strides up from a discrete schedule's first step.
 
     So it begins up to one stride before `start`. In continuous time it is `uniform`.
     """
     if not schedule.steps:
-        return uniform(schedule, steps, start)
+        return uniform_grid(schedule, steps, start)
     stride = round(start * schedule.steps) // steps
     return jnp.append(jnp.arange(steps)[::-1] * stride + 1, 0) / schedule.steps
 
 
-def karras(schedule: Schedule, steps: int, start: float = 1.0, rho: float = 7.0) -> jax.Array:
-    """(σ/α)^(1/ρ) falls evenly (Karras et al. 2022, eq. 5)."""
+def karras_grid(schedule: Schedule, steps: int, start: float = 1.0, rho: float = 7.0) -> jax.Array:
+    """Returns [steps + 1] times at which (σ/α)^(1/ρ) falls evenly, from t = start to 0.
+
+    That is eq. 5 of Karras et al. (2022).
+    """
 
     def noise(t: float) -> jax.Array:
         return jnp.exp(schedule(jnp.asarray(t, float)).gamma / 2)
@@ -42,10 +48,15 @@ def karras(schedule: Schedule, steps: int, start: float = 1.0, rho: float = 7.0)
     return jnp.concatenate([jnp.full(1, start, inner.dtype), inner, jnp.zeros(1)])
 
 
-def warped(schedule: Schedule, steps: int, start: float = 1.0, warp: float = 3.0) -> jax.Array:
+def warped_grid(schedule: Schedule, steps: int, start: float = 1.0, warp: float = 3.0) -> jax.Array:
     """A `warp` above 1 spends more steps at high noise (Esser et al. 2024, eq. 23)."""
     t = jnp.linspace(1, 0, steps + 1)
     return start * jnp.minimum(warp * t / (1 + (warp - 1) * t), 1)
 
 
-GRIDS = {"uniform": uniform, "leading": leading, "karras": karras, "warped": warped}
+GRIDS = {
+    "uniform": uniform_grid,
+    "leading": leading_grid,
+    "karras": karras_grid,
+    "warped": warped_grid,
+}

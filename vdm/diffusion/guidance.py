@@ -14,10 +14,10 @@ _STRETCHES = 10
 def guided(
     conditional: Denoiser, without: Denoiser, scale: float, interval: tuple[float, ...] = (0, 1)
 ) -> Denoiser:
-    """Classifier-free guidance (Ho and Salimans 2022): without + scale·(with − without).
+    """Classifier-free guidance (Ho and Salimans 2022): x̂ = without + scale·(with − without).
 
-    It applies for t within the interval (Kynkäänniemi et al. 2024). Outside it, the second network
-    call is saved.
+    It returns a denoiser of [n, …], which guides for t within the interval (Kynkäänniemi et al.
+    2024). Outside it, the second network call is saved.
     """
 
     def denoise(z: jax.Array, t: jax.Array) -> Prediction:
@@ -33,15 +33,17 @@ def guided(
 
 
 def clipped(denoiser: Denoiser, schedule: Schedule, most: float = 1) -> Denoiser:
-    """Static thresholding: x̂ is held within ±`most`."""
+    """Static thresholding (Ho et al. 2020): a denoiser of [n, …] with x̂ = clip(x̂, −most, most)."""
     return lambda z, t: _from_x(jnp.clip(denoiser(z, t).x, -most, most), z, schedule, t)
 
 
 def thresholded(
     denoiser: Denoiser, schedule: Schedule, percentile: float, most: float = jnp.inf
 ) -> Denoiser:
-    """Dynamic thresholding (Saharia et al. 2022): each x̂ is clipped at that percentile of its
-    sizes or at `most`, and scaled into [−1, 1]."""
+    """Dynamic thresholding (Saharia et al. 2022): a denoiser of [n, …] with x̂ = clip(x̂/s, −1, 1).
+
+    s is that percentile of the example's |x̂|, held between 1 and `most`.
+    """
 
     def denoise(z: jax.Array, t: jax.Array) -> Prediction:
         x = denoiser(z, t).x
@@ -55,14 +57,18 @@ def thresholded(
 def inpainting(
     denoiser: Denoiser, schedule: Schedule, known: jax.Array, is_open: jax.Array
 ) -> Denoiser:
-    """x̂ is `known` wherever it isn't open, so z there is the known picture with due noise."""
+    """Returns a denoiser of [n, …] with x̂ = known wherever it isn't open (Song et al. 2021).
+
+    So z there is the known picture with due noise. Sample it with `resampling`.
+    """
     return lambda z, t: _from_x(jnp.where(is_open, denoiser(z, t).x, known), z, schedule, t)
 
 
 def resampling(sampler: Callable[..., jax.Array], repeats: int) -> Callable[..., jax.Array]:
-    """The sampler goes over each stretch of its steps that often, with fresh noise in between.
+    """Returns a sampler of [n, …] that goes over each stretch of its steps `repeats` times.
 
-    What is drawn in an open part then has time to suit what is known (Lugmayr et al. 2022).
+    In between it adds noise again, z_t = (α_t/α_s)·z_s + noise, so that what is drawn in an open
+    part has time to suit what is known (Lugmayr et al. 2022).
     """
 
     def sample(

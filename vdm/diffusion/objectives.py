@@ -12,15 +12,32 @@ import jax.numpy as jnp
 import optax
 from jax.scipy.special import ndtri
 
-from vdm.diffusion.predictions import Parametrisation
+from vdm.diffusion import noise
+from vdm.diffusion.predictions import Network, Parametrisation
 from vdm.diffusion.schedules import NoiseLevel, time_of
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """The plain error of the network's output, at uniform times (Ho et al. 2020)."""
+    """The loss = ‖output − target‖² of what the network predicts, at uniform t (Ho et al. 2020).
+
+    `loss(network, key, x)` returns [n] losses for examples of [n, …]. The other objectives change
+    the weight or the density of times, and have the same method.
+    """
 
     parametrisation: Parametrisation
+
+    def loss(self, network: Network, key: jax.Array, x: jax.Array) -> jax.Array:
+        """Returns each example's weighted mean squared error, at evenly spread times."""
+        keys, uniforms = jax.vmap(noise.stratified, (None, 0, None))(
+            key, jnp.arange(len(x)), len(x)
+        )
+        t = self.times(uniforms)
+        level, eps = self.parametrisation.schedule(t), noise.normal(keys, x.shape[1:])
+        alpha, sigma, _ = level.against(x)
+        output = self.parametrisation.output(network, alpha * x + sigma * eps, t)
+        errors = (output - self.parametrisation.target(level, x, eps)) ** 2
+        return self.weight_on_output(t) * errors.reshape(len(x), -1).mean(axis=1)
 
     def times(self, uniforms: jax.Array) -> jax.Array:
         return self.parametrisation.schedule.trained_time(self._draw(uniforms))
@@ -38,7 +55,10 @@ class Objective:
 
 @dataclasses.dataclass(frozen=True)
 class LogitNormal(Objective):
-    """The plain error, at times whose logit is normal (Esser et al. 2024)."""
+    """The plain error at t = sigmoid(mean + deviation·ξ), for normal ξ (Esser et al. 2024).
+
+    It is an `Objective`, and gives [n] losses.
+    """
 
     mean: float = 0.0
     deviation: float = 1.0
@@ -49,7 +69,10 @@ class LogitNormal(Objective):
 
 @dataclasses.dataclass(frozen=True)
 class Elbo(Objective):
-    """½γ′ on ε: the diffusion term of the variational bound, in nats (Kingma et al. 2021)."""
+    """The loss = ½γ′·‖ε − ε̂‖², the bound's diffusion term in nats (Kingma et al. 2021).
+
+    It is an `Objective`, and gives [n] losses.
+    """
 
     def _weight(self, t: jax.Array, level: NoiseLevel) -> jax.Array:
         return self.parametrisation.schedule.gamma_slope(t) / 2 * level.alpha**2
@@ -57,7 +80,10 @@ class Elbo(Objective):
 
 @dataclasses.dataclass(frozen=True)
 class Sigmoid(Elbo):
-    """The bound's weight times sigmoid(bias + γ) (Kingma and Gao 2023)."""
+    """The loss = ½γ′·sigmoid(bias + γ)·‖ε − ε̂‖² (Kingma and Gao 2023).
+
+    It is an `Objective`, and gives [n] losses.
+    """
 
     bias: float = 2.0
 
@@ -77,7 +103,10 @@ class P2(Objective):
 
 @dataclasses.dataclass(frozen=True)
 class MinSnr(Objective):
-    """min(SNR, cap) on x (Hang et al. 2023)."""
+    """The loss = min(α²/σ², cap)·‖x − x̂‖² (Hang et al. 2023).
+
+    It is an `Objective`, and gives [n] losses.
+    """
 
     cap: float = 5.0
 
@@ -87,7 +116,10 @@ class MinSnr(Objective):
 
 @dataclasses.dataclass(frozen=True)
 class EdmWeighting(Objective):
-    """With s = σ/α: ln s is normal, and (s² + d²)/(s·d)² is on x (Karras et al. 2022)."""
+    """The loss = (s² + d²)/(s·d)²·‖x − x̂‖², where ln s is normal (Karras et al. 2022).
+
+    It is an `Objective`, and gives [n] losses. Here s is σ/α, and d is `sigma_data`.
+    """
 
     mean: float = -1.2
     deviation: float = 1.2
@@ -102,7 +134,10 @@ class EdmWeighting(Objective):
 
 @dataclasses.dataclass(frozen=True)
 class Weighted(Objective):
-    """The user's weight on ε, as a function of γ, at uniform times."""
+    """The loss = weight(γ)·‖ε − ε̂‖² for a weight of your own (Kingma and Gao 2023).
+
+    It is an `Objective`, and gives [n] losses.
+    """
 
     weight: Callable[[jax.Array], jax.Array]
 

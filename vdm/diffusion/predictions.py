@@ -4,8 +4,7 @@ With z = α·x + σ·ε that is two equations in x and ε, and so one formula se
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +14,24 @@ from vdm.diffusion.schedules import Denoiser, NoiseLevel, Prediction
 
 PREDICTIONS = ("eps", "x", "v", "flow", "edm")
 
-# (input, one time for each example) → output
-Network = Callable[[jax.Array, jax.Array], jax.Array]
+
+class Network(Protocol):
+    """A function with output = network(z, time), for z of [n, …] and a time of [n].
+
+    Its output has z's shape, and is what a `Parametrisation` names (Karras et al. 2022).
+    """
+
+    def __call__(self, z: jax.Array, time: jax.Array, /) -> jax.Array: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Parametrisation:
-    """`v` is from Salimans and Ho (2022), and `edm` the preconditioning of Karras et al. (2022)."""
+    """Says what a network predicts, and makes a denoiser of it.
+
+    `name` is `eps`, `x`, `v` = α·ε − σ·x (Salimans and Ho 2022), `flow` = ε − x, or `edm` for the
+    preconditioning of Karras et al. (2022). `denoiser(network)` takes a function from z of [n, …]
+    and a time of [n] to z's shape. That time runs from 0 to about 1,000, and for `edm` is γ/8.
+    """
 
     name: str
     schedule: FixedSchedule
@@ -50,12 +60,14 @@ class Parametrisation:
         return b * level.sigma - a * level.alpha
 
     def output(self, network: Network, z: jax.Array, t: jax.Array) -> jax.Array:
-        """`t` is [n]."""
-        level = self.schedule(t)
-        alpha, sigma, _ = level.against(z)
-        if self.name == "edm":
-            return network(z / jnp.hypot(self.sigma_data * alpha, sigma), level.gamma / 8)
-        return network(z / spread(alpha, sigma), self.schedule.network_time(t))
+        """Returns the network's output, given z and t of [n] in the scales that it expects."""
+        alpha, sigma, _ = self.schedule(t).against(z)
+        is_edm = self.name == "edm"
+        size = jnp.hypot(self.sigma_data * alpha, sigma) if is_edm else spread(alpha, sigma)
+        return network(z / size, self.network_time(t))
+
+    def network_time(self, t: jax.Array) -> jax.Array:
+        return self.schedule(t).gamma / 8 if self.name == "edm" else self.schedule.network_time(t)
 
     def denoiser(self, network: Network) -> Denoiser:
         def denoise(z: jax.Array, t: jax.Array) -> Prediction:

@@ -22,14 +22,21 @@ def ddim(
     keys: jax.Array,
     eta: float = 0.0,
 ) -> jax.Array:
-    """Song et al. (2021). With η = 0 this is Euler's method, for EDM's ODE and for a flow's."""
+    """Takes the steps z_s = α_s·x̂ + σ_s·ε̂ (Song et al. 2021), which are Euler's for EDM and flows.
+
+    z is [n, …] at `times[0]`, and comes back at `times[-1]`. `keys` has one random key for each
+    example, and is used only if `eta` is above 0.
+    """
     return _first_order(denoiser, schedule, times, z, keys, eta)
 
 
 def ancestral(
     denoiser: Denoiser, schedule: Schedule, times: jax.Array, z: jax.Array, keys: jax.Array
 ) -> jax.Array:
-    """Draws z_s from q(z_s | z_t, x = x̂) (Ho et al. 2020). It is also ancestral Euler."""
+    """Draws each z_s from q(z_s | z_t, x = x̂) (Ho et al. 2020). It is also ancestral Euler.
+
+    z is [n, …] at `times[0]`, and comes back at `times[-1]`. `keys` has one for each example.
+    """
     return _first_order(denoiser, schedule, times, z, keys, 1)
 
 
@@ -81,7 +88,10 @@ def _first_order(
 def dpm_solver(
     denoiser: Denoiser, schedule: Schedule, times: jax.Array, z: jax.Array, keys: jax.Array
 ) -> jax.Array:
-    """DPM-Solver++(2M) of Lu et al. (2022): DDIM, with x̂ carried on in γ to the step's middle."""
+    """DPM-Solver++(2M) (Lu et al. 2022): z_s = α_s·x̂ + σ_s·ε̂, with x̂ carried on to mid-step.
+
+    z is [n, …] at `times[0]`, and comes back at `times[-1]`. It is of second order.
+    """
     falls = -jnp.diff(schedule(times).gamma)
     # The first step has no x̂ before it, and one to zero noise is infinitely long.
     reaches = jnp.append(0, jnp.nan_to_num(falls[1:] / (2 * falls[:-1]), posinf=0))
@@ -143,7 +153,10 @@ def _runge_kutta(
 def heun(
     denoiser: Denoiser, schedule: Schedule, times: jax.Array, z: jax.Array, keys: jax.Array
 ) -> jax.Array:
-    """Karras et al. (2022), algorithm 1. Two network calls a step."""
+    """Heun's method for d(z/α)/d(σ/α) = ε̂, in two calls a step (Karras et al. 2022, algorithm 1).
+
+    z is [n, …] at `times[0]`, and comes back at `times[-1]`.
+    """
     return _runge_kutta((0, 1), (1 / 2, 1 / 2), denoiser, schedule, times, z)
 
 
@@ -153,6 +166,33 @@ def rk4(
     """The classical Runge-Kutta method. Four network calls a step."""
     nodes, weights = (0, 0.5, 0.5, 1), (1 / 6, 1 / 3, 1 / 3, 1 / 6)
     return _runge_kutta(nodes, weights, denoiser, schedule, times, z)
+
+
+def invert(
+    sampler: Callable[..., jax.Array],
+    denoiser: Denoiser,
+    schedule: Schedule,
+    times: jax.Array,
+    x: jax.Array,
+    keys: jax.Array,
+    corrections: int = 3,
+) -> jax.Array:
+    """Returns the z of [n, …] at `times[0]` for which x = sampler(…, z), if that is deterministic.
+
+    DDIM run upwards (Song et al. 2021) only comes near. So each correction samples from z, runs
+    that upwards too, and takes away what the round trip has changed.
+    """
+
+    def upwards(x: jax.Array) -> jax.Array:
+        low, level = schedule(times[-1]), schedule(times[-2])  # There may be no ε̂ at the end.
+        scaled = x * (level.alpha / low.alpha)
+        z = scaled + (level.sigma - low.sigma) * denoiser(scaled, times[-2]).eps
+        return ddim(denoiser, schedule, times[-2::-1], z, keys) if len(times) > 2 else z
+
+    def corrected(_: jax.Array, z: jax.Array) -> jax.Array:
+        return z + first - upwards(sampler(denoiser, schedule, times, z, keys))
+
+    return jax.lax.fori_loop(0, corrections, corrected, first := upwards(x))
 
 
 SAMPLERS: dict[str, Callable[..., jax.Array]] = {
@@ -167,3 +207,5 @@ SAMPLERS: dict[str, Callable[..., jax.Array]] = {
     "rk4": rk4,
     "dpm_solver": dpm_solver,
 }
+DETERMINISTIC = ("ddim", "euler", "heun", "rk4", "dpm_solver")
+STAGES = {"heun": 2, "rk4": 4}  # The calls in a step, if more than one. The last step has one.

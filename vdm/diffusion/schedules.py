@@ -15,6 +15,11 @@ _HALVINGS = 48
 
 
 class NoiseLevel(NamedTuple):
+    """α, σ and γ = log(σ²/α²) of z = α·x + σ·ε, in the times' shape (Kingma et al. 2021).
+
+    `level.against(x)` reshapes [n] levels so that they broadcast over examples of [n, …].
+    """
+
     alpha: jax.Array
     sigma: jax.Array
     gamma: jax.Array
@@ -26,11 +31,18 @@ class NoiseLevel(NamedTuple):
 
 
 class Prediction(NamedTuple):
+    """A denoiser's x̂ and ε̂, each in z's shape [n, …], with z = α·x̂ + σ·ε̂ (Kingma et al. 2021)."""
+
     x: jax.Array
     eps: jax.Array
 
 
 class Schedule(Protocol):
+    """Maps times of any shape […] to the `NoiseLevel` of z = α·x + σ·ε (Kingma et al. 2021).
+
+    The data is at t = 0, and the noise at t = 1.
+    """
+
     @property
     def steps(self) -> int:
         """T, where a network knows only the times k/T. Else 0."""
@@ -42,13 +54,21 @@ class Schedule(Protocol):
         """dγ/dt."""
 
 
-# (z of shape [n, …], t of shape [] or [n]) → x̂ and ε̂.
-Denoiser = Callable[[jax.Array, jax.Array], Prediction]
+class Denoiser(Protocol):
+    """Maps z of [n, …] and t of [] or [n] to a `Prediction`, whose best x̂ = E[x | z].
+
+    Guidance wraps a denoiser, and a sampler calls one (Karras et al. 2022).
+    """
+
+    def __call__(self, z: jax.Array, t: jax.Array, /) -> Prediction: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class VariancePreserving:
-    """α² = sigmoid(−γ) and σ² = sigmoid(γ), for an elementwise `gamma` from [n] to [n]."""
+    """The schedule α² = sigmoid(−γ) and σ² = sigmoid(γ) (Kingma et al. 2021).
+
+    `gamma` maps [n] times to [n] values that rise, as a trained model's `gamma` does.
+    """
 
     gamma: Callable[[jax.Array], jax.Array]
     steps: ClassVar[int] = 0
@@ -78,10 +98,20 @@ def time_of(schedule: Schedule, gamma: jax.Array) -> jax.Array:
     return jax.lax.fori_loop(0, _HALVINGS, halve, (jnp.zeros_like(gamma), jnp.ones_like(gamma)))[1]
 
 
+def differentiable_time_of(schedule: Schedule, gamma: jax.Array) -> jax.Array:
+    """The same with its derivative, 1/γ′, which a bisection doesn't have."""
+    t, finite = time_of(schedule, jax.lax.stop_gradient(gamma)), jnp.nan_to_num(gamma)
+    rate = jnp.nan_to_num(1 / schedule.gamma_slope(t), posinf=0, neginf=0)
+    return t + rate * (finite - jax.lax.stop_gradient(finite))
+
+
 def noise_denoiser(
     predict_noise: Callable[[jax.Array, jax.Array], jax.Array], schedule: Schedule
 ) -> Denoiser:
-    """The denoiser of a function from z and one γ per example to ε̂."""
+    """Returns the denoiser x̂ = (z − σ·ε̂)/α (Ho et al. 2020).
+
+    `predict_noise` maps z of [n, …] and γ of [n] to ε̂, as a trained model's `predict_noise` does.
+    """
 
     def denoise(z: jax.Array, t: jax.Array) -> Prediction:
         level = schedule(jnp.broadcast_to(t, z.shape[:1]))

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -17,6 +17,7 @@ from vdm.errors import UserError
 from vdm.evaluation import likelihoods, results, settings
 from vdm.evaluation.cache import EvaluationCache, scored_by
 from vdm.evaluation.evaluator import Evaluator, choose_split, require_split
+from vdm.evaluation.sampling import network_calls
 from vdm.io import files, storage
 from vdm.io.logs import log
 from vdm.io.storage import AnyPath
@@ -43,6 +44,7 @@ class CheckpointEvaluator:
     shapes: Variables
     dataset: Callable[[], Dataset]
     identity: Callable[[], Identity]
+    point: Mapping[str, Any] | None = None  # The values of `eval.grid` that the config has.
 
     def __post_init__(self) -> None:
         config = self.config
@@ -85,8 +87,12 @@ class CheckpointEvaluator:
         result |= {**evaluation.subject, "weights": weights, **choice}
         result["settings"] = evaluation.subject["settings"] | settings.after_training(self.config)
         result["split_size"] = len(unseen().splits[self.split])
+        if self.point:
+            result |= {"grid": self.point, "network_calls": network_calls(self.config, self.task)}
         result |= {**evaluation.scalars, **more.scalars, **more.facts}
         contents = more.files | {"curves.json": files.json_line(evaluation.curves).encode()}
+        deviations = {**evaluation.deviations, **more.deviations}
+        contents["deviations.json"] = files.json_line(deviations).encode()
         result = results.keep(evals, result, evaluation.pictures, contents, series)
         cache.remove()
         return result
@@ -209,6 +215,7 @@ def _kept(series: AnyPath) -> list[dict[str, Any]]:
 def _subject(evaluator: CheckpointEvaluator, named: Checkpoint) -> str:
     identity = evaluator.identity()
     asked = identity.config["eval"] | {"checkpoints": None, "wait_minutes": None}
+    del asked["grid"]
     subject = (
         named.id,
         scored_by(identity.config),

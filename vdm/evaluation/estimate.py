@@ -21,8 +21,12 @@ _VALUES_DRAWN = 2**17
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
+    """`stderr` is the loss's, and the norm of `deviations`. For two models on the same draws, the
+    distance between their `deviations` is the error of their difference."""
+
     means: Mapping[str, np.ndarray]
-    stderr: float  # of the loss
+    stderr: float
+    deviations: list[float]
 
 
 def plan_draws(examples: int, repeats: int, each: int = 1, group_size: int = _GROUP_SIZE) -> Draws:
@@ -70,11 +74,10 @@ def estimate(scores: Mapping[str, Average], draws: Draws, loss_name: str) -> Est
     total, count = scores[loss_name]
     sums = np.zeros((len(times), times.max()))
     np.add.at(sums, (draws.group, draws.repeat), total - means[loss_name] * count)
-    drawn = np.arange(times.max()) < times[:, None]
+    drawn = (np.arange(times.max()) < times[:, None]) & (times[:, None] > 1)
     deviations = (sums - sums.sum(axis=1, keepdims=True) / times[:, None])[drawn]
-    variance_of_a_group = np.sum(deviations**2) / np.sum(times - 1)
-    stderr = math.sqrt(variance_of_a_group * np.sum(1 / times)) / (share @ count)
-    return Estimate(means, float(stderr))
+    deviations *= math.sqrt(np.sum(1 / times) / np.sum(times - 1)) / (share @ count)
+    return Estimate(means, float(np.linalg.norm(deviations)), deviations.tolist())
 
 
 def paired_difference(first: Average, second: Average, draws: Draws) -> tuple[float, float]:

@@ -29,6 +29,7 @@ class Evaluation:
     pictures: Mapping[str, np.ndarray]
     subject: Mapping[str, Any]  # what the figures are of
     curves: Mapping[str, Any]  # each as a dict that JSON can store
+    deviations: Mapping[str, list[float]]  # by figure, for the paired error of a difference
 
 
 def choose_split(config: ConfigDict, dataset: Dataset, in_training: bool) -> str:
@@ -172,4 +173,5 @@ class Evaluator:
             for name, curve in {**curves, **found.curves}.items()
         }
         named = {f"eval_{name}": value for name, value in scalars.items()}
-        return Evaluation(named | found.scalars, pictures | found.pictures, self._subject, stored)
+        rest = (self._subject, stored, {f"eval_{self._task.loss_name}": result.deviations})
+        return Evaluation(named | found.scalars, pictures | found.pictures, *rest)

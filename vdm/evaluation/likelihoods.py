@@ -31,6 +31,7 @@ class LikelihoodResults:
     scalars: dict[str, float] = dataclasses.field(default_factory=dict)
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
     files: dict[str, bytes] = dataclasses.field(default_factory=dict)
+    deviations: dict[str, list[float]] = dataclasses.field(default_factory=dict)
 
 
 def asked_for(settings: ConfigDict) -> str:
@@ -62,7 +63,9 @@ class Likelihoods:
             self._task.timesteps,
         )
         rows = {steps: self._bound(score, split, steps) for steps in self._timesteps}
+        deviations = {steps: row.pop("deviations") for steps, row in rows.items()}
         if self._with_own_bound:
+            found.deviations["eval_bpd"] = deviations[own]
             named = {"bpd": rows[own]["bpd"], "bpd_stderr": rows[own]["stderr"]}
             named |= {term: rows[own][term] for term in _TERMS}
             found.scalars |= {f"eval_{name}": value for name, value in named.items()}
@@ -105,7 +108,7 @@ class Likelihoods:
         result = estimate.estimate(score(self._bound_task(steps), split, plan, title), plan, "bpd")
         means = estimate.scalars(result.means)
         row = {"method": "bound", "timesteps": steps, "bpd": means["bpd"], "stderr": result.stderr}
-        return row | {"is_bound": True, **means}
+        return row | {"is_bound": True, **means, "deviations": result.deviations}
 
     def _by_ode(self, score: Any, split: Split) -> Row:
         settings = self._config.eval

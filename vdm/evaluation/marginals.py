@@ -29,7 +29,7 @@ class Comparison:
         with_gaps = np.where(np.isnan(np.resize(data, samples.shape)), np.nan, samples)
         spectra = [power_spectrum(x - theirs.mean()) for x in (with_gaps, data)]
         self._frequencies, self._powers = spectra[0][0], [power for _, power in spectra]
-        tiny = 1e-12 * theirs.var()
+        tiny = 1e-6 * theirs.var()  # A band may have no power at all.
         self._decibels = 10 * np.log10((self._powers[0] + tiny) / (self._powers[1] + tiny))
         self.spectrum_distance = float(np.sqrt(np.mean(self._decibels**2)))
 

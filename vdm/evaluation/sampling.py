@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from vdm.data.dataset import Split
 from vdm.data.source import Columns
 from vdm.diffusion.noise import RandomStream, stream_key
+from vdm.diffusion.samplers import SAMPLERS, STAGES
 from vdm.errors import UserError
 from vdm.io.logs import log
 from vdm.io.progress import progress
@@ -28,7 +29,8 @@ _NO_REQUEST = SampleRequest()
 class Sampler:
     """A sampler that is compiled for one number of steps, and for the fields of `request`.
 
-    Its batches suit `count` samples. `with_steps` gives pairs, as `Task.sample_with_steps` does.
+    Its batches suit `count` samples. `method` is the task's `sample`, `sample_with_steps` or
+    `invert`.
     """
 
     def __init__(
@@ -39,13 +41,12 @@ class Sampler:
         count: int,
         steps: int,
         request: SampleRequest = _NO_REQUEST,
-        with_steps: bool = False,
+        method: str = "sample",
     ) -> None:
         if not can_sample(task):
             raise UserError(f"The task {config.task} doesn't sample.")
         self.count, self.request, self._shapes = count, request, shapes
-        self._task, self._with_steps = task, with_steps
-        draw = task.sample_with_steps if with_steps else task.sample
+        self._task, self._method, draw = task, method, getattr(task, method)
 
         def sample(shared: tuple[Variables, jax.Array], own: tuple[jax.Array, Batch]) -> Any:
             (variables, seed), (numbers, asked) = shared, own
@@ -78,9 +79,9 @@ class Sampler:
         return self._task.standardised(stats, request.arrays(numbers))
 
     def _in_units(self, stats: Tree, batch: Any) -> Any:
-        if self._with_steps:
+        if self._method == "sample_with_steps":
             return self._task.in_units(stats, batch[0]), batch[1]
-        return self._task.in_units(stats, batch)
+        return batch if self._method == "invert" else self._task.in_units(stats, batch)
 
     def __call__(
         self, variables: Variables, seed: int, request: SampleRequest | None = None
@@ -112,6 +113,16 @@ def joined(batches: Iterable[Any]) -> Any:
 
 def sample_steps(config: ConfigDict, task: Task) -> int:
     return config.sample.steps or task.default_sample_steps()
+
+
+def network_calls(config: ConfigDict, task: Task) -> int | None:
+    """Returns the calls for one sample, or None where the config doesn't tell."""
+    sample = config.sample.to_dict()
+    is_guided, sampler = sample.get("guidance", 1) != 1, sample.get("sampler", "ddim")
+    is_partly = is_guided and tuple(sample.get("guidance_interval", (0, 1))) != (0, 1)
+    if sampler not in SAMPLERS or is_partly or sample.get("adapter") or not can_sample(task):
+        return None
+    return (1 + STAGES.get(sampler, 1) * (sample_steps(config, task) - 1)) * (1 + is_guided)
 
 
 def snapshot_sampler(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -35,7 +36,7 @@ class Draws(NamedTuple):
 class Scorer:
     def __init__(self, training: ConfigDict, task: Task, shapes: Variables, wanted: int) -> None:
         """Its batches fit the memory, and `wanted` draws fill them."""
-        self._task, self._shapes = task, shapes
+        self._task, self._shapes, self._last_step = task, shapes, training.num_steps_train
         self._score = devices.Parallel(self._score_on_device, training.deterministic)
         budget = memory.budget_bytes(training.memory_gb)
         self._batch_size = memory.fitting_batch_size(
@@ -113,5 +114,6 @@ class Scorer:
             key = jax.random.fold_in(key, draw.repeat)
             return noise.stratified(key, draw.place, draw.group_size)
 
-        context = Context(*jax.vmap(randomness)(draws))
+        keys, uniforms = jax.vmap(randomness)(draws)
+        context = Context(keys, uniforms, step=jnp.int32(self._last_step), ema=variables.params)
         return averages(self._task, self._task.loss(variables, batch, context), context)

@@ -23,7 +23,7 @@ _ONLY_FOR_FILES = (
     *("sample.count", "sample.rank_by", "sample.keep_best", "sample.keep_steps"),
     *("sample.per_input", "sample.resample"),
 )
-_NO_FIGURES = ("eval.checkpoints", "eval.wait_minutes", "eval.per_image")
+_NO_FIGURES = ("eval.checkpoints", "eval.wait_minutes", "eval.per_image", "eval.grid")
 
 
 def of_evaluation(config: ConfigDict, task: Task, examples: Split) -> dict[str, Any]:

@@ -54,11 +54,12 @@ class Statistics:
         if not layout.is_picture:
             values = np.ma.masked_invalid(truth.reshape(-1, layout.channels))
             spans = np.ma.masked_equal(values.ptp(axis=0), 0).filled(1)
-        figures = {"eval": uncertainty.figures(draws, truth, spans)}
         inputs = np.asarray(self._examples.column("inputs")[:], float)
+        is_given = uncertainty.given_by(inputs, truth)
+        figures = {"eval": uncertainty.figures(draws, truth, spans, is_given)}
         if (plain := uncertainty.interpolated(inputs, truth.shape)) is not None:
             plain = plain.clip(0, layout.levels - 1) if layout.is_picture else plain
-            figures["baseline"] = uncertainty.figures(plain[None], truth, spans)
+            figures["baseline"] = uncertainty.figures(plain[None], truth, spans, is_given)
         return Findings({f"{who}_{n}": x for who, own in figures.items() for n, x in own.items()})
 
 

@@ -4,6 +4,7 @@ Arrays are [n, …, channels], and draws have a further first axis. A NaN in the
 """
 
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,11 +14,17 @@ _SSIM_WINDOW, _K1, _K2 = 7, 0.01, 0.03
 FEWEST_FOR_AN_INTERVAL = 19
 
 
-def figures(draws: np.ndarray, truth: np.ndarray, spans: np.ndarray) -> dict[str, float]:
-    """Returns those of the draws' mean, and of their spread. `spans` has each channel's range."""
+def figures(
+    draws: np.ndarray, truth: np.ndarray, spans: np.ndarray, is_given: Any = False
+) -> dict[str, float]:
+    """Returns those of the draws' mean, and of their spread. `spans` has each channel's range.
+
+    Values that the input gives count only in SSIM, whose windows need them.
+    """
     mean = draws.mean(axis=0)
-    truth = np.where(np.isnan(mean), np.nan, truth)  # Training never had a value there.
-    found = {"psnr": psnr(mean, truth, spans), "ssim": ssim(mean, truth, spans)}
+    whole = np.where(np.isnan(mean), np.nan, truth)  # Training never had a value there.
+    truth = np.where(is_given, np.nan, whole)
+    found = {"psnr": psnr(mean, truth, spans), "ssim": ssim(mean, whole, spans)}
     scores = crps(draws, truth)
     found["crps"] = _mean(scores)
     if len(set(spans)) > 1:  # In the sum, the channel with the largest units would hide the rest.
@@ -26,6 +33,14 @@ def figures(draws: np.ndarray, truth: np.ndarray, spans: np.ndarray) -> dict[str
     if len(draws) >= FEWEST_FOR_AN_INTERVAL:
         found["coverage_90"] = coverage(draws, truth, 0.9)
     return found
+
+
+def given_by(inputs: np.ndarray, truth: np.ndarray) -> Any:
+    """Says which values an input holds, if it is its target with parts left out."""
+    if inputs.shape != truth.shape:
+        return False
+    is_same, is_hidden = inputs == truth, np.isnan(inputs)
+    return is_same & (is_same | is_hidden).all() & (is_hidden & np.isfinite(truth)).any()
 
 
 def psnr(estimate: np.ndarray, truth: np.ndarray, spans: np.ndarray) -> float:

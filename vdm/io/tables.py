@@ -2,17 +2,46 @@
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+import unicodedata
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_GREEK = "alpha beta gamma delta epsilon eta theta kappa mu nu xi pi rho sigma tau phi psi omega"
 _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "&%$#_{}"}
     | {sign: f"{{{sign}}}" for sign in "[]*-`'"}  # which would join with what comes before
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}
     | dict.fromkeys(map(chr, range(32)), " ")
+    | {"−": "$-$"}
+    | {unicodedata.lookup(f"GREEK SMALL LETTER {x}"): f"$\\{x}$" for x in _GREEK.split()}
+    | {"λ": r"$\lambda$", "Δ": r"$\Delta$"}
 )
+# After a paper's own \begin{document}, \@nodocument is \relax.
+_DOCUMENT = r"""\makeatletter
+\ifx\@nodocument\relax \def\vdmbegin{} \def\vdmend{}
+\else
+  \def\vdmbegin{\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}}
+  \def\vdmend{\end{document}}
+\fi
+\makeatother
+\vdmbegin
+\begin{table}[htbp]
+\centering
+\caption{%s}
+\smallskip
+\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%%
+\begin{tabular}{%s}
+\toprule
+%s
+\midrule
+%s
+\bottomrule
+\end{tabular}}
+\end{table}
+\vdmend
+"""
 
 
 def csv_bytes(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
@@ -27,9 +56,22 @@ def csv_bytes(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
     return text.getvalue().encode(errors="backslashreplace")
 
 
-def latex_bytes(header: Sequence[str], rows: Iterable[Sequence[str]]) -> bytes:
-    """A `tabular` that needs no package."""
-    top, *body = (" & ".join(x.translate(_LATEX) for x in row) + r" \\" for row in (header, *rows))
-    begin = rf"\begin{{tabular}}{{{'l' * len(header)}}}"
-    lines = [begin, r"\hline", top, r"\hline", *body, r"\hline", r"\end{tabular}", ""]
-    return "\n".join(lines).encode(errors="replace")
+def latex_bytes(
+    header: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    caption: str,
+    bold: Collection[tuple[int, int]] = (),
+) -> bytes:
+    """Returns a booktabs table that compiles by itself, and that a paper can also `\\input`.
+
+    `bold` has the row and the column of each such cell.
+    """
+
+    def line(number: int, cells: Sequence[str]) -> str:
+        texts = (x.translate(_LATEX) for x in cells)
+        marked = (rf"\textbf{{{x}}}" if (number, i) in bold else x for i, x in enumerate(texts))
+        return " & ".join(marked) + r" \\"
+
+    body = "\n".join(line(number, cells) for number, cells in enumerate(rows))
+    parts = (caption.translate(_LATEX), "l" * len(header), line(-1, header), body)
+    return (_DOCUMENT % parts).encode(errors="replace")

@@ -15,7 +15,9 @@ _LOG_VARIANCE_RANGE = (-30, 20)
 
 
 class Autoencoder(nn.Module):
-    """Images are in [−1, 1]. Both methods take and give float32.
+    """The autoencoder of Rombach et al. (2022): reconstruction = decode(mean of encode(images)).
+
+    Images are [n, height, width, channels] in [−1, 1]. Both methods take and give float32.
 
     Attributes:
       depth: Blocks at each level of the encoder. The decoder has one more.

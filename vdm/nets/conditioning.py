@@ -12,7 +12,7 @@ from vdm.nets.features import time_embedding
 from vdm.nets.layers import dense
 
 # Any of `labels` [n], `text` [n, places, width] with `text_mask` [n, places], `reference`
-# [n, places, width], and `grid`, which has further channels for every place of z.
+# [n, places, width], `second_time` [n], and `grid`, with further channels for every place of z.
 Condition = Mapping[str, jax.Array]
 
 
@@ -41,6 +41,10 @@ class Conditioning(nn.Module):
         if self.cosines_first:
             features = jnp.roll(features, self.time_features // 2, axis=1)
         vector = dense("time_2", self.width, nn.swish(dense("time_1", self.width, features)))
+        if "second_time" in condition:  # The gap says more than the time itself (Geng et al. 2025).
+            gap = time_embedding(time - condition["second_time"], self.time_features)
+            gap = dense("gap_1", self.width, gap.astype(self.dtype))
+            vector += dense("gap_2", self.width, nn.swish(gap))
         if "labels" in condition:
             table = nn.Embed(self.classes + 1, self.width, self.dtype, name="classes")
             vector += table(condition["labels"])

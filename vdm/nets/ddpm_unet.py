@@ -14,7 +14,11 @@ from vdm.nets.resnet import Norm, PixelAttention, ResBlock
 
 
 class DdpmUNet(nn.Module):
-    """The fields from `groups` on are those in which others' U-Nets differ.
+    """The U-Net of Ho et al. (2020): output = network(z, time, condition, keys).
+
+    z is [n, …, channels] on one to three axes, whose lengths are multiples of `size_multiple`. The
+    time is [n], `condition` a dict that may be empty, and `keys` None or one dropout key for each
+    example. The fields from `groups` on are those in which others' U-Nets differ.
 
     Attributes:
       depth: Blocks at each level on the way down. The way up has one more.

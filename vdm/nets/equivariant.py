@@ -9,7 +9,6 @@ Activations are [n, 2, 2, channels, pixels]. Axis 1 is the parity under the turn
 under negation, with 0 for even.
 """
 
-import functools
 import itertools
 from typing import Any
 
@@ -41,13 +40,19 @@ class EquivariantBlock(nn.Module):
         self, x: jax.Array, context: jax.Array, setting: Setting, keys: jax.Array | None
     ) -> jax.Array:
         width = x.shape[3]
-        h = _spread(optimization_barrier(normalised(x)), self.columns, self.reads_along_rows)
+        h = _spread(
+            optimization_barrier(normalised(x)),
+            columns=self.columns,
+            along_rows=self.reads_along_rows,
+        )
         h = _Layer(2 * width, name="read")(jnp.concatenate([h, context], axis=3), setting)
         h = _gated(h)
         if keys is not None and self.dropout:
             h = kernels.drop(h, keys, self.dropout)
         h = _Layer(3 * width, is_last=True, name="write")(h, setting)
-        return optimization_barrier(x + _collect(h, self.columns, not self.reads_along_rows))
+        return optimization_barrier(
+            x + _collect(h, columns=self.columns, along_rows=not self.reads_along_rows)
+        )
 
 
 class _Layer(nn.Module):
@@ -71,11 +76,6 @@ class _Layer(nn.Module):
         return _mixed(kernel, x.reshape(-1, inputs, pixels)).reshape(count, 2, 2, -1, pixels)
 
 
-@jax.custom_vjp
-def _mixed(kernel: jax.Array, x: jax.Array) -> jax.Array:
-    return kernel @ x
-
-
 def _mixed_backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A CPU copies a product's right side, so that is the smaller one."""
     kernel, x = saved
@@ -86,8 +86,7 @@ def _mixed_backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Ar
     return of_kernel, optimization_barrier(kernel.mT) @ cotangent
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def _spread(x: jax.Array, columns: int, along_rows: bool) -> jax.Array:
+def _with_neighbours(x: jax.Array, columns: int, along_rows: bool) -> jax.Array:
     """Returns each pixel, its neighbours' sum, and their difference, which a turn negates."""
     before, after, other_before, other_after = (
         _NEIGHBOUR_WEIGHT * shifted(y, by, columns, along_rows)
@@ -97,9 +96,8 @@ def _spread(x: jax.Array, columns: int, along_rows: bool) -> jax.Array:
     return jnp.concatenate([x, before + after, other_before - other_after], axis=3)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def _collect(x: jax.Array, columns: int, along_rows: bool) -> jax.Array:
-    """The transpose of `_spread`."""
+def _from_neighbours(x: jax.Array, columns: int, along_rows: bool) -> jax.Array:
+    """The transpose of `_with_neighbours`."""
     own, both, difference = jnp.split(x, 3, axis=3)
     before, after = (
         shifted(both + by * jnp.flip(difference, 1), by, columns, along_rows) for by in (1, -1)
@@ -107,8 +105,7 @@ def _collect(x: jax.Array, columns: int, along_rows: bool) -> jax.Array:
     return own + _NEIGHBOUR_WEIGHT * (before + after)
 
 
-@jax.custom_vjp
-def _gated(x: jax.Array) -> jax.Array:
+def _gate(x: jax.Array) -> jax.Array:
     return _product(*jnp.split(x, 2, axis=3))
 
 
@@ -126,13 +123,8 @@ def _product(first: jax.Array, second: jax.Array) -> jax.Array:
     return sum(terms[1:], terms[0]) / 2
 
 
-@jax.custom_vjp
-def normalised(x: jax.Array) -> jax.Array:
-    """Scales each pixel's channels to a mean square of 1."""
-    return _normalised_forward(x)[0]
-
-
 def _normalised_forward(x: jax.Array) -> tuple[jax.Array, Any]:
+    """Scales each pixel's channels to a mean square of 1."""
     scale = optimization_barrier(jax.lax.rsqrt(_mean_product(x, x) + 1e-4))
     return (x * scale).astype(x.dtype), (x, scale)
 
@@ -148,8 +140,10 @@ def _mean_product(first: jax.Array, second: jax.Array) -> jax.Array:
 
 
 # Left to autodiff, each would take more passes over memory.
-_mixed.defvjp(lambda *a: (_mixed(*a), a), _mixed_backward)
-_spread.defvjp(lambda *a: (_spread(*a), None), lambda c, r, _, g: (_collect(g, c, r),))
-_collect.defvjp(lambda *a: (_collect(*a), None), lambda c, r, _, g: (_spread(g, c, r),))
-_gated.defvjp(lambda x: (_gated(x), x), _gated_backward)
-normalised.defvjp(_normalised_forward, _normalised_backward)
+_spread = kernels.with_transpose(_with_neighbours, _from_neighbours)
+_collect = kernels.with_transpose(_from_neighbours, _with_neighbours)
+_mixed = kernels.with_backward(jnp.matmul, lambda *both: (jnp.matmul(*both), both), _mixed_backward)
+_gated = kernels.with_backward(_gate, lambda x: (_gate(x), x), _gated_backward)
+normalised = kernels.with_backward(
+    lambda x: _normalised_forward(x)[0], _normalised_forward, _normalised_backward
+)

@@ -1,6 +1,5 @@
 """A network for likelihood on a budget: thin gated blocks, with weights made for each image."""
 
-import functools
 from typing import Any
 
 import flax.linen as nn
@@ -16,7 +15,10 @@ _ZEROS = nn.initializers.zeros
 
 
 class GatedNet(nn.Module):
-    """It never changes resolution, and sees one pixel further with each block.
+    """Thin gated blocks at full resolution: output = network(inputs, γ, conditioning).
+
+    The inputs are [n, height, width, channels], and γ is [n]. Each layer blends its kernels by γ
+    (Yang et al. 2019), and each block sees one pixel further.
 
     Attributes:
       kernels: How many each layer blends.
@@ -79,13 +81,13 @@ class _Block(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, setting: Setting, keys: jax.Array | None) -> jax.Array:
         width = x.shape[1]
-        h = _spread(_normalised(x), self.columns, self.reads_along_rows)
+        h = _spread(_normalised(x), columns=self.columns, along_rows=self.reads_along_rows)
         value, gate = jnp.split(BlendedLayer(2 * width, taps=3, name="read")(h, setting), 2, axis=1)
         h = value * gate
         if keys is not None and self.dropout:
             h = kernels.drop(h, keys, self.dropout)
         h = BlendedLayer(3 * width, starts_at_zero=True, is_bare=True, name="write")(h, setting)
-        return x + _collect(h, self.columns, not self.reads_along_rows)
+        return x + _collect(h, columns=self.columns, along_rows=not self.reads_along_rows)
 
 
 def _normalised(x: jax.Array) -> jax.Array:
@@ -94,19 +96,17 @@ def _normalised(x: jax.Array) -> jax.Array:
     return (x * jax.lax.rsqrt(mean_square + 1e-4)).astype(x.dtype)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def _spread(x: jax.Array, columns: int, along_rows: bool) -> jax.Array:
+def _with_neighbours(x: jax.Array, columns: int, along_rows: bool) -> jax.Array:
     """Each pixel's channels, between those of its two neighbours."""
     return jnp.concatenate([shifted(x, by, columns, along_rows) for by in (-1, 0, 1)], axis=1)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def _collect(x: jax.Array, columns: int, along_rows: bool) -> jax.Array:
-    """The transpose of `_spread`."""
+def _from_neighbours(x: jax.Array, columns: int, along_rows: bool) -> jax.Array:
+    """The transpose of `_with_neighbours`."""
     before, own, after = jnp.split(x, 3, axis=1)
     return shifted(before, 1, columns, along_rows) + own + shifted(after, -1, columns, along_rows)
 
 
 # Left to autodiff, each would take more passes over memory.
-_spread.defvjp(lambda *a: (_spread(*a), None), lambda c, r, _, g: (_collect(g, c, r),))
-_collect.defvjp(lambda *a: (_collect(*a), None), lambda c, r, _, g: (_spread(g, c, r),))
+_spread = kernels.with_transpose(_with_neighbours, _from_neighbours)
+_collect = kernels.with_transpose(_from_neighbours, _with_neighbours)

@@ -105,11 +105,11 @@ class _Block(nn.Module):
             attended = _within_objects(q, k, v, sparse, min(self.reach, len(h)))
             return dense("out", width, attended.reshape(h.shape), ZEROS)
         whole = dense("whole", width, sparse.means(h), ZEROS)[sparse.owners, None]
-        h = _reordered(h, order)
+        h = _reordered(h, *order)
         q, k, v = (self._heads(name, h) for name in "qkv")
         attended = kernels.attend_heads(q, k, v, sparse.is_real)
         return whole + dense(
-            "out", width, _reordered(attended.reshape(h.shape), order[::-1]), ZEROS
+            "out", width, _reordered(attended.reshape(h.shape), *order[::-1]), ZEROS
         )
 
     def _heads(self, name: str, x: jax.Array) -> jax.Array:
@@ -144,13 +144,13 @@ def _with_inverse(order: jax.Array) -> Order:
     return order, jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
 
 
-@jax.custom_vjp
-def _reordered(x: jax.Array, order: Order) -> jax.Array:
-    return x.reshape(-1, x.shape[-1])[order[0]].reshape(x.shape)
+def _gathered(x: jax.Array, order: jax.Array, inverse: jax.Array) -> jax.Array:
+    return x.reshape(-1, x.shape[-1])[order].reshape(x.shape)
 
 
 # Left to autodiff it would be a scatter, which is slower than the inverse's gather.
-_reordered.defvjp(
-    lambda x, order: (_reordered(x, order), order),
-    lambda order, cotangent: (_reordered(cotangent, order[::-1]), None),
+_reordered = kernels.with_backward(
+    _gathered,
+    lambda x, *order: (_gathered(x, *order), order),
+    lambda order, cotangent: (_gathered(cotangent, *order[::-1]), None, None),
 )

@@ -125,7 +125,11 @@ class _Transformer(nn.Module):
 
 
 class DiT(_Transformer):
-    """Peebles and Xie (2023), with cross-attention to a condition's tokens (Chen et al. 2024)."""
+    """The transformer of Peebles and Xie (2023): output = network(z, time, condition, keys).
+
+    It is called as `DdpmUNet` is, with z of [n, …, channels]. It has cross-attention to a
+    condition's tokens (Chen et al. 2024).
+    """
 
     @nn.compact
     def __call__(
@@ -144,7 +148,11 @@ class DiT(_Transformer):
 
 
 class UViT(_Transformer):
-    """Bao et al. (2023): the time and the conditions are tokens, and long skips join the halves."""
+    """The transformer of Bao et al. (2023): output = network(z, time, condition, keys).
+
+    It is called as `DdpmUNet` is, with z of [n, …, channels]. The time and the conditions are
+    tokens, and long skips join its halves.
+    """
 
     @nn.compact
     def __call__(
@@ -160,7 +168,11 @@ class UViT(_Transformer):
 
 
 class TokenUViT(_Transformer):
-    """From [n, rows, columns] tokens to [n, places, choices] logits. `choices` is the mask."""
+    """A U-ViT for masked tokens (Chang et al. 2022): logits = network(tokens, condition, keys).
+
+    Tokens are [n, rows, columns], and the token `choices` is the mask. The logits are
+    [n, rows·columns, choices].
+    """
 
     choices: int = 0
 

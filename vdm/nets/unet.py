@@ -20,7 +20,9 @@ _FEWEST_SCANNED = 5
 
 
 class UNet(nn.Module):
-    """Predicts the noise in z.
+    """The U-Net of Kingma et al. (2021), at one resolution: ε̂ = network(z, γ, conditioning).
+
+    z is [n, …, channels] on one to three axes. γ and the conditioning are [n].
 
     Attributes:
       width: Channels of every block.

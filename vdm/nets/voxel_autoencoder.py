@@ -36,9 +36,6 @@ class VoxelAutoencoder(nn.Module):
         logits = self.decoder(latents.astype(self.dtype)).astype(jnp.float32)
         return from_patches(logits, self.patch_size)[..., 0]
 
-    def __call__(self, occupancy: jax.Array) -> jax.Array:
-        return self.decode(self.encode(occupancy)[..., : self.latent_channels])
-
 
 class _Half(nn.Module):
     width: int

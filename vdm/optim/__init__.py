@@ -1,1 +1,7 @@
-"""Optimisers, gradient clipping, loss scaling and moving averages, on trees of arrays."""
+"""Optimisers, gradient clipping and moving averages, as optax transformations."""
+
+from vdm.optim.averages import ema, power_ema
+from vdm.optim.clipping import adaptive_clip
+from vdm.optim.soap import soap
+
+__all__ = ["adaptive_clip", "ema", "power_ema", "soap"]

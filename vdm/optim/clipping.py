@@ -42,6 +42,22 @@ class Clipper:
         return optax.tree.scale(jnp.where(norm > limit, limit / norm, 1), grads), state, figures
 
 
+def adaptive_clip(
+    max_norm: float = 0.0, history: int = 1000, percentile: float = 95.0
+) -> optax.GradientTransformation:
+    """Scales a tree of gradients of any shapes […] to g = g·min(1, limit/‖g‖) (Xiang et al. 2024).
+
+    The limit is that percentile of the last `history` norms, once there are as many. It is never
+    above `max_norm`, of which 0 is no limit.
+    """
+    clipper = Clipper(max_norm, history, percentile)
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        return clipper.update(updates, state)[:2]
+
+    return optax.GradientTransformation(lambda params: clipper.init(), update)
+
+
 def clip_by_global_norm(pytree: Any, clip_norm: float, use_norm: Any = None) -> tuple[Any, Any]:
     """The tree scaled down to a norm of at most `clip_norm`, and its norm before that."""
     norm = optax.tree.norm(pytree) if use_norm is None else use_norm

@@ -23,7 +23,10 @@ def soap(
     longest_axis: int = 2048,
     mask: Any = None,
 ) -> optax.GradientTransformation:
-    """Vectors, and axes longer than `longest_axis`, aren't rotated.
+    """SOAP (Vyas et al. 2024): for a gradient G of [m, n], update = −rate·L·Adam(Lᵀ·G·R)·Rᵀ.
+
+    L and R are the eigenvectors of G's covariance along each axis, and arrays with more axes have
+    one for each. Vectors, and axes longer than `longest_axis`, aren't rotated.
 
     Args:
       refresh_every: Steps between eigendecompositions. The first is in the second step.

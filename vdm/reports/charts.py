@@ -1,4 +1,4 @@
-"""The report's charts, as SVG. A setting's seeds share a colour."""
+"""The report's charts. A setting's seeds share a colour."""
 
 import collections
 import io
@@ -11,7 +11,7 @@ import numpy as np
 
 from vdm.io import images
 from vdm.reports.comparing import Comparison
-from vdm.reports.reading import Run
+from vdm.reports.reading import METRIC, Run
 
 _COLOURS = [matplotlib.colors.to_hex(f"C{i}") for i in range(10)]
 _MOST_POINTS, _MOST_MARKED = 200, 20
@@ -22,15 +22,32 @@ Line = tuple[int, Any, Any]  # its setting's number, x and y
 
 
 class Chart(NamedTuple):
+    """`scale` is `bulk` to cut off spikes, `log` for a logarithmic x, or empty."""
+
     title: str
-    svg: str
+    lines: list[Line]
+    x_label: str
+    y_label: str
+    scale: str = ""
 
 
 def colour(number: int) -> str:
     return _COLOURS[(number - 1) % len(_COLOURS)]
 
 
-def of_training(table: Comparison) -> Iterator[Chart]:
+def marker(x: Any) -> str:
+    return "." if len(x) <= _MOST_MARKED else ""
+
+
+def by_heading(table: Comparison) -> dict[str, list[Chart]]:
+    return {
+        "Over training": [*_of_training(table), *_of_other_metrics(table)],
+        "At the evaluations in the table": list(_of_evaluations(table)),
+        "Over a grid of evaluations": list(_of_grids(table)),
+    }
+
+
+def _of_training(table: Comparison) -> Iterator[Chart]:
     """Each loss in evaluation and in training, against steps, FLOPs and time."""
     runs = [(row.number, run) for row in table.rows for run in row.runs]
     losses = sorted({run.record.facts.get("loss_name", "loss") for _, run in runs})
@@ -40,16 +57,16 @@ def of_training(table: Comparison) -> Iterator[Chart]:
         title = f"{name}, on {' and '.join(splits)} data" if name.startswith("eval") else name
         for x_label, against in _AXES.items():
             lines = [_thinned(number, against(run, x), y) for number, run, x, y in series]
-            yield from _chart(title, lines, x_label, name, from_the_bulk=True)
+            yield from _chart(title, lines, x_label, name, "bulk")
 
 
-def of_other_metrics(table: Comparison) -> Iterator[Chart]:
+def _of_other_metrics(table: Comparison) -> Iterator[Chart]:
     for name in table.others:
         lines = [_thinned(row.number, *run.series(name)) for row in table.rows for run in row.runs]
         yield from _chart(name, lines, "step", name)
 
 
-def of_evaluations(table: Comparison) -> Iterator[Chart]:
+def _of_evaluations(table: Comparison) -> Iterator[Chart]:
     """The tasks' own curves, of the evaluations in the table."""
     lines = collections.defaultdict(list)
     for row in table.rows:
@@ -59,6 +76,25 @@ def of_evaluations(table: Comparison) -> Iterator[Chart]:
                 lines[name, curve["x_label"], curve["y_label"]].append((row.number, x, y))
     for (name, *labels), some in sorted(lines.items(), reverse=True):
         yield from _chart(_TITLES.get(name, name), some, *labels)
+
+
+def _of_grids(table: Comparison) -> Iterator[Chart]:
+    """Yields each metric against each numeric key of `eval.grid` that it changes with."""
+    charts = collections.defaultdict[Any, Any](lambda: collections.defaultdict(dict))
+    for number, run in [(row.number, run) for row in table.rows for run in row.runs]:
+        for result in sorted(run.later, key=lambda x: x["file"]):
+            grid = result.get("grid", {})
+            for key in (key for key, x in grid.items() if type(x) in (int, float)):
+                rest = [f"{name}={x}" for name, x in grid.items() if name != key]
+                by_calls = key == "sample.steps" and result["network_calls"]
+                label, x = ("network calls", by_calls) if by_calls else (key, grid[key])
+                for name in filter(METRIC.fullmatch, result):
+                    title = ", ".join([name, f"on {result['split']} data", *rest])
+                    charts[title, label, name][number, run.name, result["step"]][x] = result[name]
+    for (title, label, name), curves in charts.items():
+        lines = [(of[0], *np.array(sorted(x.items()), float).T) for of, x in curves.items()]
+        if any(np.ptp(y) > 0 for _, _, y in lines):
+            yield from _chart(title, lines, label, name, "log" * (label == "network calls"))
 
 
 _AXES: dict[str, Callable[[Run, Any], Any]] = {
@@ -77,31 +113,35 @@ def _thinned(number: int, x: np.ndarray, y: np.ndarray) -> Line:
     return number, np.add.reduceat(x, starts) / counts, np.add.reduceat(y, starts) / counts
 
 
-def _chart(
-    title: str, lines: list[Line], x_label: str, y_label: str, from_the_bulk: bool = False
-) -> Iterator[Chart]:
+def _chart(title: str, lines: list[Line], *labels_and_scale: str) -> Iterator[Chart]:
     """Yields one chart, or none if there is no point to draw."""
-    lines = [line for line in lines if np.isfinite(line[1] + line[2]).any()]
-    if not lines:
-        return
+    if lines := [line for line in lines if np.isfinite(line[1] + line[2]).any()]:
+        yield Chart(title, lines, *labels_and_scale)
+
+
+def svg(chart: Chart) -> str:
     figure = images.figure(4.4, 3.2, layout=None)  # which would draw everything twice
     figure.subplots_adjust(left=0.16, right=0.96, bottom=0.16, top=0.96)
-    axes = images.labelled_axes(figure, x_label, y_label)
-    for i, (number, x, y) in enumerate(lines):
-        marker = "." if len(x) <= _MOST_MARKED else ""
-        axes.plot(
-            x, y, color=colour(number), marker=marker, linewidth=1.2, gid=f"setting-{number}-{i}"
-        )
-    if from_the_bulk:
-        _cut_off_spikes(axes, np.concatenate([y for _, _, y in lines]))
+    axes = images.labelled_axes(figure, chart.x_label, chart.y_label)
+    for i, (number, x, y) in enumerate(chart.lines):
+        style = {"color": colour(number), "marker": marker(x), "linewidth": 1.2}
+        axes.plot(x, y, **style, gid=f"setting-{number}-{i}")
+    set_scales(axes, chart)
     text = io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(
             text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
         )
-    svg = text.getvalue()
-    svg = re.sub(r'<g id="setting-(\d+)-\d+"', r'<g data-setting="\1"', svg[svg.index("<svg") :])
-    yield Chart(title, svg)
+    drawn = text.getvalue()[text.getvalue().index("<svg") :]
+    return re.sub(r'<g id="setting-(\d+)-\d+"', r'<g data-setting="\1"', drawn)
+
+
+def set_scales(axes: Any, chart: Chart) -> None:
+    if chart.scale == "log":
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}")
+    if chart.scale == "bulk":
+        _cut_off_spikes(axes, np.concatenate([y for _, _, y in chart.lines]))
 
 
 def _cut_off_spikes(axes: Any, values: np.ndarray) -> None:

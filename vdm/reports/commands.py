@@ -27,7 +27,11 @@ def reproducing(run: Record) -> str:
             f"--config.{name}={value}"
             for name, value in sorted(own.items())
             if _as_stored(value) != base[name]
-            and not (name.startswith("sweep.") or schema[name].is_filled or name in STARTING_POINTS)
+            and not (
+                name.startswith(("sweep.", "note"))
+                or schema[name].is_filled
+                or name in STARTING_POINTS
+            )
         ]
     elif ".py:" in json.dumps(run.config):
         flags.append("--trust_code")

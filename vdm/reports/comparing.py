@@ -14,7 +14,8 @@ from flax import traverse_util
 from vdm.config.keys import Key
 from vdm.config.schema import COMMON_KEYS
 from vdm.errors import redacted
-from vdm.reports.reading import Figure, Run
+from vdm.evaluation.intervals import Difference
+from vdm.reports.reading import Arm, Figure, Run
 from vdm.tasks import TASKS, keys_of
 
 _SEED = "training.seed"
@@ -41,6 +42,21 @@ class SettingRow:
     flops: float | None
     seconds: float | None
     others: dict[str, tuple[float | None, float | None]]  # the mean and spread of other metrics
+    differences: dict[str, Difference] = dataclasses.field(default_factory=dict)  # by metric
+    best_in: str = ""  # The metric in which this arm beats every other.
+
+    @property
+    def arm(self) -> Arm | None:
+        return next((run.arm for run in self.runs if run.arm), None)
+
+    @property
+    def is_baseline(self) -> bool:
+        return bool(self.arm and self.arm.is_baseline)
+
+    @property
+    def metrics(self) -> dict[str, tuple[float | None, float | None]]:
+        own = {self.metric: (self.mean, self.spread)} if self.metric else {}
+        return own | dict(sorted(self.others.items()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,15 +68,31 @@ class Comparison:
     def others(self) -> list[str]:
         return sorted({name for row in self.rows for name in row.others})
 
+    @property
+    def has_arms(self) -> bool:
+        return any(row.arm for row in self.rows)
+
+    @property
+    def compared(self) -> list[str]:
+        """The metrics in which arms have a difference from their baseline."""
+        return list(dict.fromkeys(name for row in self.rows for name in row.differences))
+
     def header(self) -> list[str]:
         others = (f"{name}{ending}" for name in self.others for ending in ("", "_spread"))
-        return ["setting", *self.keys, *_FIGURES, *others, "runs"]
+        ends = [
+            f"{name}_difference{end}" for name in self.compared for end in ("", "_low", "_high")
+        ]
+        arms = ["arm", "is_best", *ends] if self.has_arms else []
+        return ["setting", *self.keys, *_FIGURES, *others, *arms, "runs"]
 
     def cells(self) -> list[list[Any]]:
         def of(row: SettingRow) -> list[Any]:
             values = [_as_number(row.setting[key]) for key in self.keys]
             figures = [getattr(row, name) for name in _FIGURES]
             figures += [x for name in self.others for x in row.others.get(name, (None, None))]
+            figures += [row.arm and row.arm.name, bool(row.best_in)] if self.has_arms else []
+            for found in map(row.differences.get, self.compared):
+                figures += [found.value, *found.ends] if found else [None] * 3
             return [row.number, *values, *figures, " ".join(run.name for run in row.runs)]
 
         return list(map(of, self.rows))
@@ -69,8 +101,6 @@ class Comparison:
 def compare(runs: Sequence[Run]) -> Comparison:
     values = list(map(_values, runs))
     differing = _differing(values)
-    if any(name.startswith("data.") for name in differing) and "data" in differing:
-        differing.remove("data")  # its fingerprint says less than those keys
     by_setting = collections.defaultdict(list)
     for run, own in zip(runs, values, strict=True):
         by_setting[(*(own.get(name, "") for name in differing), own["data"])].append(run)
@@ -81,6 +111,13 @@ def compare(runs: Sequence[Run]) -> Comparison:
     return Comparison(differing, rows)
 
 
+def differing_keys(runs: Sequence[Run]) -> list[dict[str, str]]:
+    """Returns each run's values of the keys in which the runs differ, the seed among them."""
+    values = [_values(run) | {_SEED: str(run.record.config["training"]["seed"])} for run in runs]
+    names = [name for name in _differing(values) if name != "started from"]
+    return [{name: own[name] for name in names if name in own} for own in values]
+
+
 def _differing(values: list[dict[str, str]]) -> list[str]:
     """Between runs of one task, an argument that only some have differs too."""
 
@@ -88,7 +125,9 @@ def _differing(values: list[dict[str, str]]) -> list[str]:
         tasks = {own["task"] for own in values if name in own}
         return len({own.get(name) for own in values if own["task"] in tasks}) > 1
 
-    return list(filter(differs, sorted({name for own in values for name in own})))
+    names = list(filter(differs, sorted({name for own in values for name in own})))
+    # The data's fingerprint says less than its keys.
+    return [x for x in names if x != "data" or not any(name.startswith("data.") for name in names)]
 
 
 def schema_of(config: Mapping[str, Any]) -> Mapping[str, Key]:

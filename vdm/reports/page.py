@@ -1,22 +1,32 @@
 """The report as one HTML page, which loads nothing from elsewhere."""
 
 import base64
+import math
 import time
 from typing import Any
 
 import jinja2
 import numpy as np
 
+from vdm.evaluation.intervals import Difference
 from vdm.io.progress import duration
 from vdm.reports import charts, commands
 from vdm.reports.comparing import Comparison
+from vdm.reports.detection import Separation
 from vdm.reports.reading import Run
 
 MARK = '<meta name="generator" content="vdm report">'
 _MOST_PICTURES, _MOST_PICTURES_OF_A_RUN = 400, 6
 
 
-def html(title: str, table: Comparison, problems: list[str]) -> bytes:
+def html(
+    title: str,
+    table: Comparison,
+    drawn: dict[str, list[charts.Chart]],
+    notes: list[str],
+    separations: list[Separation],
+    problems: list[str],
+) -> bytes:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("vdm.reports", "."),
         autoescape=True,
@@ -32,8 +42,11 @@ def html(title: str, table: Comparison, problems: list[str]) -> bytes:
         count=count,
         table=table,
         problems=problems,
-        training=[*charts.of_training(table), *charts.of_other_metrics(table)],
-        evaluations=list(charts.of_evaluations(table)),
+        drawn=drawn,
+        notes=notes,
+        separations=separations,
+        svg=charts.svg,
+        with_interval=with_interval,
         colour=charts.colour,
         duration=duration,
         number=number,
@@ -50,6 +63,18 @@ def number(value: float | None, digits: int = 4) -> str:
 
 def with_spread(mean: float | None, spread: float | None) -> str:
     return number(mean) + (f" ± {number(spread, 2)}" if spread is not None else "")
+
+
+def with_interval(difference: Difference | None) -> str:
+    """Shows the decimals that give the interval's half-width two digits."""
+    if difference is None:
+        return ""
+    size = difference.margin or abs(difference.value) or 1
+    decimals = max(0, 1 - math.floor(math.log10(size)))
+    value, *ends = (
+        f"{x:+.{decimals}f}" for x in (difference.value, *difference.ends) if x is not None
+    )
+    return (f"{value} [{ends[0]}, {ends[1]}]" if ends else value).replace("-", "−")
 
 
 def _snapshots(run: Run, most: int) -> list[dict[str, Any]]:

@@ -8,16 +8,29 @@ from typing import Any, NamedTuple
 import numpy as np
 from flax.traverse_util import flatten_dict
 
+from vdm.errors import UserError
 from vdm.io import storage
-from vdm.io.storage import AnyPath
+from vdm.io.logs import log
+from vdm.io.storage import DEFAULT_WORKDIR, AnyPath
+from vdm.runs import finding
 from vdm.runs.record import Record
 from vdm.runs.status import Status, status_of
+from vdm.sweeps.trial_store import TrialStore
 
 _SPLITS = ("train", "validation", "test")  # the last is preferred
-_NO_SETTINGS = ("checkpoint", "output", "file", "changes", "curves", "likelihoods", "on_validation")
+_NO_SETTINGS = (
+    "checkpoint",
+    "output",
+    "file",
+    "changes",
+    "curves",
+    "likelihoods",
+    "on_validation",
+    "deviations",
+)
 
 # Without errors, the parts of the bound, and bins.
-_OTHER_METRIC = re.compile(r"(eval|baseline)_(?!var0?$|bpd_(recon|latent|diff)$|.*_stderr$)[^/]*")
+METRIC = re.compile(r"(eval|baseline)_(?!var0?$|bpd_(recon|latent|diff)$|.*_stderr$)[^/]*")
 
 
 class Figure(NamedTuple):
@@ -30,9 +43,27 @@ class Figure(NamedTuple):
     settings: dict[str, str]
 
 
+class Arm(NamedTuple):
+    """A run's place in an ablation of that many `arms`, which are judged by `metric`.
+
+    `setting` has the values of the sweep's grid. The last two say whether that metric, and the
+    loss, mean the same in all arms.
+    """
+
+    name: str
+    sweep: str
+    setting: tuple[tuple[str, str], ...]
+    is_baseline: bool
+    arms: int
+    metric: str
+    maximise: bool
+    is_common: bool
+    has_common_loss: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """`problems` say what couldn't be read."""
+    """`later` has the results of `--mode=eval`, and `problems` say what couldn't be read."""
 
     record: Record
     name: str
@@ -43,6 +74,8 @@ class Run:
     figure: Figure | None
     snapshots: list[AnyPath]
     problems: list[str]
+    later: list[dict[str, Any]]
+    arm: Arm | None
 
     @property
     def step(self) -> int:
@@ -54,7 +87,7 @@ class Run:
         return {
             name: value
             for name, value in self.evaluation.items()
-            if _OTHER_METRIC.fullmatch(name)
+            if METRIC.fullmatch(name)
             and value is not None
             and self.figure
             and name != self.figure.name
@@ -78,7 +111,49 @@ class Run:
         return np.interp(steps, ends, np.append(0, np.cumsum(np.diff(ends) / rates)))
 
 
-def read(record: Record, name: str) -> Run:
+def workdir(name: str | None) -> tuple[AnyPath, list[Run], list[str]]:
+    """Returns the folder, the runs in it and in the workdirs within it, and their problems."""
+    folder = storage.as_path(name or DEFAULT_WORKDIR)
+    problems, runs = TrialStore(folder).failures(), []
+    records, arms = finding.runs_in(folder, problems.append), _arms(folder)
+    searched = {str(x) for run in records for x in (run.run_dir, run.run_dir.parent)}
+    for inner in (folder / name for name in storage.names_in(folder)):
+        if str(inner) not in searched and inner.is_dir():
+            records += finding.runs_in(inner, problems.append)
+            arms |= _arms(inner)
+    if not records:
+        why = problems[0] if problems else "Name a run or a workdir with --workdir."
+        raise UserError(f"There is no run in {folder}. {why}")
+    for record in records:
+        own = str(record.run_dir).removeprefix(str(folder)).strip("/") or folder.name
+        try:
+            runs.append(found := read(record, own, arms.get(str(record.run_dir))))
+            problems += [f"{own}: {problem}" for problem in dict.fromkeys(found.problems)]
+        except OSError as error:
+            problems.append(f"{own} couldn't be read: {storage.reason(error)}.")
+    if not runs:
+        raise UserError(problems[-1])
+    for problem in (problems := list(dict.fromkeys(problems))):
+        log.warning(problem)
+    return folder, runs, problems
+
+
+def _arms(folder: AnyPath) -> dict[str, Arm]:
+    """Returns them by their runs' folders, which may have moved with the workdir."""
+    found = {}
+    for name, sweep in TrialStore(folder).arms():
+        count = len({trial["arm"] for trial in sweep["trials"]})
+        judged = {x: sweep[x] for x in ("metric", "maximise", "is_common", "has_common_loss")}
+        for trial in (trial for trial in sweep["trials"] if "result" in trial["entry"]):
+            config, run = trial["entry"]["result"]["workdir"].split("/")[-2:]
+            own = (tuple(trial["setting"].items()), trial["arm"] == sweep["baseline"], count)
+            found[str(folder / config / run)] = Arm(
+                trial["arm"], f"{folder}/{name}", *own, **judged
+            )
+    return found
+
+
+def read(record: Record, name: str, arm: Arm | None = None) -> Run:
     folder, problems = record.run_dir, list[str]()
 
     def parsed(path: AnyPath) -> dict[str, Any]:
@@ -100,11 +175,13 @@ def read(record: Record, name: str) -> Run:
     names = [name for name in storage.names_in(folder / "evals") if name.endswith(".json")]
     later = [parsed(folder / "evals" / name) | {"file": name} for name in names]
     # A figure of a changed model, or of other pictures, isn't the run's own.
-    own = [x for x in later if x.get("split") in _SPLITS and not x.get("changes")]
+    later = [x for x in later if "split" in x and not x.get("changes")]
+    own = [x for x in later if x["split"] in _SPLITS and "grid" not in x]
     evaluation, source = in_training, "in training"
     if own and _is_full(best := max(own, key=_preference)):
-        curves = parsed(folder / "evals" / best["file"].removesuffix(".json") / "curves.json")
-        evaluation = best | {"curves": curves or in_training.get("curves", {})}
+        details = folder / "evals" / best["file"].removesuffix(".json")
+        evaluation = best | {"deviations": parsed(details / "deviations.json")}
+        evaluation["curves"] = parsed(details / "curves.json") or in_training.get("curves", {})
         source = "full"
     snapshots = [
         n for n in storage.names_in(folder / "samples") if n.removesuffix(".png").isdecimal()
@@ -112,7 +189,7 @@ def read(record: Record, name: str) -> Run:
     figure = _figure(evaluation, record, source)
     pictures = [folder / "samples" / name for name in snapshots]
     split, state = in_training.get("split", "held-out"), status_of(record)
-    return Run(record, name, state, rows, evaluation, split, figure, pictures, problems)
+    return Run(record, name, state, rows, evaluation, split, figure, pictures, problems, later, arm)
 
 
 def _rows(path: AnyPath, problems: list[str]) -> list[dict[str, Any]]:

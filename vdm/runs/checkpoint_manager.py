@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from vdm.config import rules
 from vdm.errors import MachineError, OutageError
 from vdm.io import storage
 from vdm.io.logs import log
@@ -146,17 +147,20 @@ class CheckpointManager:
                 checkpoints.remove(self._folder / str(step))
 
     def _is_milestone(self, step: int) -> bool:
-        """Says whether a run finished there, a file needs it, or `keep_every` keeps it."""
+        """Says whether a run finished or began its decay there, a file needs it, or `keep_every`
+        keeps it."""
         if step not in self._milestones:
             step_dir = self._folder / str(step)
             try:
-                then = checkpoints.read_description(step_dir)["config"]["training"]
+                config = checkpoints.read_description(step_dir)["config"]
             except (checkpoints.DamagedError, FileNotFoundError):
-                then = {}  # It is of no use.
+                config = {}  # It is of no use.
+            then = config.get("training", {})
             # The config that saved it counts too, or leaving the key out once would cost them all.
             intervals = (self._keep_every, then.get("keep_every"))
             is_due = any(every and step % every == 0 for every in intervals)
-            if is_due or step == then.get("num_steps_train") or checkpoints.is_kept(step_dir):
+            ends = (then["num_steps_train"], rules.decay_start(config)) if config else ()
+            if is_due or step in ends or checkpoints.is_kept(step_dir):
                 self._milestones.add(step)
         return step in self._milestones
 

@@ -1,9 +1,10 @@
-"""Hashes the code that the user supplied, so that a run notices when it is edited."""
+"""The code that the user supplied: a run notices when it is edited, and keeps a copy of it."""
 
 import ast
 import hashlib
 import importlib.machinery
 import inspect
+import os
 import site
 import sysconfig
 import types
@@ -14,7 +15,11 @@ from typing import Any
 from vdm.config import plugins
 from vdm.config.keys import Key
 from vdm.config.layering import flatten
+from vdm.errors import redacted
+from vdm.io import storage
+from vdm.io.storage import AnyPath
 from vdm.runs.identity import BYTECODE
+from vdm.runtime import version
 
 _NOT_THE_USERS = (
     Path(__file__).parents[1],
@@ -24,15 +29,10 @@ _NOT_THE_USERS = (
 
 def hashes(config: Mapping[str, Any], schema: Mapping[str, Key], task: type) -> dict[str, str]:
     """Returns for each key a hash of the file that it names, with the user's modules it imports."""
-    found = {}
-    for name, value in flatten(config, schema).items():
-        # A file that is gone is not in use: whatever builds that part has said so already.
-        if (
-            schema[name].is_part
-            and plugins.is_user_code(value)
-            and plugins.split(value)[0].exists()
-        ):
-            found[name] = _digest(_with_imports(plugins.split(value)[0]))
+    found = {
+        name: _digest([path.read_bytes() for path in _with_imports(file)])
+        for name, file in _by_key(config, schema).items()
+    }
     if config["task"].startswith("<"):
         try:
             found["task"] = _digest([inspect.getsource(task).encode()])
@@ -40,6 +40,46 @@ def hashes(config: Mapping[str, Any], schema: Mapping[str, Key], task: type) -> 
             # A class from a notebook or the prompt has no source, but its methods have bytecode.
             methods = filter(inspect.isfunction, vars(task).values())
             found[BYTECODE] = _digest([_bytecode(method.__code__) for method in methods])
+    return found
+
+
+def named_files(config: Mapping[str, Any], schema: Mapping[str, Key], task: type) -> list[Path]:
+    """Returns the files that the config names, and that of a task which was given in Python."""
+    own = getattr(inspect.getmodule(task), "__file__", "") if config["task"].startswith("<") else ""
+    files = [*_by_key(config, schema).values(), Path(own or "")]
+    return [file for file in files if file.suffix == ".py" and file.is_file()]
+
+
+def with_copy(copies: list[Any], named: list[Path], run_dir: AnyPath, step: int) -> list[Any]:
+    """Copies the files and what they import into the run, unless they are as in its last copy.
+
+    Returns the run's list of copies, each with its folder, step and the project's git commit.
+    """
+    files = sorted({path.resolve() for file in named for path in _with_imports(file)})
+    root = os.path.commonpath([file.parent for file in files])
+    texts = {
+        str(x.relative_to(root)): x.read_bytes().decode(errors="surrogateescape") for x in files
+    }
+    digest = _digest([ascii(texts).encode()])
+    if copies and copies[-1]["sha256"] == digest:
+        return copies
+    folder = storage.new_dir(run_dir / "code")
+    for name, text in texts.items():
+        storage.write(folder / name, redacted(text).encode(errors="surrogateescape"))
+    facts = {"folder": folder.name, "step": step, "sha256": digest}
+    return [*copies, facts | {"git_commit": version.git_commit(named[0].resolve().parent)}]
+
+
+def _by_key(config: Mapping[str, Any], schema: Mapping[str, Key]) -> dict[str, Path]:
+    """A file that is gone is not in use, since whatever builds that part has said so already."""
+    found = {}
+    for name, value in flatten(config, schema).items():
+        is_frozen_model = schema[name].is_filled and isinstance(value, dict)
+        part = (
+            value.get("network", "") if is_frozen_model else value if schema[name].is_part else ""
+        )
+        if plugins.is_user_code(part) and plugins.split(part)[0].exists():
+            found[name] = plugins.split(part)[0]
     return found
 
 
@@ -56,14 +96,13 @@ def _digest(sources: list[bytes]) -> str:
     return hashlib.sha256(b"\0".join(sources)).hexdigest()
 
 
-def _with_imports(file: Path) -> list[bytes]:
-    """Read from the source: which modules are loaded depends on what else has run."""
-    queue, sources = [(file, "")], []
+def _with_imports(file: Path) -> list[Path]:
+    """These are read from the source, since which modules are loaded depends on what has run."""
+    queue, folders = [(file, "")], plugins.search_path(file.resolve().parent)
     for path, package in queue:
-        sources.append(path.read_bytes())
-        for name in _imported_names(sources[-1], package):
-            queue += [module for module in _own_modules(name) if module not in queue]
-    return sources
+        for name in _imported_names(path.read_bytes(), package):
+            queue += [module for module in _own_modules(name, folders) if module not in queue]
+    return [path for path, _ in queue]
 
 
 def _imported_names(source: bytes, package: str) -> list[str]:
@@ -77,9 +116,9 @@ def _imported_names(source: bytes, package: str) -> list[str]:
     return names
 
 
-def _own_modules(name: str) -> list[tuple[Path, str]]:
+def _own_modules(name: str, folders: list[str]) -> list[tuple[Path, str]]:
     """The file and the package of each module along a dotted name, without importing any."""
-    modules, folders, parts = [], None, name.split(".")
+    modules, parts = [], name.split(".")
     for depth, part in enumerate(parts):
         spec = importlib.machinery.PathFinder.find_spec(part, folders)
         if spec is None:

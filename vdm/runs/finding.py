@@ -4,6 +4,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import os
+import re
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -16,8 +17,10 @@ from vdm.io.storage import AnyPath
 from vdm.runs import record
 from vdm.runs.fresh import Marker
 from vdm.runs.identity import Difference, Identity
+from vdm.runs.naming import STAMP_LENGTH
 from vdm.runs.record import Record
 
+TRIAL_FILE = re.compile(r"[0-9a-f]{16}\.json")
 _OVERWRITTEN = ("config.json", "metrics.jsonl", "checkpoints")
 _MOST_DIFFERENCES_SHOWN = 6
 
@@ -64,7 +67,8 @@ class InDirectory:
         if changes := found.differences(identity, with_origin=is_elsewhere):
             raise UserError(
                 f"{self.path} holds another run: {'; '.join(map(str, changes))}. Train in a new "
-                f"directory.{_after_a_correction(found, identity, changes)}"
+                f"directory, where the argument checkpoint can carry this one on."
+                f"{_after_a_correction(found, identity, changes)}"
             )
         return Choice(found)
 
@@ -84,6 +88,7 @@ class InWorkdir:
       launch_id: A launcher's id for a `--fresh` command. Only the runs that it made count.
       marker: Stands for `fresh` until the run exists.
       overridden: The keys that the command line sets.
+      passed_over: The labels of runs that can't be this one, such as a sweep's other trials.
     """
 
     workdir: AnyPath
@@ -93,6 +98,7 @@ class InWorkdir:
     launch_id: str = ""
     marker: Marker | None = None
     overridden: frozenset[str] = frozenset()
+    passed_over: frozenset[str] = frozenset()
 
     @property
     def folder(self) -> AnyPath:
@@ -104,7 +110,8 @@ class InWorkdir:
         """Returns the runs that may be resumed, the newest first."""
         if self.fresh and not self.launch_id:
             return []
-        runs = sorted(runs_in(self.workdir), key=lambda run: run.started, reverse=True)
+        found = runs_in(self.workdir, only=lambda x: x.name[STAMP_LENGTH:] not in self.passed_over)
+        runs = sorted(found, key=lambda run: run.started, reverse=True)
         return [run for run in runs if self.launch_id in ("", run.facts.get("launch_id"))]
 
     def choose(self, identity: Identity) -> Choice:
@@ -193,14 +200,18 @@ def _meant(matches: list[tuple[Record, int]], last_step: int) -> Record:
     return max(since, key=lambda match: (match[1], match[0].started))[0]
 
 
-def runs_in(workdir: AnyPath, on_damage: Callable[[str], Any] = log.warning) -> list[Record]:
-    """Returns the runs in the workdir, up to two folders down."""
+def runs_in(
+    workdir: AnyPath,
+    on_damage: Callable[[str], Any] = log.warning,
+    only: Callable[[AnyPath], bool] = bool,
+) -> list[Record]:
+    """Returns the runs in the workdir, up to two folders down. It reads `only` some, if asked."""
     # In threads, since in a bucket each look is a round trip.
     with concurrent.futures.ThreadPoolExecutor(8) as threads:
         folders = _entries(workdir)
         below = [path for paths in threads.map(_entries, folders) for path in paths]
         read = functools.partial(_read_if_possible, on_damage=on_damage)
-        return list(filter(None, threads.map(read, [workdir, *folders, *below])))
+        return list(filter(None, threads.map(read, [workdir, *folders, *filter(only, below)])))
 
 
 def is_inside(path: AnyPath, folder: AnyPath) -> bool:
@@ -211,7 +222,7 @@ def is_inside(path: AnyPath, folder: AnyPath) -> bool:
 def _entries(folder: AnyPath) -> list[AnyPath]:
     if isinstance(folder, Path) and not os.access(folder, os.R_OK | os.X_OK):
         return []  # such as lost+found
-    return [folder / name for name in storage.names_in(folder)]
+    return [folder / name for name in storage.names_in(folder) if not TRIAL_FILE.fullmatch(name)]
 
 
 def _read_if_possible(path: AnyPath, on_damage: Callable[[str], Any]) -> Record | None:

@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 
 from vdm.config.files import is_recipe, read
 from vdm.config.keys import Key, checked
+from vdm.config.layering import require_trust
 from vdm.errors import UserError
 from vdm.io import storage
 from vdm.io.logs import log
@@ -25,13 +26,16 @@ from vdm.runs.identity import Identity
 from vdm.runs.locating import find_checkpoint, find_on_process_0
 from vdm.runs.models import Checkpoint
 from vdm.runtime import hosts
-from vdm.tasks import keys_of
+from vdm.tasks import TASKS, keys_of
 from vdm.tasks.common import adapters
 from vdm.tasks.task import Task, Tree, Variables
 
 
 def describe(
-    config: ConfigDict, task: type[Task], destination: finding.Destination | None = None
+    config: ConfigDict,
+    task: type[Task],
+    trust_code: bool,
+    destination: finding.Destination | None = None,
 ) -> None:
     """Fills in each part's architecture. A recipe that has no run yet gives its own, and a run that
     will be resumed gives that of its copy."""
@@ -47,6 +51,7 @@ def describe(
     for part in task.frozen_parts:
         if model[part] and not model[f"{part}_args"]:
             text = hosts.from_process_0(functools.partial(architecture, part))
+            require_trust(f"model.{part}_args.network", json.loads(text).get("network"), trust_code)
             model[f"{part}_args"] = checked(f"model.{part}_args", Key({}, ""), json.loads(text))
 
 
@@ -224,17 +229,21 @@ def run_of_recipe(name: str, user: ConfigDict, workdir: AnyPath | None) -> Check
         has_other_adapter = adapters.is_in(config) != adapters.is_in(read(name).to_dict())
         return has_other_adapter or config["training"].get("init_from") == name
 
+    def is_named(path: AnyPath) -> bool:
+        return name in (path.name, path.parent.name)
+
     finished = [
         run
-        for run in (finding.runs_in(workdir) if workdir else ())
-        if name in (run.run_dir.name, run.run_dir.parent.name)
-        and not is_derived(run.config)
-        and run.is_finished()
+        for run in (finding.runs_in(workdir, only=is_named) if workdir else ())
+        if is_named(run.run_dir) and not is_derived(run.config) and run.is_finished()
     ]
     return find_checkpoint(max(finished, key=merit).run_dir) if finished else None
 
 
 def _of_task(part: str, name: str, config: Any) -> dict[str, Any]:
-    if (task := config["task"] if config else "variational") != part:
+    task = config["task"] if config else "variational"
+    # A subclass is known by its keys, since its file needn't be run.
+    wanted = {key.removeprefix("model.") for key in TASKS[part].keys if key.startswith("model.")}
+    if task != part and (task in TASKS or not wanted <= config.get("model", {}).keys()):
         raise UserError(f"model.{part} is {name}, whose task is {task} and not {part}.")
     return dict(config["model"])

@@ -13,12 +13,18 @@ from vdm.errors import redacted
 _LONGEST_NAME = 120
 _LONGEST_VALUE = 32
 _FIRST_GROUPS = ("model.", "optimizer.")
-_HASH_LENGTH = 8
+_HASH_LENGTH, STAMP_LENGTH = 8, 15
 
 
 def run_name(config_name: str, overrides: Overrides, exp_name: str) -> Path:
     """A relative path of two safe parts. A hash stands for whatever had to be cut or replaced."""
-    overrides, exp_name = redacted((overrides, exp_name))
+    folder = _safe(config_name)[:_LONGEST_NAME].strip(".") or "config"
+    return Path(folder, time.strftime("%Y%m%d-%H%M%S") + label(overrides, exp_name))
+
+
+def label(overrides: Overrides, exp_name: str) -> str:
+    """Returns the part of a run's name that follows its time."""
+    overrides, exp_name = redacted(({k: x for k, x in overrides.items() if k != "note"}, exp_name))
     leaves = [key.rpartition(".")[2] for key in overrides]
     parts = [] if exp_name == COMMON_KEYS["exp_name"].default else [("", exp_name)]
     for key in sorted(overrides.keys() - {"exp_name"}, key=_rank):
@@ -28,17 +34,17 @@ def run_name(config_name: str, overrides: Overrides, exp_name: str) -> Path:
             (f"{leaf if leaves.count(leaf) == 1 else key}=", "True" if value is None else value)
         )
 
-    name = stamp = time.strftime("%Y%m%d-%H%M%S")
-    for label, value in parts:
+    name = ""
+    for prefix, value in parts:
         # The end of a long path says more than its start.
-        shown = value[-_LONGEST_VALUE:] if label else value[: 2 * _LONGEST_VALUE]
-        longer = f"{name}-{_safe(label + shown)}"
-        if len(longer) > _LONGEST_NAME - _HASH_LENGTH - 1:
+        shown = value[-_LONGEST_VALUE:] if prefix else value[: 2 * _LONGEST_VALUE]
+        longer = f"{name}-{_safe(prefix + shown)}"
+        if len(longer) > _LONGEST_NAME - STAMP_LENGTH - _HASH_LENGTH - 1:
             break
         name = longer
-    if name != "-".join([stamp, *map("".join, parts)]) or name.endswith("."):
+    if name != "-".join(["", *map("".join, parts)]) or name.endswith("."):
         name += "-" + hashlib.sha256(ascii(parts).encode()).hexdigest()[:_HASH_LENGTH]
-    return Path(_safe(config_name)[:_LONGEST_NAME].strip(".") or "config", name)
+    return name
 
 
 def _rank(key: str) -> tuple[int, str]:

@@ -14,7 +14,7 @@ from vdm.io import storage, writers
 from vdm.io.logs import log
 from vdm.io.storage import AnyPath
 from vdm.io.writers import LogPosition
-from vdm.runs import checkpoints, lease, mirror, record, status
+from vdm.runs import checkpoints, code, lease, mirror, record, status
 from vdm.runs.checkpoint_manager import CheckpointManager
 from vdm.runs.checkpoints import Arrays, DamagedError
 from vdm.runs.finding import Destination
@@ -83,14 +83,16 @@ def open_run(
     source: StateSource,
     log_into: Callable[[Path], None],
     for_reports: dict[str, Any],
+    users_files: list[Path],
 ) -> Opened:
     """Every host calls it. The run stays open as long as `stack`.
 
     Args:
       wanted: The shapes and shardings of the state and of its metrics.
       for_reports: What a new run's `run.json` gets beside its identity.
+      users_files: The Python files that the run keeps a copy of.
     """
-    run = _Run(stack, destination, identity, source, for_reports)
+    run = _Run(stack, destination, identity, source, for_reports, users_files)
     # The first state is the last thing that can be the user's mistake, so no folder is made before.
     first = source.first_state() if hosts.from_process_0(run.is_new) else None
     run_dir = storage.as_path(hosts.from_process_0(run.take))
@@ -116,7 +118,9 @@ def open_run(
     if hosts.is_process_0():
         writer = run.writer(start, attempt, log_into)
     # The run that this one starts from may move on, or be deleted.
-    if hosts.broadcast(bool(run.identity.origin and not stored and start.is_complete)):
+    if hosts.broadcast(
+        bool((run.identity.origin or start.step) and not stored and start.is_complete)
+    ):
         writer.save(start.step, arrays, start.step, is_sound=True)
         writer.report(start.step, {"is_final": False})
     return Opened(start, arrays, writer, run.trained_on)
@@ -131,6 +135,7 @@ class _Run:
     identity: Identity
     source: StateSource
     for_reports: dict[str, Any]
+    users_files: list[Path]
     trained_on: np.ndarray | None = None
 
     def is_new(self) -> bool:
@@ -188,8 +193,10 @@ class _Run:
         logged_step = checkpoints.read_description(step_dir)["logged_step"]
         report = checkpoints.read_reports(self._folder, [step]).get(step)
         if step == last_step and report and report["is_final"]:
-            if run.damaged:
-                record.rewrite(run, run.config)
+            if run.damaged or {**run.facts, **self._note} != run.facts:
+                record.rewrite(
+                    dataclasses.replace(run, facts={**run.facts, **self._note}), run.config
+                )
             self.destination.note_made()
             log.info(f"{self._dir} has finished, at step {last_step}. --fresh trains it anew.")
             return Start(str(self._dir), step, step, True, report["subject"] | report["scalars"])
@@ -200,6 +207,10 @@ class _Run:
     def begin(self, step: int, first: FirstState) -> Start:
         self.trained_on = first.record
         self._write_record(step, first.sources)
+        if extended := first.sources.get("extends"):  # Its curves up to here are this run's too.
+            metrics = storage.as_path(extended).parent.parent / "metrics.jsonl"
+            rows = metrics.read_bytes() if metrics.is_file() else b""
+            storage.write(self._dir / metrics.name, LogPosition(step, step, True).cut(rows).kept)
         return Start(str(self._dir), step, step, step < self._training["num_steps_train"])
 
     def writer(self, start: Start, attempt: str, log_into: Callable[[Path], None]) -> RunWriter:
@@ -225,8 +236,17 @@ class _Run:
         }
         return FileRunWriter(held, files, metrics, manager, facts, attempt)
 
+    @property
+    def _note(self) -> dict[str, str]:
+        """A command without a note leaves the run's as it is."""
+        return {"note": note} if (note := self.identity.config["note"]) else {}
+
     def _write_record(self, step: int, sources: dict[str, Any]) -> None:
         choice, destination = self._choice, self.destination
+        copies = choice.resumed.facts.get("user_code", []) if choice.resumed else []
+        sources = sources | self._note
+        if self.users_files:
+            sources["user_code"] = code.with_copy(copies, self.users_files, self._dir, step)
         if run := choice.resumed:
             run = dataclasses.replace(run, facts={**run.facts, **sources})
             self._record = record.rewrite(run, self.identity.config)

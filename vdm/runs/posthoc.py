@@ -9,7 +9,7 @@ from vdm.config import rules
 from vdm.errors import UserError
 from vdm.io.logs import log
 from vdm.io.storage import AnyPath
-from vdm.optim import ema
+from vdm.optim.averages import blend
 from vdm.runs import checkpoints
 from vdm.runs.checkpoints import Arrays
 
@@ -48,7 +48,7 @@ def averages(step_dir: AnyPath, last: Arrays, widths: Sequence[float]) -> Arrays
 def _shares(steps: list[int], tracked: list[str], width: float) -> np.ndarray:
     """[step, tracked average]."""
     widths = [float(name.removeprefix(rules.POWER)) for name in tracked]
-    shares, error = ema.blend(
+    shares, error = blend(
         np.repeat(steps, len(widths)), np.tile(widths, len(steps)), steps[-1], width
     )
     if error > _LARGEST_QUIET_ERROR:

@@ -32,7 +32,7 @@ class RunWriter:
     def write_snapshot(self, step: int, grid: np.ndarray, captions: Sequence[str]) -> None:
         """Writes a grid of samples."""
 
-    def write_evaluation(self, step: int, subject: Any, scalars: Any, curves: Any) -> None:
+    def write_evaluation(self, step: int, evaluation: Mapping[str, Any]) -> None:
         """Keeps the newest evaluation for reports."""
 
     def save(self, step: int, arrays: Arrays, logged_step: int, is_sound: bool) -> bool:
@@ -114,8 +114,8 @@ class FileRunWriter(RunWriter):
             path = self._mirror.local / "samples" / f"{step:08d}.png"
             storage.write(path, images.png_bytes(grid))
 
-    def write_evaluation(self, step: int, subject: Any, scalars: Any, curves: Any) -> None:
-        line = files.json_line({"step": step, **subject, **scalars, "curves": curves})
+    def write_evaluation(self, step: int, evaluation: Mapping[str, Any]) -> None:
+        line = files.json_line({"step": step, **evaluation})
         with self._writing():
             storage.write(self._mirror.local / "evaluation.json", f"{line}\n".encode())
 

@@ -17,9 +17,14 @@ def versions() -> dict[str, str]:
     return {"vdm": __version__, "python": platform.python_version(), **libraries}
 
 
-def git_commit() -> str | None:
-    """Returns the checkout's commit, with `-dirty` after uncommitted changes. A wheel has none."""
-    if not ((ROOT / ".git").exists() and shutil.which("git")):
+def git_commit(folder: Path = ROOT) -> str | None:
+    """Returns the commit of the folder's project, with `-dirty` after uncommitted changes.
+
+    A wheel has none, even if it is installed inside a project.
+    """
+    if not shutil.which("git") or (folder == ROOT and not (ROOT / ".git").exists()):
         return None
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip() or None
+    return (
+        subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout.strip() or None
+    )

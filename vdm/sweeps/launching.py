@@ -1,5 +1,7 @@
 """Runs trials in processes of their own, each on its own devices."""
 
+import enum
+import itertools
 import os
 import signal
 import subprocess
@@ -14,7 +16,7 @@ import numpy as np
 from vdm.errors import UserError
 from vdm.runtime import accelerators, machine, signals, version
 
-# A trial is known by its id, since its number changes if the config is edited meanwhile.
+# A trial is known by its id and its overrides, since an edit to the config changes its number.
 TRIAL, _PARENT = "VDM_SWEEP_TRIAL", "VDM_SWEEP_PARENT"
 _SECONDS_BETWEEN_LOOKS = 0.2
 # This very copy of vdm, installed or not.
@@ -26,6 +28,12 @@ class Slot(NamedTuple):
 
     cores: list[int]
     environment: dict[str, str]
+
+
+class Claim(enum.Enum):
+    OURS = enum.auto()
+    TAKEN = enum.auto()  # Another worker trains it now.
+    ENDED = enum.auto()
 
 
 def slots(count: int, environment: Mapping[str, str]) -> list[Slot]:
@@ -52,19 +60,22 @@ def slots(count: int, environment: Mapping[str, str]) -> list[Slot]:
 def run_all(
     commands: Mapping[int, tuple[Sequence[str], str]],
     free: list[Slot],
-    on_start: Callable[[int], None],
+    claim: Callable[[int], Claim],
     on_end: Callable[[int, int], None],
 ) -> None:
     """Each trial's flags and id, in turn. A signal is passed on, and no further trial starts.
 
-    `on_end` is given the trial and its exit code.
+    A trial that is taken is asked for again, since its worker may die. `on_end` is given the trial
+    and its exit code.
     """
     waiting, running = list(commands), dict[int, tuple[subprocess.Popen[bytes], Slot]]()
     try:
         while (waiting or running) and not signals.is_requested():
-            while waiting and free:
-                on_start(index := waiting.pop(0))
-                running[index] = (_start(*commands[index], slot := free.pop(0)), slot)
+            for index in itertools.takewhile(lambda _: free, list(waiting)):
+                if (found := claim(index)) is not Claim.TAKEN:
+                    waiting.remove(index)
+                if found is Claim.OURS:
+                    running[index] = (_start(*commands[index], slot := free.pop(0)), slot)
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             for index in [i for i, (process, _) in running.items() if process.poll() is not None]:
                 process, slot = running.pop(index)

@@ -19,12 +19,12 @@ def metric_of(config: ConfigDict) -> str:
     return config.sweep.metric or f"eval_{find_task(config.task).loss_name}"
 
 
-def why_uncommon(config: ConfigDict, trials: Sequence[Trial]) -> str:
+def why_uncommon(config: ConfigDict, trials: Sequence[Trial], metric: str = "") -> str:
     """Returns the reason why the metric means another thing in some trials, or ''."""
-    task, metric, first = find_task(config.task), metric_of(config), trials[0]
+    task, metric, first = find_task(config.task), metric or metric_of(config), trials[0]
     of_the_loss = (f"eval_{task.loss_name}", "eval_condition_gain")
-    for name, value in first.setting.items():
-        other = next((trial for trial in trials if trial.setting[name] != value), None)
+    for name in dict.fromkeys(name for trial in trials for name in trial.overrides):
+        other = next((trial for trial in trials if trial.value(name) != first.value(name)), None)
         key = next((task.keys[k] for k in task.keys if f"{name}.".startswith(f"{k}.")), None)
         if other is None or metric not in (*of_the_loss, f"eval_{name.rpartition('.')[2]}"):
             continue
@@ -44,7 +44,7 @@ def why_uncommon(config: ConfigDict, trials: Sequence[Trial]) -> str:
 
 def _differ(first: Trial, other: Trial, name: str) -> bool:
     """Says whether that key alone gives the very same weights another loss in evaluation."""
-    changed = resolve(first.config, {name: other.overrides[name]})
+    changed = resolve(first.config, {name: str(other.value(name))})
     (shapes, program, constants), theirs = map(_traced_loss, (first.config, changed))
     is_same = program == theirs[1] and all(map(np.array_equal, constants, theirs[2]))
     return shapes == theirs[0] and not is_same
@@ -53,6 +53,6 @@ def _differ(first: Trial, other: Trial, name: str) -> bool:
 def _traced_loss(config: ConfigDict) -> tuple[Any, str, Sequence[Any]]:
     task = build_task(config)
     shapes = jax.eval_shape(task.init, jax.random.key(0))
-    context = Context(jax.random.split(jax.random.key(0), 2), jnp.zeros(2))
+    context = Context(jax.random.split(jax.random.key(0), 2), jnp.zeros(2), ema=shapes.params)
     traced = jax.make_jaxpr(task.loss)(shapes, batch_spec(task, 2), context)
     return shapes, str(traced), traced.consts

@@ -10,11 +10,12 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from vdm.errors import UserError, suggestion
+from vdm.evaluation import intervals
 from vdm.evaluation.settings import EXAMPLES
 from vdm.io.logs import log
 from vdm.sweeps.measure import metric_of
-from vdm.sweeps.space import Trial
-from vdm.sweeps.trial_store import Entry, TrialStore
+from vdm.sweeps.space import Point, Trial
+from vdm.sweeps.trial_store import Entry, TrialStore, in_words
 
 _FEWEST_RIVALS = 3
 
@@ -23,7 +24,7 @@ class Pruner:
     """Early stopping: notes a trial's evaluations, and says when it should stop."""
 
     def __init__(
-        self, config: ConfigDict, store: TrialStore, trials: Sequence[Trial], own: Trial, data: str
+        self, config: ConfigDict, store: TrialStore, points: Sequence[Point], own: Trial, data: str
     ) -> None:
         """Scores count only against those of the same `data`, evaluated in the same way."""
         self._sweep, self._metric = config.sweep, metric_of(config)
@@ -31,10 +32,9 @@ class Pruner:
         training = own.config.training
         examples = training.num_steps_eval and training.num_steps_eval * training.batch_size_eval
         self._subject = f"{data} {own.config.weights} {examples} {training.eval_seed}"
-        size = own.config.data.validation_size
-        self._others = [
-            x for x in trials if x.id != own.id and x.config.data.validation_size == size
-        ]
+        size = own.overrides.get("data.validation_size")
+        alike = (x for x in points if x.overrides.get("data.validation_size") == size)
+        self._others = [x for x in alike if x.overrides != own.overrides]
 
     def __call__(self, step: int, scalars: Mapping[str, float]) -> bool:
         if self._metric not in scalars:
@@ -47,7 +47,9 @@ class Pruner:
         self._store.write(self._own, "started", scores=scores)
         if not self._sweep.stop_share:
             return False
-        theirs = (self._store.read(trial)["scores"].get(name, {}) for trial in self._others)
+        entries = sorted(self._store.entries_of(self._others), key=lambda x: x["time"])
+        latest = {in_words(x["overrides"]): x for x in entries}  # An edit gives another id.
+        theirs = (entry["scores"].get(name, {}) for entry in latest.values())
         rivals = [x[self._metric] for x in theirs if x.get(self._metric) is not None]
         return self._is_weak(step, scalars[self._metric], rivals)
 
@@ -64,7 +66,7 @@ def why_incomparable(trials: Sequence[Trial], entries: Sequence[Entry]) -> str:
     """Returns a reason if swept keys of the data gave trials other validation examples, or ''."""
     results = [x["result"] for x in entries if x["state"] == "finished"]
     examples = {x["settings"][EXAMPLES] for x in results if "settings" in x}
-    if len(examples) < 2 or not any(name.startswith("data.") for name in trials[0].setting):
+    if len(examples) < 2 or not any(n.startswith("data.") for x in trials for n in x.overrides):
         return ""
     return "The trials were evaluated on different examples, so none is ranked."
 
@@ -76,7 +78,7 @@ def ranking(
     entries = _comparable(metric_of(config), entries)
     metric, by_setting = metric_of(config), dict[str, list[tuple[Trial, Entry]]]()
     for trial, entry in zip(trials, entries, strict=True):
-        by_setting.setdefault(repr(trial.setting), []).append((trial, entry))
+        by_setting.setdefault(repr((trial.arm, trial.setting)), []).append((trial, entry))
     ranked = []
     for seeds in by_setting.values():
         results = [entry["result"] for _, entry in seeds if entry["state"] == "finished"]
@@ -85,8 +87,19 @@ def ranking(
             spread = statistics.stdev(scores) if len(scores) > 1 else math.nan
             figures = {"mean": statistics.fmean(scores), "spread": spread, "seeds": len(scores)}
             runs = [result["workdir"] for result in results]
-            ranked.append({"setting": seeds[0][0].setting, **figures, "runs": runs})
+            arm = {"arm": seeds[0][0].arm, "by_seed": scores} if config.sweep.arms else {}
+            ranked.append({**arm, "setting": seeds[0][0].setting, **figures, "runs": runs})
     return sorted(ranked, key=lambda row: row["mean"], reverse=config.sweep.maximise)
+
+
+def best(config: ConfigDict, ranked: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+    """Returns the first. Among arms, it must beat each other arm's own first by their interval."""
+    if not (ranked and config.sweep.arms):
+        return next(iter(ranked), None)
+    firsts = {row["arm"]: dict(enumerate(row["by_seed"])) for row in reversed(ranked)}
+    own, is_whole = firsts.pop(ranked[0]["arm"]), len(firsts) == len(config.sweep.arms) - 1
+    is_best = is_whole and intervals.is_best(own, list(firsts.values()), config.sweep.maximise)
+    return ranked[0] if is_best else None
 
 
 def _comparable(metric: str, entries: Sequence[Entry]) -> list[Entry]:

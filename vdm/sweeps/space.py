@@ -1,5 +1,6 @@
 """The trials that a config's `sweep` keys stand for."""
 
+import copy
 import dataclasses
 import hashlib
 import itertools
@@ -22,6 +23,7 @@ from vdm.runs.identity import deciding
 from vdm.tasks import find_task, keys_of
 
 Setting = dict[str, Any]  # values by key
+Resolver = Callable[[Overrides], ConfigDict]
 _SEED = "training.seed"
 _SPACES = ("grid", "choice", "uniform", "log_uniform")
 # A run knows these by what they lead to, which a plan doesn't read.
@@ -29,43 +31,115 @@ _SOURCES = (
     *("data.path", "data.eval_path", "data.caption", "data.caption_column", "data.label_column"),
     *("training.init_from", "ckpt_restore_dir"),
 )
-_LATER = ("exp_name", "data.split_on_prepared", "model.sm_norm_groups")
+# Keys that came after the first release count only where they are set, so that stored trials keep
+# their ids. A name here also stands for its `_args`.
+_LATER = (
+    *("exp_name", "data.split_on_prepared", "data.input_column", "data.degrade", "data.crop"),
+    *("data.spatial_dims", "optimizer.lr_schedule_args", "model.sm_norm_groups"),
+    *("model.gamma_min_as_given", "model.weighting", "model.time_density", "model.time_scale"),
+    "model.second_time",
+)
+_LATER_WITH_NETWORKS = ("autoencoder", "masked", "structure", "sparse_flow", "voxel_autoencoder")
 _DIGITS = 3  # of a drawn number, so that a run's name gives all of it
 
 
 @dataclasses.dataclass(frozen=True)
-class Trial:
-    """`setting` has no seed, and `overrides` has. `id` is the same wherever the run would be."""
+class Point:
+    """A trial before its config is resolved, which takes time.
 
+    Attributes:
+      arm: Its name, or '' in a sweep without arms.
+      setting: The values of the grid and the draws.
+      overrides: Those, the arm's own and the seed.
+    """
+
+    arm: str
     setting: Setting
     overrides: Overrides
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial(Point):
+    """`id` is the same wherever the run would be."""
+
     config: ConfigDict
     id: str
     id_in_format_1: str
 
+    def value(self, name: str) -> Any:
+        """Returns the value of a key or of one of its arguments, or None."""
+        found = self.config.to_dict()
+        for part in name.split("."):
+            found = found.get(part) if isinstance(found, dict) else None
+        return found
 
-def plan(config: ConfigDict, with_overrides: Callable[[Overrides], ConfigDict]) -> list[Trial]:
-    """Every setting with its first seed, then with its second, and so on.
 
-    `with_overrides` reads the config again, so that its derived values follow.
-    """
-    sweep, trials = config.sweep, dict[str, Trial]()
-    settings = _settings(sweep, keys_of(find_task(config.task)))
-    for seed, setting in itertools.product(sweep.seeds or [None], settings):
-        values = setting | ({} if seed is None else {_SEED: seed})
-        overrides: Overrides = {name: str(value) for name, value in values.items()}
-        trial = _trial(setting, overrides, with_overrides(overrides))
-        if (twin := trials.setdefault(trial.id, trial)).setting != setting:
-            key = next(name for name in setting if setting[name] != twin.setting[name])
+def is_named(config: ConfigDict) -> bool:
+    return any(config.sweep[name] for name in (*_SPACES, "arms", "seeds"))
+
+
+def points(config: ConfigDict) -> list[Point]:
+    """Returns every setting of every arm with its first seed, then with its second, and so on."""
+    sweep, found = config.sweep, dict[str, Point]()
+    if not is_named(config):
+        raise UserError(
+            "The config has nothing to sweep. Give it sweep.seeds, or values as in "
+            "--config.sweep.grid.optimizer.learning_rate=1e-3,3e-3."
+        )
+    settings, arms = _settings(sweep, keys_of(find_task(config.task))), _arms(sweep)
+    baseline(sweep)
+    for seed, setting, arm in itertools.product(sweep.seeds or [None], settings, arms or [""]):
+        swept = setting | ({} if seed is None else {_SEED: seed})
+        for name in (
+            x for x in arms.get(arm, ()) if x in (*swept, _SEED) or x.startswith("sweep.")
+        ):
+            raise UserError(f"The arm {arm} sets {name}, which belongs to the sweep itself.")
+        overrides: Overrides = {name: str(x) for name, x in (arms.get(arm, {}) | swept).items()}
+        found.setdefault(repr((arm, overrides)), Point(arm, setting, overrides))
+    return list(found.values())
+
+
+def baseline(sweep: ConfigDict) -> str:
+    """Returns the name of the arm that the others are compared with, or '' without arms."""
+    arms = _arms(sweep)
+    plain = [name for name, overrides in arms.items() if not overrides]
+    name = sweep.baseline or (plain[0] if len(plain) == 1 else "")
+    if name not in arms and (arms or name):
+        raise UserError(
+            f"sweep.baseline is {name!r}, but sweep.arms has {', '.join(arms) or 'none'}. "
+            "An arm without overrides is written as --config.sweep.arms.NAME={}."
+        )
+    return name
+
+
+def plan(config: ConfigDict, with_overrides: Resolver) -> list[Trial]:
+    """Returns all trials, and checks that no two would be one run."""
+    trials = dict[str, Trial]()
+    for trial in (trial_of(point, with_overrides) for point in points(config)):
+        twin = trials.setdefault(trial.id, trial)
+        if (twin.arm, twin.setting) != (trial.arm, trial.setting):
+            both = f"The arms {twin.arm} and {trial.arm}"
+            if twin.arm == trial.arm:
+                key = next(name for name, x in trial.setting.items() if x != twin.setting[name])
+                values = f"at {twin.setting[key]!r} and at {trial.setting[key]!r}"
+                both = f"The sweep's trials with {key} {values}"
             raise UserError(
-                f"The sweep's trials with {key} at {twin.setting[key]!r} and at {setting[key]!r} "
-                "would be one run, since that leaves each step's weights as they are. Train once, "
-                "and compare with --mode=eval or --mode=sample."
+                f"{both} would be one run, since that leaves each step's weights as they are. "
+                "Train once, and compare with --mode=eval and eval.grid."
             )
     return list(trials.values())
 
 
-def _trial(setting: Setting, overrides: Overrides, config: ConfigDict) -> Trial:
+def base_of(config: ConfigDict) -> str:
+    """Returns the id of the config that all trials start from."""
+    return trial_of(Point("", {}, {}), lambda _: copy.deepcopy(config)).id
+
+
+def trial_of(point: Point, with_overrides: Resolver) -> Trial:
+    try:
+        config = with_overrides(point.overrides)
+    except UserError as error:
+        raise UserError(f"In the arm {point.arm}: " * bool(point.arm) + str(error)) from error
     for name in config.sweep:
         config.sweep[name] = COMMON_KEYS[f"sweep.{name}"].default
     task = find_task(config.task)
@@ -73,11 +147,11 @@ def _trial(setting: Setting, overrides: Overrides, config: ConfigDict) -> Trial:
     hashes = {
         k: x for k, x in code.hashes(values, schema, task).items() if schema[k].changes_weights
     }
-    # Keys that came later count only where they are set, so that stored trials keep their ids.
+    later = {*_LATER, *["model.network"] * (config.task in _LATER_WITH_NETWORKS)}
+    later |= {f"{name}_args" for name in later}
+    usual = {name: json.loads(json.dumps(schema[name].default)) for name in later & schema.keys()}
     decided = {
-        name: x
-        for name, x in deciding(values, schema).items()
-        if not (name in _LATER and x == schema[name].default)
+        name: x for name, x in deciding(values, schema).items() if (name, x) not in usual.items()
     }
     if decided.get("model.text_length") == 0:
         decided["model.text_length"] = 32  # This was the default of stored trials.
@@ -87,22 +161,30 @@ def _trial(setting: Setting, overrides: Overrides, config: ConfigDict) -> Trial:
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
     unnamed = {name: x for name, x in decided.items() if name != "exp_name"}
-    return Trial(setting, overrides, config, hashed(decided), hashed(unnamed))
+    return Trial(
+        point.arm, point.setting, point.overrides, config, hashed(decided), hashed(unnamed)
+    )
+
+
+def _arms(sweep: ConfigDict) -> dict[str, Setting]:
+    arms = {}
+    for name, overrides in sweep.arms.to_dict().items():
+        if not isinstance(overrides, dict):
+            raise UserError(f"sweep.arms.{name} must be a dict of overrides, not {overrides!r}.")
+        flat = traverse_util.flatten_dict(overrides, keep_empty_nodes=True, sep=".")
+        own: Setting = {key: {} if x is traverse_util.empty_node else x for key, x in flat.items()}
+        arms[name.replace(keys.DOT_IN_A_NAME, ".")] = own
+    return arms
 
 
 def _settings(sweep: ConfigDict, schema: Mapping[str, Key]) -> list[Setting]:
     spaces = {kind: traverse_util.flatten_dict(sweep[kind].to_dict(), sep=".") for kind in _SPACES}
     names = [name for space in spaces.values() for name in space] + [_SEED] * bool(sweep.seeds)
-    if not names:
-        raise UserError(
-            "The config has nothing to sweep. Give it sweep.seeds, or values as in "
-            "--config.sweep.grid.optimizer.learning_rate=1e-3,3e-3."
-        )
     for name in names:
         flatten(keys.nested({name: None}), schema)  # refuses a key that doesn't exist
         if name.startswith("sweep.") or names.count(name) > 1:
             raise UserError(f"The sweep names {name} twice, or it is one of the sweep's own keys.")
-    grid = {name: _listed(name, x, schema) for name, x in spaces["grid"].items()}
+    grid = {name: listed(name, x, schema) for name, x in spaces["grid"].items()}
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     return [point | draw for draw in _draws(sweep, spaces, schema) for point in points]
 
@@ -111,6 +193,8 @@ def _draws(
     sweep: ConfigDict, spaces: Mapping[str, Any], schema: Mapping[str, Key]
 ) -> list[Setting]:
     """More draws leave the earlier ones as they are."""
+    if not any(spaces[kind] for kind in _SPACES[1:]):
+        return [{}]
     from scipy import stats
     from sklearn.model_selection import ParameterSampler
 
@@ -123,7 +207,7 @@ def _draws(
                 raise UserError(f"sweep.{kind}.{name} must be a least and a most, not {ends}.")
             even = stats.uniform(ends[0], ends[1] - ends[0])
             laws[name] = even if kind == "uniform" else stats.loguniform(*ends)
-    choices = {name: _listed(name, x, schema) for name, x in spaces["choice"].items()}
+    choices = {name: listed(name, x, schema) for name, x in spaces["choice"].items()}
     laws |= {name: stats.randint(0, len(values)) for name, values in choices.items()}
 
     def value(name: str, drawn: float) -> Any:
@@ -135,17 +219,16 @@ def _draws(
         more = max(0, int(np.log10(max(map(abs, ends)) / (ends[1] - ends[0]))))  # a narrow range
         return float(np.clip(float(f"{drawn:.{_DIGITS + more}g}"), *ends))
 
-    drawn = ParameterSampler(laws, sweep.draws, random_state=sweep.draw_seed) if laws else [{}]
+    drawn = ParameterSampler(laws, sweep.draws, random_state=sweep.draw_seed)
     return [{name: value(name, x) for name, x in one.items()} for one in drawn]
 
 
-def _listed(name: str, values: Any, schema: Mapping[str, Key]) -> list[Any]:
+def listed(name: str, values: Any, schema: Mapping[str, Key]) -> list[Any]:
     if isinstance(values, str):  # `adamw,soap` on the command line
         texts = [text.strip() for text in values.split(",")]
         values = [
             keys.parse(schema[name], x) if name in schema else keys.parse_literal(x) for x in texts
         ]
-    listed = list(values) if isinstance(values, tuple | list) else [values]
-    if not listed:
-        raise UserError(f"The sweep gives {name} no value.")
-    return listed
+    if values in ((), []):
+        raise UserError(f"The grid gives {name} no value.")
+    return list(values) if isinstance(values, tuple | list) else [values]

@@ -11,6 +11,7 @@ from vdm.runtime import sizes
 from vdm.tasks.autoencoder import AutoencoderTask
 from vdm.tasks.denoising.task import DenoisingTask
 from vdm.tasks.masked.task import MaskedTask
+from vdm.tasks.mean_flow import MeanFlowTask
 from vdm.tasks.shapes.autoencoder import VoxelAutoencoderTask
 from vdm.tasks.shapes.features import SparseFlowTask
 from vdm.tasks.shapes.structure import StructureTask
@@ -20,6 +21,7 @@ from vdm.tasks.variational.task import VariationalTask
 TASKS: dict[str, type[Task]] = {
     "variational": VariationalTask,
     "denoising": DenoisingTask,
+    "mean_flow": MeanFlowTask,
     "autoencoder": AutoencoderTask,
     "structure": StructureTask,
     "sparse_flow": SparseFlowTask,
@@ -54,9 +56,10 @@ def build_task(config: ConfigDict, task: type[Task] | None = None) -> Task:
     sizes.require_possible(config, getattr(source, "image_shape", (0,)))
     for key in (key for key in _FOR_PICTURES if _is_set(config, key)):
         require_pictures(source, key, may_be_paired=key != "model.autoencoder")
-    if config.task in ("autoencoder", "masked"):
+    task = task or find_task(config.task)
+    if issubclass(task, AutoencoderTask | MaskedTask):
         require_pictures(source, f"task={config.task}")
-    return (task or find_task(config.task))(config, source)
+    return task(config, source)
 
 
 def _is_set(config: ConfigDict, key: str) -> bool:

@@ -15,11 +15,13 @@ from vdm.diffusion.discretisation import DdpmLevels
 from vdm.diffusion.objectives import ERRORS
 from vdm.errors import UserError
 from vdm.nets import codebook
+from vdm.tasks.common import modules
 from vdm.tasks.common.autoencoders import (
     ARCHITECTURE,
     build_network,
     divergence,
     draw,
+    initial_params,
     require_multiple,
 )
 from vdm.tasks.task import (
@@ -41,6 +43,7 @@ class AutoencoderTask(Task):
     """Trains an autoencoder of images. Its samples are reconstructions."""
 
     keys = {f"model.{name}": key for name, key in ARCHITECTURE.items()} | {
+        **modules.keys("resnet"),
         "model.error": Key(
             "l1", "Of the reconstruction.", choices=("squared", "l1"), changes_loss=True
         ),
@@ -73,14 +76,15 @@ class AutoencoderTask(Task):
         blank = jnp.zeros((1, *self.source.image_shape))
         size, channels = self.config.model.codebook_size, self._network.latent_channels
         book = codebook.blank(size, channels) if size else {}
-        return Variables({"network": self._network.init(key, blank)["params"]}, stats=book)
+        params = initial_params(self.config.model.network, self._network, key, blank)
+        return Variables({"network": params}, stats=book)
 
     def update_stats(self, stats: Tree, sums: Tree) -> Tree:
         return codebook.updated(stats, sums) if stats else stats
 
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
         model, x = self.config.model, DdpmLevels(self.source.levels).values(batch["images"])
-        network = self._network.clone(remat=context.remat, dtype=context.dtype)
+        network = modules.for_context(self._network, context)
         own = {"params": variables.params["network"]}
         moments: Any = network.apply(own, x, method="encode")
         sums, book = {}, variables.stats

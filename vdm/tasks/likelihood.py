@@ -72,7 +72,10 @@ class BoundTask(_Likelihood):
         }
         metrics = {name: Average(term) for name, term in bits.items()}
         if self._with_map:
-            nats = bound.ends_by_value + weight[:, None, None, None] * bound.diffusion_by_value
+            nats = (
+                bound.ends_by_value
+                + weight.reshape(-1, *[1] * (images.ndim - 1)) * bound.diffusion_by_value
+            )
             metrics["bits_per_pixel"] = Average(nats.sum(axis=-1) / math.log(2))
         return Loss(jnp.sum(jnp.stack(list(bits.values())), axis=0), metrics=metrics)
 

@@ -44,6 +44,10 @@ class Context(struct.PyTreeNode):
       remat: Memory is short: recompute activations in the backward pass if you can.
       dtype: The type that the network should compute in. The parameters arrive as float32, and
         the loss should be formed in float32.
+      step: The steps taken so far. In evaluation it is always the run's last, so that the
+        evaluated loss measures one thing throughout.
+      ema: The EMA of the parameters, which gets no gradient. In evaluation it is the parameters
+        that are evaluated.
     """
 
     keys: jax.Array
@@ -51,6 +55,8 @@ class Context(struct.PyTreeNode):
     training: bool = struct.field(pytree_node=False, default=False)
     remat: bool = struct.field(pytree_node=False, default=False)
     dtype: Any = struct.field(pytree_node=False, default=jnp.float32)
+    step: Any = 0
+    ema: Tree = None
 
 
 class Average(NamedTuple):

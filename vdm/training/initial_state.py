@@ -10,19 +10,23 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
+from vdm.config import rules
 from vdm.config.files import is_recipe
+from vdm.config.schema import COMMON_KEYS
 from vdm.data import held_out
 from vdm.data.dataset import Dataset
 from vdm.errors import UserError
 from vdm.evaluation.evaluator import choose_split
 from vdm.io import files, storage
 from vdm.io.logs import log
-from vdm.runs import ancestry, frozen_models, restoring
+from vdm.runs import ancestry, extending, frozen_models, restoring
 from vdm.runs.checkpoints import Arrays, arrays_of, filled, fitting, require_not_past
+from vdm.runs.finding import Destination
 from vdm.runs.identity import Identity, Origin
 from vdm.runs.locating import find_checkpoint
 from vdm.runs.models import MODEL_KEYS, Checkpoint
 from vdm.runs.opening import FirstState
+from vdm.runs.record import Record
 from vdm.runtime import devices, hosts, sharding, signals
 from vdm.runtime.sharding import Sharding
 from vdm.tasks.common import adapters
@@ -32,6 +36,7 @@ from vdm.training.step import TrainStep
 
 _BRANCH, _RESTORE, _FINE_TUNE = "--checkpoint", "ckpt_restore_dir", "training.init_from"
 _MODEL = ("params", "frozen", "stats")
+_SET_THE_STEPS = "Set training.num_steps_train for fewer."
 
 
 class _Beginning(NamedTuple):
@@ -59,11 +64,13 @@ class Initializer:
     dataset: Dataset
     identity: Identity
     checkpoint: Checkpoint | None
-    workdir: storage.AnyPath  # where a recipe's runs are looked for
+    destination: Destination
 
     def __post_init__(self) -> None:
         self._records: list[np.ndarray] = []
         self._parts: dict[str, Checkpoint] = {}
+        self._extended: dict[str, Any] = {}
+        self.workdir = self.destination.beside  # A recipe's runs are looked for there.
 
     @property
     def is_from_weights(self) -> bool:
@@ -122,6 +129,8 @@ class Initializer:
             )
         if self.config.data.eval_split != "auto":
             choose_split(self.config, unseen, in_training=True)
+        if self._extended:
+            return record, self._extended
         locations = {part: found.location for part, found in self._parts.items()}
         started_from = self._source.location if self._named else None
         return record, {"started_from": started_from, "parts": locations}
@@ -135,6 +144,9 @@ class Initializer:
 
     def _beginning(self) -> _Beginning:
         identity, is_adapter = self.identity, adapters.is_in(self.identity.config)
+        with_origin = dataclasses.replace(identity, origin=self.origin())
+        if found := extending.furthest(with_origin, self.destination):
+            return self._before_decay(*found)
         if self._named is None:
             if is_adapter:
                 raise UserError("An adapter needs a base. Name it in training.init_from.")
@@ -151,6 +163,9 @@ class Initializer:
             return _Beginning(variables)
         if how == _FINE_TUNE:
             source.changes(dataclasses.replace(identity, data_fingerprint=None), MODEL_KEYS)
+            steps = self.config.training.num_steps_train
+            if steps == COMMON_KEYS["training.num_steps_train"].default:
+                log.warning(f"Fine-tuning takes the default {steps:,} steps. {_SET_THE_STEPS}")
             return _Beginning(self._fine_tuned(source))
         stored = (source.config or {}).get("training", {}).get("init_adapter", "")
         if self.config.training.get("init_adapter", stored) != stored:
@@ -200,16 +215,44 @@ class Initializer:
         is_complete = len(model) == len(arrays_of(shapes))
         variables = filled(shapes if is_complete else self._fresh_variables(), model)
         if source.only_weights:
-            log.warning(f"{source.location} holds weights alone, so training starts at step 0.")
+            log.warning(
+                f"{source.location} holds weights alone, so training starts at step 0. It takes "
+                f"{self.config.training.num_steps_train:,} steps. {_SET_THE_STEPS}"
+            )
             return _Beginning(variables)
 
         require_not_past(
             source.location, int(stored["step",]), self.config.training.num_steps_train
         )
+        self._mention_a_jump(source, int(stored["step",]))
         optimizer = source.config["optimizer"]["name"] if source.config else "adamw"
         is_same_optimizer = _last_part(optimizer) == _last_part(self.config.optimizer.name)
         anew = ("health",) if is_same_optimizer else ("health", "opt_state")
         return _Beginning(variables, source, anew, is_complete)
+
+    def _before_decay(self, run: Record, step: int) -> _Beginning:
+        """The whole state is carried over, as if this run had taken those steps itself."""
+        source = find_checkpoint(f"{run.run_dir}@{step}")
+        assert source.step_dir is not None
+        log.info(f"Going on from step {step:,} of {run.run_dir}, before its learning rate's decay")
+        self._records.append(self.record_at(source.step_dir))
+        self._extended = {"started_from": run.started_from, "parts": run.facts.get("parts", {})}
+        self._extended["extends"] = source.location
+        return self._continued(source, strict=True)._replace(anew=())
+
+    def _mention_a_jump(self, source: Checkpoint, step: int) -> None:
+        if source.config is None:
+            return
+        optimizer, last = source.config["optimizer"], source.config["training"]["num_steps_train"]
+        course = rules.lr_schedule(optimizer["lr_schedule"], optimizer["lr_decay"])
+        has_fallen = course != "constant" and step > (rules.decay_start(source.config) or 0)
+        if has_fallen and last < self.config.training.num_steps_train:
+            log.warning(
+                f"That run's learning rate was to end its course at step {last:,}. With more steps "
+                f"it jumps to {float(self.train_step.optimizer.rate(step)):.3g}, so this isn't the "
+                "run that they would have given from the start. optimizer.lr_schedule=wsd makes "
+                "runs that can go on."
+            )
 
     def _fine_tuned(self, source: Checkpoint) -> Variables:
         stored, _ = source.model(self._weights(source))

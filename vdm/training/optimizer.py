@@ -21,6 +21,7 @@ OPTIMIZERS = tuple(
     "adabelief adadelta adafactor adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb lars "
     "lion novograd radam rmsprop sgd sign_sgd signum sm3 yogi".split()
 )
+_SCHEDULES = ("constant", "linear", "cosine", "wsd")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,16 +63,47 @@ def build_optimizer(config: ConfigDict) -> Optimizer:
     peak = config.optimizer.learning_rate
     warmup, total = config.training.num_steps_lr_warmup, config.training.num_steps_train
     course = rules.lr_schedule(config.optimizer.lr_schedule, config.optimizer.lr_decay)
+    own = plugins.find("optimizer.lr_schedule", course, dict.fromkeys(_SCHEDULES))
+    args = config.optimizer.lr_schedule_args.to_dict()
+    if own:
+        return Optimizer(*find_optimizer(config), _users_schedule(config, own))
+    for name in args.keys() - ({"decay_share"} if course == "wsd" else set()):
+        raise UserError(f"optimizer.lr_schedule={course} takes no lr_schedule_args.{name}.")
     if course == "constant" or total <= warmup:
         schedule = optax.constant_schedule(peak)
     elif course == "linear":
         schedule = optax.linear_schedule(peak, 0.0, total - warmup)
-    else:
+    elif course == "cosine":
         schedule = optax.cosine_decay_schedule(peak, total - warmup)
+    else:
+        start = max(rules.decay_start(config.to_dict()) or 0, warmup)
+        falling = optax.linear_schedule(peak, 0.0, total - start)
+        schedule = optax.join_schedules([optax.constant_schedule(peak), falling], [start - warmup])
     if warmup:
         rising = optax.linear_schedule(0.0, peak, warmup)
         schedule = optax.join_schedules([rising, schedule], [warmup])
     return Optimizer(*find_optimizer(config), schedule)
+
+
+def _users_schedule(config: ConfigDict, function: Any) -> optax.Schedule:
+    """The function gives a share of the learning rate, which the warm-up multiplies too."""
+    optimizer, training = config.optimizer, config.training
+    args, last = optimizer.lr_schedule_args.to_dict(), training.num_steps_train
+    share = plugins.bind(function, "optimizer.lr_schedule_args", args, steps=last)
+
+    def schedule(step: Any) -> jax.Array:
+        step, warmup = jnp.asarray(step, jnp.int32), training.num_steps_lr_warmup
+        return (
+            optimizer.learning_rate * share(step) * (jnp.minimum(step / warmup, 1) if warmup else 1)
+        )
+
+    try:
+        shape = jax.eval_shape(schedule, 0).shape
+    except Exception as error:
+        raise plugins.failure_in(plugins.split(optimizer.lr_schedule)[0], error) from error
+    if shape:
+        raise UserError(f"optimizer.lr_schedule must return one number, and not the shape {shape}.")
+    return schedule
 
 
 def find_optimizer(config: ConfigDict) -> tuple[Callable[..., Any], dict[str, Any]]:

@@ -33,6 +33,7 @@ class Plan:
       flops_per_step: Over all devices, without what rematerialisation computes again.
       update_flops: The optimiser's part of those.
       sum_shapes, metric_shapes: Of what `TrainStep.sums` and `TrainStep.update` return.
+      reads_ema: The loss does, so a sharded one must be gathered too.
     """
 
     sharding: Sharding
@@ -43,6 +44,7 @@ class Plan:
     update_flops: int
     sum_shapes: Sums
     metric_shapes: dict[str, Average]
+    reads_ema: bool
 
 
 def plan_training(
@@ -74,6 +76,10 @@ def plan_training(
             f"training.precision is {step.precision}, but the loss never uses that type. Your own "
             "network gets it in a field named dtype, and your own task as context.dtype."
         )
+    inputs, _ = jax.tree.unflatten(jax.tree.structure((state, batch)), plain.jaxpr.invars)
+    read = {id(var) for equation in plain.eqns for var in equation.invars}
+    reads_ema = any(id(var) in read for var in jax.tree.leaves(inputs.emas["ema"]))
+    fixed += cost.tree_bytes(state.params) if reads_ema and sharding.is_sharded else 0
     update, (_, metrics) = jax.make_jaxpr(step.update, return_shape=True)(state, sums)
     update_flops = cost.flops(update)
     flops = devices.count() * cost.flops(plain) + update_flops
@@ -83,7 +89,7 @@ def plan_training(
         choices = [micro_batches] if micro_batches else _divisors(share)
         count = next((n for n in choices if fixed + activations / n <= budget), choices[-1])
         needed = fixed + activations / count
-        return Plan(sharding, count, remat, needed, flops, update_flops, sums, metrics)
+        return Plan(sharding, count, remat, needed, flops, update_flops, sums, metrics, reads_ema)
 
     fits_easily = fixed + _MOST_KERNEL_OVERHEAD * cost.peak_bytes(plain) <= budget
     if fits_easily and not (is_exact or micro_batches > 1 or remat == "always"):

@@ -108,7 +108,11 @@ class Program(abc.ABC):
 
     def _with_whole_model(self, state: TrainState) -> TrainState:
         """Inside `shard_map`: returns the state with the weights gathered."""
-        whole = self.sharding.all_gather(state.variables(), self._train_step.variable_shapes)
+        shapes = self._train_step.variable_shapes
+        whole = self.sharding.all_gather(state.variables(), shapes)
+        if self._plan.reads_ema:
+            ema = self.sharding.all_gather(state.emas["ema"], shapes.params)
+            state = state.replace(emas=state.emas | {"ema": ema})
         return state.replace(params=whole.params, frozen=whole.frozen, stats=whole.stats)
 
     def _micro_sums(self, state: TrainState, batch: Batch, number: Any) -> Sums:

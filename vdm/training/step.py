@@ -19,8 +19,8 @@ from vdm.diffusion import noise
 from vdm.diffusion.noise import RandomStream, stream_key
 from vdm.errors import UserError
 from vdm.optim import loss_scale
+from vdm.optim.averages import Ema, MovingAverage, PowerEma
 from vdm.optim.clipping import Clipper
-from vdm.optim.ema import Ema, MovingAverage, PowerEma
 from vdm.runtime import devices
 from vdm.tasks.task import Average, Batch, Context, Label, Task, Tree, Variables, averages
 from vdm.training.guard import Fault, Guard, Health
@@ -135,7 +135,8 @@ class TrainStep:
         keys, uniforms = jax.vmap(noise.stratified, (None, 0, None))(
             step_key, places, self.batch_size
         )
-        context = Context(keys, uniforms, True, remat, jnp.dtype(self.precision))
+        dtype = jnp.dtype(self.precision)
+        context = Context(keys, uniforms, True, remat, dtype, state.step, state.emas["ema"])
         scale = loss_scale.factor(state.loss_scale, self.batch_size)
         grads, loss = self.task.gradient(state.variables(), batch, context, scale)
         metrics = jax.tree.map(lambda x: x.sum(axis=0), averages(self.task, loss, context))

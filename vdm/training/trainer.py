@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from vdm.config import rules
 from vdm.errors import DivergedError, Interrupted, MachineError, Stopped, StoppedEarly
 from vdm.evaluation import estimate
 from vdm.evaluation.evaluator import Evaluator
@@ -61,6 +62,8 @@ class Trainer:
     def __post_init__(self) -> None:
         self._last_step = self.config.training.num_steps_train
         self._intervals = intervals(self.config)
+        # A longer run can go on from there.
+        self._decay_start = rules.decay_start(self.config.to_dict()) or 0
         self._logged_step, self._is_complete = self.start.logged_step, self.start.is_complete
         self._report: dict[str, Any] = {}  # This step's evaluation, for its checkpoint.
         self._evaluation: dict[str, Any] = {}  # The newest one, for the result.
@@ -115,7 +118,8 @@ class Trainer:
             raise Interrupted
 
         until_due = (interval - self.step % interval for interval in self._intervals)
-        most = min(self._last_step - self.step, *until_due)
+        end = self._decay_start if self.step < self._decay_start else self._last_step
+        most = min(end - self.step, *until_due)
         if training.profile and self.step == self.start.step + 1:
             self._profile(min(most, _PROFILED_STEPS))
         else:
@@ -144,7 +148,7 @@ class Trainer:
         self._require_no_divergence()
         if is_due(training.steps_per_logging) and step > self._logged_step:
             self._log()
-        if is_due(training.steps_per_save, training.keep_every):
+        if is_due(training.steps_per_save, training.keep_every) or 0 < step == self._decay_start:
             self._check_and_save()
         if is_due(training.steps_per_eval):
             self._evaluate()
@@ -174,7 +178,8 @@ class Trainer:
         evaluation = self._interruptibly(lambda: self.evaluator(variables))
         subject, scalars = evaluation.subject, evaluation.scalars
         self.writer.write(step, scalars, evaluation.pictures)
-        self.writer.write_evaluation(step, subject, scalars, evaluation.curves)
+        details = {"curves": evaluation.curves, "deviations": evaluation.deviations}
+        self.writer.write_evaluation(step, {**subject, **scalars, **details})
         self._evaluation = {**subject, **scalars}
         loss = scalars[f"eval_{self.task.loss_name}"]
         if step == self._last_step and not math.isfinite(loss):

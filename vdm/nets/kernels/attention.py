@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from vdm.nets.kernels.choice import backend
+from vdm.nets.kernels.derivatives import with_backward
 
 _WIDEST_FUSED_HEAD = 128
 
@@ -52,13 +53,9 @@ def _cuda_generation() -> int:
     return int(float(device.compute_capability)) if "NVIDIA" in device.device_kind else 0
 
 
-@jax.custom_vjp
-def _example_by_example(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """One example's weights stay in the cache, and the backward pass computes them again."""
-    return _forward(q, k, v)[0]
-
-
 def _forward(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Any]:
+    """One example's weights stay in the cache, and the backward pass computes them again."""
+
     def one(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
         logits = q @ k.T
         top = logits.max(axis=-1, keepdims=True)
@@ -87,4 +84,4 @@ def _backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, ...]:
     return dq, dk_t.mT, dv_t.mT
 
 
-_example_by_example.defvjp(_forward, _backward)
+_example_by_example = with_backward(lambda *x: _forward(*x)[0], _forward, _backward)

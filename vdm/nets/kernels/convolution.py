@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from vdm.nets.kernels.choice import backend
+from vdm.nets.kernels.derivatives import with_backward
 
 _BLOCK, _TILE = 4, 6
 # With ∞. These round less than the usual ±2 (Barabasz et al. 2020).
@@ -66,13 +67,12 @@ def _suits_winograd(x: jax.Array, channels: int) -> bool:
     return backend() == "cpu" and x.dtype == jnp.float32 and is_large
 
 
-@jax.custom_vjp
-def _winograd(x: jax.Array, kernel: jax.Array) -> jax.Array:
+def _in_tiles(x: jax.Array, kernel: jax.Array) -> jax.Array:
     return _from_tiles(_tiles(x), kernel, x.shape)
 
 
 def _forward(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, Any]:
-    return _winograd(x, kernel), (x, kernel)
+    return _in_tiles(x, kernel), (x, kernel)
 
 
 def _backward(inputs: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -84,7 +84,7 @@ def _backward(inputs: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
     return _from_tiles(tiles, _turned(kernel), x.shape), _turned(turned.reshape(kernel.mT.shape))
 
 
-_winograd.defvjp(_forward, _backward)
+_winograd = with_backward(_in_tiles, _forward, _backward)
 
 
 def _turned(kernel: jax.Array) -> jax.Array:

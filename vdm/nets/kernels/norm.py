@@ -1,6 +1,5 @@
 """Group normalisation (Wu and He 2018) of [n, height, width, channels], in float32 or more."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from vdm.nets.kernels.choice import backend, widened
+from vdm.nets.kernels.derivatives import with_backward
 
 _MOST_CHANNELS_FOR_A_MATRIX = 4096
 _EPSILON = 1e-6
@@ -24,7 +24,7 @@ def norm_and_swish(
     x: jax.Array, scale: jax.Array, bias: jax.Array, groups: int, epsilon: float = _EPSILON
 ) -> jax.Array:
     if backend() == "cpu" and x.dtype == jnp.float32:
-        return _in_few_passes(x, scale, bias, groups, epsilon)
+        return _in_few_passes(x, scale, bias, groups=groups, epsilon=epsilon)
     return jax.nn.swish(normalise(x, scale, bias, groups, epsilon))
 
 
@@ -49,13 +49,6 @@ def _group_mean(x: jax.Array, groups: int) -> jax.Array:
     return jnp.broadcast_to(grouped.mean(axis=-1, keepdims=True), grouped.shape).reshape(x.shape)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
-def _in_few_passes(
-    x: jax.Array, scale: jax.Array, bias: jax.Array, groups: int, epsilon: float
-) -> jax.Array:
-    return _forward(x, scale, bias, groups, epsilon)[0]
-
-
 def _forward(
     x: jax.Array, scale: jax.Array, bias: jax.Array, groups: int, epsilon: float
 ) -> tuple[jax.Array, Any]:
@@ -63,7 +56,7 @@ def _forward(
     return jax.nn.swish((x - mean) * (inverse * scale) + bias), (x, scale, bias, mean, inverse)
 
 
-def _backward(groups: int, _: float, saved: Any, cotangent: jax.Array) -> tuple[jax.Array, ...]:
+def _backward(saved: Any, cotangent: jax.Array, groups: int, **_: Any) -> tuple[jax.Array, ...]:
     """With u the normalised x and g its cotangent, x's is (g − mean(g) − u·mean(g·u))/deviation."""
     x, scale, bias, mean, inverse = jax.lax.optimization_barrier(saved)
     unit = (x - mean) * inverse
@@ -78,4 +71,4 @@ def _backward(groups: int, _: float, saved: Any, cotangent: jax.Array) -> tuple[
     return dx, pixels * second.sum(axis=(0, 1, 2)), pixels * first.sum(axis=(0, 1, 2))
 
 
-_in_few_passes.defvjp(_forward, _backward)
+_in_few_passes = with_backward(lambda *x, **own: _forward(*x, **own)[0], _forward, _backward)

@@ -20,6 +20,7 @@ from vdm.diffusion.discretisation import DdpmLevels
 from vdm.errors import UserError
 from vdm.nets.autoencoder import Autoencoder
 from vdm.runtime import devices
+from vdm.tasks.common import modules
 from vdm.tasks.task import Tree, digest
 
 _IMAGES_AT_ONCE = 8
@@ -36,7 +37,7 @@ ARCHITECTURE = {
 }
 
 
-def build_network(model: Mapping[str, Any], channels: int, **settings: Any) -> Autoencoder:
+def build_network(model: Mapping[str, Any], channels: int) -> Any:
     fields = {name: model.get(name, key.default) for name, key in ARCHITECTURE.items()}
     if not fields["multipliers"]:
         raise UserError("The autoencoder's multipliers must have an entry for each level.")
@@ -44,7 +45,22 @@ def build_network(model: Mapping[str, Any], channels: int, **settings: Any) -> A
         raise UserError(
             f"The autoencoder's width must be a multiple of its {fields['groups']} groups."
         )
-    return Autoencoder(channels, **fields, **settings)
+    network = modules.network(model, "resnet", Autoencoder, channels=channels, **fields)
+    require_members(network, "factor")
+    return network
+
+
+def require_members(network: nn.Module, size: str) -> None:
+    for name in ("encode", "decode", "latent_channels", size):
+        if not hasattr(network, name):
+            raise UserError(f"As an autoencoder, {type(network).__name__} needs a member {name}.")
+
+
+def initial_params(name: str, network: nn.Module, key: jax.Array, blank: jax.Array) -> Tree:
+    def both_halves(own: Any, x: jax.Array) -> jax.Array:
+        return own.decode(own.encode(x)[..., : own.latent_channels])
+
+    return modules.initial_params(name, network, key, blank, method=both_halves)
 
 
 def require_multiple(shape: tuple[int, ...], multiple: int, keys: str) -> None:
@@ -70,8 +86,9 @@ def divergence(moments: jax.Array) -> jax.Array:
 
 def blank_weights(network: nn.Module, example_shape: tuple[int, ...]) -> Tree:
     """Returns zeros in the place of a frozen autoencoder's weights, which are copied in later."""
-    shapes = jax.eval_shape(network.init, jax.random.key(0), jnp.zeros((1, *example_shape)))
-    return {"network": jax.tree.map(jnp.zeros_like, shapes["params"])}
+    init = functools.partial(initial_params, "", network)
+    shapes = jax.eval_shape(init, jax.random.key(0), jnp.zeros((1, *example_shape)))
+    return {"network": jax.tree.map(jnp.zeros_like, shapes)}
 
 
 class FrozenAutoencoder:

@@ -1,5 +1,6 @@
 """Builds and initialises the Flax modules that a config names."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,8 +8,31 @@ import flax.linen as nn
 from ml_collections import ConfigDict
 
 from vdm.config import plugins
+from vdm.config.keys import Key
 from vdm.errors import UserError
-from vdm.tasks.task import Tree
+from vdm.tasks.task import Context, Tree
+
+
+def keys(network: str) -> dict[str, Key]:
+    """Returns the keys of a task that has one network of ours."""
+    return {
+        "model.network": Key(
+            network, f"`{network}`, or [your own](extending.md#for-the-other-tasks).", is_part=True
+        ),
+        "model.network_args": Key({}, "Further arguments for the network."),
+    }
+
+
+def network(model: Mapping[str, Any], name: str, ours: Any, **settings: Any) -> Any:
+    """Builds that task's network. A frozen model's stored keys may be from before they existed."""
+    chosen = {"network": model.get("network", name), "network_args": model.get("network_args", {})}
+    return build(ConfigDict(chosen), "network", "network_args", {name: ours}, **settings)
+
+
+def for_context(network: Any, context: Context | None) -> Any:
+    """Returns the network with the context's `remat` and `dtype`, if it has such fields."""
+    names = {"remat", "dtype"} & {field.name for field in dataclasses.fields(network)}
+    return network.clone(**{name: getattr(context, name) for name in names if context})
 
 
 def build(
@@ -20,10 +44,10 @@ def build(
     return plugins.build(part, f"model.{args_key}", model[args_key].to_dict(), **settings)
 
 
-def initial_params(name: str, module: nn.Module, *arguments: Any) -> Tree:
+def initial_params(name: str, module: nn.Module, *arguments: Any, **options: Any) -> Tree:
     """This is the module's first call, where a user's mistakes show."""
     try:
-        variables = dict(module.init(*arguments))
+        variables = dict(module.init(*arguments, **options))
     except Exception as error:
         if plugins.is_user_code(name):
             raise plugins.failure_in(plugins.split(name)[0], error) from error

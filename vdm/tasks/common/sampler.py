@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 
 from vdm.config import plugins
 from vdm.config.keys import Key, checked
+from vdm.diffusion import noise
 from vdm.diffusion.grids import GRIDS
 from vdm.diffusion.samplers import SAMPLERS
 from vdm.diffusion.schedules import Schedule
@@ -50,6 +51,18 @@ class ConfiguredSampler:
 
     def times(self, schedule: Schedule, steps: int, start: float = 1.0) -> jax.Array:
         return self._grid(schedule, steps, start)
+
+
+def starting_noise(keys: jax.Array, shape: tuple[int, ...], asked: Any) -> jax.Array:
+    """Returns the `noise` that is asked for, or else fresh noise."""
+    if "noise" not in asked:
+        return noise.normal(keys, shape)
+    if asked["noise"].shape[1:] != shape:
+        raise UserError(
+            f"Each sample's noise is {asked['noise'].shape[1:]} with its channels last, but this "
+            f"model starts from {shape}."
+        )
+    return asked["noise"]
 
 
 def _bound(sample: ConfigDict, key: str, ours: Any) -> Any:

@@ -9,7 +9,7 @@ from vdm.data.layout import Layout
 from vdm.data.source import Source
 from vdm.diffusion.predictions import PREDICTIONS
 from vdm.errors import UserError
-from vdm.tasks.common import adapters, condition_keys, inpainting, sampler
+from vdm.tasks.common import adapters, condition_keys, inpainting, sampler, weighting
 from vdm.tasks.task import require_pictures
 
 _MOST_PLACES_ATTENDING, _MOST_PLACES_WIDE = 128, 256
@@ -54,8 +54,13 @@ KEYS = {
     "model.huber_delta": Key(
         1.0, "Where `huber` turns from squared to linear.", above=0, changes_loss=True
     ),
+    **weighting.KEYS,
     "model.network": Key("unet", "`unet`, `dit`, `uvit`, or your own.", is_part=True),
     "model.network_args": Key({}, "Further arguments for the network."),
+    "model.time_scale": Key(
+        1.0, "Multiplies the time that the network is told. Less makes it smoother in t.", above=0
+    ),
+    "model.second_time": Key(False, "The network takes a second time, for a loss of your own."),
     "model.width": Key(
         128,
         "Channels of a transformer, or of `unet`'s first level. 0 fits a small one to the data.",

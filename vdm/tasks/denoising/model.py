@@ -1,6 +1,7 @@
 """The parts that a config names, put together as a denoiser."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -29,6 +30,9 @@ _SETTINGS = (
     *("head_width", "favor_features", "classes", "dropout"),
 )
 
+# From z, t of [n] and perhaps a second t, to what `model.prediction` names.
+Predictor = Callable[..., jax.Array]
+
 
 class DenoisingModel:
     def __init__(self, config: ConfigDict, source: Source) -> None:
@@ -52,6 +56,8 @@ class DenoisingModel:
         condition = self.conditions.for_network(self.conditions.absent(stats, 1))
         z = jnp.zeros((1, *self.space.shape(image_shape)))
         has_cross = self._model.network == "dit" and condition.keys() - {"labels"}
+        if self._model.second_time:
+            condition["second_time"] = jnp.zeros(1)
         if self.grid:
             stats |= self.grid.blank_stats()
             given = next((jnp.zeros((1, *x.shape)) for x in self.grid.spec().values()), None)
@@ -62,13 +68,31 @@ class DenoisingModel:
         variables = Variables({"network": params} if params else {}, blank.frozen, stats)
         return adapters.added(variables, key, self._model, per_block=2 if has_cross else 1)
 
-    def network(
+    def predictor(
+        self,
+        variables: Variables,
+        condition: Batch,
+        training: Context | None = None,
+        grid: Grid | None = None,
+    ) -> Predictor:
+        def predict(z: jax.Array, t: jax.Array, second_t: jax.Array | None = None) -> jax.Array:
+            if second_t is not None and not self._model.second_time:
+                raise UserError("The network is given a second time. Set model.second_time.")
+            second = None if second_t is None else self.parametrisation.network_time(second_t)
+            adapter = adapters.own(variables)
+            network = self._network(variables, condition, adapter, training, grid, second)
+            return self.parametrisation.output(network, z, t)
+
+        return predict
+
+    def _network(
         self,
         variables: Variables,
         condition: Batch,
         adapter: Tree | None,
         training: Context | None = None,
         grid: Grid | None = None,
+        second_time: jax.Array | None = None,
     ) -> Network:
         """`training` has the keys for dropout."""
         # Outside training it is float32, or float64 when compressing.
@@ -78,8 +102,11 @@ class DenoisingModel:
         given, keys = self.conditions.for_network(condition), training and training.keys
 
         def call(z: jax.Array, time: jax.Array, channels: jax.Array | None = None) -> jax.Array:
-            padded = self._padded(z)
-            seen = given if channels is None else given | {"grid": self._padded(channels)}
+            padded, scale = self._padded(z), self._model.time_scale
+            seen = given | ({} if channels is None else {"grid": self._padded(channels)})
+            if self._model.second_time:
+                seen["second_time"] = scale * (time if second_time is None else second_time)
+            time = time if scale == 1 else scale * time
             output = module.apply(own, padded, time, seen, keys, *[adapter] if adapter else [])
             if output.shape != padded.shape:
                 raise UserError(
@@ -103,7 +130,7 @@ class DenoisingModel:
         grid: Grid | None = None,
     ) -> Denoiser:
         return self.parametrisation.denoiser(
-            self.network(variables, condition, adapter, None, grid)
+            self._network(variables, condition, adapter, None, grid)
         )
 
     def _padded(self, x: jax.Array) -> jax.Array:

@@ -11,22 +11,35 @@ from ml_collections import ConfigDict
 from vdm.data import given
 from vdm.data.dataset import Split
 from vdm.data.source import Source
-from vdm.diffusion import guidance, noise
+from vdm.diffusion import guidance, noise, samplers
 from vdm.diffusion.predictions import spread
 from vdm.diffusion.schedules import Denoiser, Prediction
 from vdm.errors import UserError
 from vdm.tasks.common import adapters, inpainting
 from vdm.tasks.common.autoencoders import require_multiple
-from vdm.tasks.common.sampler import ConfiguredSampler
+from vdm.tasks.common.sampler import ConfiguredSampler, starting_noise
 from vdm.tasks.denoising.grid import Grid
+from vdm.tasks.denoising.keys import KEYS
 from vdm.tasks.denoising.model import DenoisingModel
 from vdm.tasks.task import Batch, SampleRequest, Tree, Variables
 
 _PRIOR, _SAMPLER = range(2)
+_FOR_OUR_SAMPLERS = (
+    *("sampler", "guidance", "threshold", "strength", "mask", "keep_steps", "adapter"),
+)
 
 
 class Sampling:
-    def __init__(self, config: ConfigDict, source: Source, model: DenoisingModel) -> None:
+    def __init__(
+        self, config: ConfigDict, source: Source, model: DenoisingModel, generate: Any
+    ) -> None:
+        """`generate` is None, or the task's own method that takes the sampler's place."""
+        self._generate = generate
+        for name in _FOR_OUR_SAMPLERS if generate else ():
+            if config.sample[name] != KEYS[f"sample.{name}"].default:
+                raise UserError(
+                    f"task={config.task} samples in its own way, without sample.{name}."
+                )
         self._sample = sample = config.sample
         self._config, self._source, self._model = config, source, model
         self._sampler = ConfiguredSampler(sample)
@@ -61,13 +74,16 @@ class Sampling:
         """The samples, and with `kept` a picture of that many steps of each: z above x̂."""
         space, schedule = self._model.space, self._model.schedule
         times = jax.lax.optimization_barrier(self._times(steps))
-        shape, grid, run = space.shape(self._layout.shape), None, self._sampler.run
-        if on_grid := self._model.grid:
-            if "inputs" in asked:
-                shape = (*on_grid.target_size(asked["inputs"].shape[1:-1]), shape[-1])
-            grid = on_grid(variables.stats, (len(keys), *shape), asked.get("inputs"))
+        (shape, grid), run = self._shape_and_grid(variables, asked, len(keys)), self._sampler.run
         denoiser, start = self._denoiser(variables, asked, len(keys), grid), schedule(times[0])
-        z = start.sigma * noise.normal(noise.fold_in(keys, _PRIOR), shape)
+        z = start.sigma * starting_noise(noise.fold_in(keys, _PRIOR), shape, asked)
+        if self._generate:
+            if "image" in asked:
+                raise UserError(f"task={self._config.task} samples in its own way, from no image.")
+            condition, _ = self._model.conditions.for_sampling(variables.stats, asked, len(keys))
+            predict = self._model.predictor(variables, condition, None, grid)
+            x = self._generate(predict, z, times, noise.fold_in(keys, _SAMPLER))
+            return space.decode(variables, grid.restored(x) if grid else x), None
         if "image" in asked:
             known = jnp.nan_to_num(space.encode(variables, asked["image"]))
             if "mask" in asked:
@@ -86,6 +102,23 @@ class Sampling:
         if "mask" in asked:  # an autoencoder would blur what is known
             samples = jnp.where(inpainting.is_white(asked["mask"]), samples, asked["image"])
         return samples, self._strips(variables, frames[...], shown) if kept else None
+
+    def invert(self, variables: Variables, keys: jax.Array, steps: int, asked: Batch) -> jax.Array:
+        schedule, times = self._model.schedule, jax.lax.optimization_barrier(self._times(steps))
+        _, grid = self._shape_and_grid(variables, asked, len(keys))
+        x = self._model.space.encode(variables, asked["given"])
+        x = jnp.nan_to_num(grid.residual(x)) if grid else x
+        model = (self._sampler.run, self._denoiser(variables, asked, len(keys), grid), schedule)
+        return samplers.invert(*model, times, x, keys) / schedule(times[0]).sigma
+
+    def _shape_and_grid(
+        self, variables: Variables, asked: Batch, count: int
+    ) -> tuple[tuple[int, ...], Grid | None]:
+        shape, on_grid = self._model.space.shape(self._layout.shape), self._model.grid
+        if on_grid and "inputs" in asked:
+            shape = (*on_grid.target_size(asked["inputs"].shape[1:-1]), shape[-1])
+        grid = on_grid(variables.stats, (count, *shape), asked.get("inputs")) if on_grid else None
+        return shape, grid
 
     def _times(self, steps: int) -> jax.Array:
         """A strength below 1 takes that share of the steps."""

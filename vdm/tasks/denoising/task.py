@@ -1,7 +1,7 @@
 """The weighted denoising loss as a task."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,13 @@ from vdm.diffusion import noise, times
 from vdm.diffusion.density import Density
 from vdm.diffusion.objectives import ERRORS, OBJECTIVES, Objective, Weighted
 from vdm.diffusion.predictions import Parametrisation
-from vdm.diffusion.schedules import time_of
-from vdm.errors import UserError
+from vdm.diffusion.schedules import Denoiser, differentiable_time_of
 from vdm.tasks.common import adapters, conditions
 from vdm.tasks.common.autoencoders import require_multiple
+from vdm.tasks.common.weighting import Weighting
 from vdm.tasks.denoising.density import density, is_wide
 from vdm.tasks.denoising.keys import KEYS, check, fill_in_sizes
-from vdm.tasks.denoising.model import DenoisingModel
+from vdm.tasks.denoising.model import DenoisingModel, Predictor
 from vdm.tasks.denoising.sampling import Sampling
 from vdm.tasks.task import (
     Average,
@@ -42,7 +42,23 @@ _TIME_BINS, _CONTINUOUS_SAMPLE_STEPS = 10, 50
 _LATENT, _EPS, _CONDITION, _DROPOUT = range(4)
 
 
+class Inputs(NamedTuple):
+    """What a loss needs of a batch.
+
+    Attributes:
+      x: The examples as the model sees them: pixels in [−1, 1], latents or standardised values.
+      predict: The network, with the batch's conditions and with dropout.
+      is_known: In x's shape, False where a measurement is missing.
+    """
+
+    x: jax.Array
+    predict: Predictor
+    is_known: jax.Array
+
+
 class DenoisingTask(conditions.ConditionalTask):
+    """Diffusion or flow matching. A subclass may override `loss` and `generate`."""
+
     keys = KEYS
     frozen_parts = ("autoencoder",)
 
@@ -53,7 +69,9 @@ class DenoisingTask(conditions.ConditionalTask):
         self.model = DenoisingModel(config, source)
         self.conditions = self.model.conditions
         require_multiple(source.image_shape, self.model.space.factor, "data.image_size")
-        self._sampling = Sampling(config, source, self.model)
+        generate = self.generate if has_own_sampler(self) else None
+        self._sampling = Sampling(config, source, self.model, generate)
+        self._weighting = Weighting(config.model)
         self._objective = _build_objective(config.model, self.model.parametrisation)
         error = plugins.find("model.error", config.model.error, ERRORS)
         args, delta = config.model.error_args.to_dict(), config.model.huber_delta
@@ -95,61 +113,92 @@ class DenoisingTask(conditions.ConditionalTask):
     def label(self, path: tuple[str, ...]) -> Label:
         return adapters.label(path, super().label(path))
 
-    def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
+    def inputs(self, variables: Variables, batch: Batch, context: Context) -> Inputs:
+        """Returns the batch's clean examples, and the network that is to denoise them."""
         model, keys = self.model, context.keys
-        x = model.space.draw(variables, batch, noise.fold_in(keys, _LATENT))
-        grid = None
+        x, grid = model.space.draw(variables, batch, noise.fold_in(keys, _LATENT)), None
         if model.grid:
             grid = model.grid(variables.stats, x.shape, batch.get("input_values"), ~jnp.isnan(x))
             x = grid.residual(x)
-        eps = noise.normal(noise.fold_in(keys, _EPS), x.shape[1:])
-        t = self._objective.times(context.uniforms)
-        level = model.schedule(t)
-        alpha, sigma, _ = level.against(x)
-
         dropping = noise.fold_in(keys, _CONDITION) if context.training else None
         condition = model.conditions.of_batch(variables.stats, batch, dropping)
         training = context.replace(keys=noise.fold_in(keys, _DROPOUT)) if context.training else None
-        network = model.network(variables, condition, adapters.own(variables), training, grid)
-        output = model.parametrisation.output(network, alpha * x + sigma * eps, t)
-        difference = output - model.parametrisation.target(level, x, eps)
-        errors, weight = self._error(difference), jnp.ones(len(t))
-        if grid:  # An example counts for the share of its values that are known.
-            errors, weight = errors * grid.is_known, grid.is_known.reshape(len(t), -1).mean(axis=1)
-        total = self._objective.weight_on_output(t) * errors.reshape(len(t), -1).mean(axis=1)
+        is_known = grid.is_known if grid else jnp.ones(x.shape, bool)
+        return Inputs(x, model.predictor(variables, condition, training, grid), is_known)
+
+    def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
+        model, (x, predict, is_known) = self.model, self.inputs(variables, batch, context)
+        eps = noise.normal(noise.fold_in(context.keys, _EPS), x.shape[1:])
+        t, factor = self._times(context)
+        level = model.schedule(t)
+        alpha, sigma, _ = level.against(x)
+        output = predict(alpha * x + sigma * eps, t)
+        errors = self._error(output - model.parametrisation.target(level, x, eps))
+        weight = jnp.ones(len(t))
+        if model.grid:  # An example counts for the share of its values that are known.
+            errors, weight = errors * is_known, is_known.reshape(len(t), -1).mean(axis=1)
+        total = factor * errors.reshape(len(t), -1).mean(axis=1)
         if context.training:
             return Loss(total, weight)
         member = times.in_bins(t, _TIME_BINS)
         by_time = Average(member * total[:, None], member * weight[:, None])
         return Loss(total, weight, {"loss_by_time": by_time})
 
+    def _times(self, context: Context) -> tuple[jax.Array, jax.Array]:
+        """Returns each example's time, and the weight on its output's error."""
+        schedule, weighting = self.model.schedule, self._weighting
+        t = self._objective.times(context.uniforms)
+        if not (context.training and weighting):
+            return t, self._objective.weight_on_output(t)
+        drawn = times.Times(t, jnp.ones_like(t))
+        if weighting.masses is not None:
+            drawn = times.draw(context.uniforms, jnp.asarray(weighting.masses))
+            t = schedule.trained_time(drawn.t)
+        factor = drawn.weight * weighting(t, schedule(t).gamma)
+        return t, factor * self._objective.weight_on_output(t)
+
+    def generate(
+        self, predict: Predictor, z: jax.Array, times: jax.Array, keys: jax.Array
+    ) -> jax.Array:
+        """If a subclass has this, it takes the sampler's place. It carries z from `times[0]` down
+        to 0, and returns x."""
+        raise NotImplementedError
+
     def describe_evaluation(self) -> dict[str, Any]:
         model = self.config.model
         return {key: model[key] for key in ("schedule", "prediction", "objective", "error")}
 
     def curves(self, variables: Variables, metrics: Mapping[str, np.ndarray]) -> dict[str, Curve]:
+        if "loss_by_time" not in metrics:  # A subclass's loss needn't have it.
+            return {}
         t = times.bin_centres(_TIME_BINS)
         return {"loss_by_time": Curve(t, metrics["loss_by_time"], "t", "loss")}
 
-    def noise_inputs(self, variables: Variables, z: np.ndarray, conditioning: Any) -> Columns:
-        """What `predict_noise` is asked, for labels or prompts: one, or one for each example."""
+    def conditions_for(self, variables: Variables, conditioning: Any) -> Mapping[str, Any]:
+        """Returns what `denoiser` is asked, for one or more labels or prompts."""
         if conditioning is None:
             return {}
-        if np.size(conditioning) not in (1, len(z)):
-            raise UserError(
-                f"conditioning has {np.size(conditioning)} values for {len(z)} examples."
-            )
+        if isinstance(conditioning, jax.core.Tracer) and self.conditions.takes("label"):
+            return {"labels": conditioning.ravel()}
         name = "prompt" if np.asarray(conditioning).dtype.kind in "UO" else "label"
-        request = self.conditions.sample_request(variables.stats, None, {name: conditioning})
         field = "text" if name == "prompt" else "labels"
-        return {field: request.arrays(np.arange(len(z)))[field]}
+        with jax.ensure_compile_time_eval():
+            request = self.conditions.sample_request(variables.stats, None, {name: conditioning})
+            return {field: request.arrays(np.arange(np.size(conditioning)))[field]}
+
+    def denoiser(self, variables: Variables, asked: Batch) -> Denoiser:
+        def denoise(z: jax.Array, t: jax.Array) -> Any:
+            absent = self.conditions.absent(variables.stats, len(z))
+            condition = {n: jnp.broadcast_to(asked.get(n, x), x.shape) for n, x in absent.items()}
+            return self.model.denoiser(variables, condition, adapters.own(variables))(z, t)
+
+        return denoise
 
     def predict_noise(
         self, variables: Variables, z: jax.Array, gamma: jax.Array, asked: Batch
     ) -> jax.Array:
-        absent = self.conditions.absent(variables.stats, len(z))
-        denoiser = self.model.denoiser(variables, {**absent, **asked}, adapters.own(variables))
-        return denoiser(z, time_of(self.model.schedule, gamma)).eps
+        t = differentiable_time_of(self.model.schedule, gamma)
+        return self.denoiser(variables, asked)(z, t).eps
 
     def density(self, variables: Variables, batch: Batch, timesteps: int) -> Density:
         """Given the batch's class and text if it has them, and without guidance. Never given its
@@ -182,7 +231,8 @@ class DenoisingTask(conditions.ConditionalTask):
         return given | self.conditions.sample_request(stats, examples, inputs)
 
     def standardised(self, stats: Tree, asked: Columns) -> Columns:
-        parts: dict[str, Any] = {"image": self.model.space, "inputs": self.model.grid}
+        space = self.model.space
+        parts: dict[str, Any] = {"image": space, "given": space, "inputs": self.model.grid}
         return {
             name: part.standardised(stats, x) if (part := parts.get(name)) else x
             for name, x in asked.items()
@@ -194,10 +244,18 @@ class DenoisingTask(conditions.ConditionalTask):
     def sample(self, variables: Variables, keys: jax.Array, steps: int, **asked: Any) -> jax.Array:
         return self._sampling(variables, keys, steps, asked)[0]
 
+    def invert(self, variables: Variables, keys: jax.Array, steps: int, **asked: Any) -> jax.Array:
+        """Returns the noise from which `sample` draws the examples that are `given`."""
+        return self._sampling.invert(variables, keys, steps, asked)
+
     def sample_with_steps(
         self, variables: Variables, keys: jax.Array, steps: int, **asked: Any
     ) -> tuple[jax.Array, jax.Array | None]:
         return self._sampling(variables, keys, steps, asked, self.config.sample.keep_steps)
+
+
+def has_own_sampler(task: Any) -> bool:
+    return isinstance(task, DenoisingTask) and type(task).generate is not DenoisingTask.generate
 
 
 def _build_objective(model: ConfigDict, parametrisation: Parametrisation) -> Objective:

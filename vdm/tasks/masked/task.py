@@ -14,7 +14,7 @@ from vdm.data.source import Source
 from vdm.diffusion import masking, noise
 from vdm.errors import UserError
 from vdm.nets.transformers import TokenUViT
-from vdm.tasks.common import adapters, condition_keys, conditions, inpainting
+from vdm.tasks.common import adapters, condition_keys, conditions, inpainting, modules
 from vdm.tasks.masked.tokens import CodebookTokens, PixelTokens
 from vdm.tasks.task import (
     Average,
@@ -29,6 +29,7 @@ from vdm.tasks.task import (
 )
 
 KEYS = {
+    **modules.keys("uvit"),
     "model.width": Key(768, "The transformer's channels.", at_least=4),
     "model.depth": Key(12, "Its blocks.", at_least=0),
     "model.head_width": Key(64, "Channels of a head of attention. 0 is one head.", at_least=0),
@@ -60,6 +61,8 @@ _MASK, _CONDITION, _DROPOUT = range(3)
 
 
 class MaskedTask(conditions.ConditionalTask):
+    """Predicts masked tokens, and samples by filling them in."""
+
     keys = KEYS
     frozen_parts = ("autoencoder",)
 
@@ -68,12 +71,13 @@ class MaskedTask(conditions.ConditionalTask):
         model = config.model
         if model.width % math.lcm(4, model.head_width or 1):
             raise UserError("model.width must be a multiple of 4, and of model.head_width.")
-        adapters.check(config, is_supported=True)
+        adapters.check(config, is_supported=model.network == "uvit")
         self.tokens = CodebookTokens(config, source) if model.autoencoder else PixelTokens(source)
         self.conditions = conditions.Conditions(config, source)
         self._mask_id, self._places = self.tokens.choices, math.prod(self.tokens.shape)
-        settings = {name: model[name] for name in ("head_width", "classes", "dropout")}
-        self._network = TokenUViT(model.width, model.depth, 1, **settings, choices=self._mask_id)
+        settings = {n: model[n] for n in ("width", "depth", "head_width", "classes", "dropout")}
+        settings |= {"patch_size": 1, "choices": self._mask_id}
+        self._network = modules.network(model, "uvit", TokenUViT, **settings)
 
     def raw_example_spec(self) -> dict[str, Any]:
         return {"images": image_spec(self.source), **self.conditions.raw_spec()}
@@ -90,7 +94,8 @@ class MaskedTask(conditions.ConditionalTask):
         stats = self.conditions.blank_stats()
         condition = self.conditions.for_network(self.conditions.absent(stats, 1))
         grid = self._grid(jnp.zeros((1, self._places), int))
-        params = {"network": self._network.init(key, grid, condition, None)["params"]}
+        first_call = (self._network, key, grid, condition, None)
+        params = {"network": modules.initial_params(self.config.model.network, *first_call)}
         variables = Variables(params, self.tokens.blank(), stats)
         return adapters.added(variables, key, self.config.model, per_block=1)
 
@@ -129,10 +134,12 @@ class MaskedTask(conditions.ConditionalTask):
         training: Context | None = None,
     ) -> jax.Array:
         """Returns the logits for [n, places] tokens."""
-        settings = {"remat": training.remat, "dtype": training.dtype} if training else {}
         inputs = (self._grid(tokens), self.conditions.for_network(condition))
         base, keys = {"params": adapters.base_of(variables)["network"]}, training and training.keys
-        logits: Any = self._network.clone(**settings).apply(base, *inputs, keys, adapter)
+        network = modules.for_context(self._network, training)
+        logits = network.apply(base, *inputs, keys, *[adapter] if adapter else [])
+        if logits.shape != (wanted := (*tokens.shape, self._mask_id)):
+            raise UserError(f"The network returned shape {logits.shape}, but must return {wanted}.")
         return logits
 
     def default_sample_steps(self) -> int:

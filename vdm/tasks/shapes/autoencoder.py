@@ -13,7 +13,8 @@ from vdm.data.dataset import Split
 from vdm.data.source import Source
 from vdm.errors import UserError
 from vdm.nets.voxel_autoencoder import VoxelAutoencoder
-from vdm.tasks.common.autoencoders import divergence, draw
+from vdm.tasks.common import modules
+from vdm.tasks.common.autoencoders import divergence, draw, initial_params, require_members
 from vdm.tasks.shapes import base
 from vdm.tasks.task import Average, Batch, Context, Loss, SampleRequest, Variables
 
@@ -26,8 +27,12 @@ _ARCHITECTURE = {
 _GRID = (1, 2, 3)
 
 
-def build(model: Mapping[str, Any]) -> VoxelAutoencoder:
-    return VoxelAutoencoder(**{n: model.get(n, key.default) for n, key in _ARCHITECTURE.items()})
+def build(model: Mapping[str, Any]) -> Any:
+    fields = {name: model.get(name, key.default) for name, key in _ARCHITECTURE.items()}
+    require_members(
+        network := modules.network(model, "resnet", VoxelAutoencoder, **fields), "patch_size"
+    )
+    return network
 
 
 def spec(resolution: int) -> dict[str, jax.ShapeDtypeStruct]:
@@ -38,6 +43,7 @@ class VoxelAutoencoderTask(base.ShapeTask):
     """Its loss is Dice's (Milletari et al. 2016), and its snapshots are reconstructions."""
 
     keys = base.KEYS | {
+        **modules.keys("resnet"),
         **{f"model.{name}": key for name, key in _ARCHITECTURE.items()},
         "model.kl_weight": Key(
             1e-3, "The weight of the mean KL per latent value.", at_least=0, changes_loss=True
@@ -47,17 +53,18 @@ class VoxelAutoencoderTask(base.ShapeTask):
     def __init__(self, config: ConfigDict, source: Source) -> None:
         super().__init__(config, source)
         self._network = build(config.model)
-        base.require_divides(config.model.patch_size, self.grid.resolution)
+        base.require_divides(self._network.patch_size, self.grid.resolution)
 
     def example_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
         return spec(self.grid.resolution)
 
     def init(self, key: jax.Array) -> Variables:
         blank = jnp.zeros((1, *[self.grid.resolution] * 3))
-        return Variables({"network": self._network.init(key, blank)["params"]})
+        params = initial_params(self.config.model.network, self._network, key, blank)
+        return Variables({"network": params})
 
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
-        network = self._network.clone(remat=context.remat, dtype=context.dtype)
+        network = modules.for_context(self._network, context)
         own, truth = {"params": variables.params["network"]}, batch["occupancy"].astype(float)
         moments: Any = network.apply(own, truth, method="encode")
         logits: Any = network.apply(own, draw(moments, context.keys), method="decode")
@@ -81,5 +88,6 @@ class VoxelAutoencoderTask(base.ShapeTask):
 
     def sample(self, variables: Variables, keys: jax.Array, steps: int, **asked: Any) -> Any:
         own = {"params": variables.params["network"]}
-        logits: Any = self._network.apply(own, asked["true_occupancy"])
+        moments = self._network.apply(own, asked["true_occupancy"].astype(float), method="encode")
+        logits = self._network.apply(own, jnp.split(moments, 2, axis=-1)[0], method="decode")
         return self.most_likely(logits)

@@ -20,12 +20,13 @@ from vdm.diffusion.schedules import Denoiser
 from vdm.errors import UserError
 from vdm.nets.sparse import Sparse
 from vdm.nets.sparse_transformer import SparseTransformer
-from vdm.tasks.common import condition_keys, conditions, sampler
+from vdm.tasks.common import condition_keys, conditions, modules, sampler
 from vdm.tasks.shapes import base
 from vdm.tasks.task import Average, Batch, Context, Curve, Loss, SampleRequest, Tree, Variables
 
 KEYS = {
     **base.KEYS,
+    **modules.keys("transformer"),
     "model.width": Key(768, "The transformer's channels.", at_least=1),
     "model.depth": Key(12, "Its blocks.", at_least=0),
     "model.head_width": Key(64, "Channels of a head of attention. 0 is one head.", at_least=0),
@@ -80,10 +81,10 @@ class FlowTask(base.ShapeTask, conditions.ConditionalTask):
             if model.times == "logit_normal"
             else objectives.Objective(flow)
         )
-        self._network = SparseTransformer(
-            *(model.width, model.depth, model.head_width, self.layout.resolution),
-            *(self.layout.most // self.layout.rows, self.layout.is_windowed, model.classes),
-        )
+        settings = {name: model[name] for name in ("width", "depth", "head_width", "classes")}
+        settings |= {"resolution": self.layout.resolution, "is_windowed": self.layout.is_windowed}
+        settings["reach"] = self.layout.most // self.layout.rows
+        self._network = modules.network(model, "transformer", SparseTransformer, **settings)
 
     @abc.abstractmethod
     def _layout(self) -> VoxelLayout: ...
@@ -93,7 +94,8 @@ class FlowTask(base.ShapeTask, conditions.ConditionalTask):
         sparse = Sparse.of(jnp.zeros((1, layout.rows, 3)), jnp.ones(1, int), layout.rows)
         condition = self.conditions.for_network(self.conditions.absent(stats, 1))
         z = jnp.zeros((1, layout.rows, layout.channels))
-        params = self._network.init(key, z, sparse, jnp.zeros(1), condition)["params"]
+        first_call = (self._network, key, z, sparse, jnp.zeros(1), condition)
+        params = modules.initial_params(self.config.model.network, *first_call)
         stats |= {"mean": jnp.zeros(layout.channels), "scale": jnp.ones(layout.channels)}
         return Variables({"network": params}, stats=stats)
 
@@ -134,7 +136,7 @@ class FlowTask(base.ShapeTask, conditions.ConditionalTask):
         dropping = noise.fold_in(context.keys, _CONDITION) if context.training else None
         condition = self.conditions.of_batch(variables.stats, batch, dropping)
         inputs = (alpha * x + sigma * eps, sparse, schedule.network_time(t), condition)
-        output = self._apply(variables, *inputs, remat=context.remat, dtype=context.dtype)
+        output = self._apply(variables, *inputs, context)
         errors = jnp.square(output - self._flow.target(level, x, eps)).mean(axis=-1)
         total, size = sparse.sums(errors)[:, 0], sparse.sums(sparse.is_real)[:, 0]
 
@@ -183,7 +185,11 @@ class FlowTask(base.ShapeTask, conditions.ConditionalTask):
         sparse: Sparse,
         time: jax.Array,
         condition: Tree,
-        **settings: Any,
+        context: Context | None = None,
     ) -> Any:
-        network, own = self._network.clone(**settings), {"params": variables.params["network"]}
-        return network.apply(own, z, sparse, time, self.conditions.for_network(condition))
+        network = modules.for_context(self._network, context)
+        own, z = {"params": variables.params["network"]}, sparse.in_blocks(z)
+        output = network.apply(own, z, sparse, time, self.conditions.for_network(condition))
+        if output.shape != z.shape:
+            raise UserError(f"The network returned shape {output.shape} for z of {z.shape}.")
+        return output

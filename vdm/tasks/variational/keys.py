@@ -9,7 +9,7 @@ from vdm.data.source import Source
 from vdm.errors import UserError
 from vdm.io.logs import log
 from vdm.nets.equivariant import PARITIES
-from vdm.tasks.common import inpainting, sampler
+from vdm.tasks.common import inpainting, sampler, weighting
 
 _GAMMA_MIN, _USUAL_LEVELS = -13.3, 256
 
@@ -90,6 +90,7 @@ KEYS = {
         "End sampling with a draw from the decoder, in place of its most likely level.",
         changes_weights=False,
     ),
+    **weighting.KEYS,
     **sampler.keys("ancestral"),
     "sample.image": Setting("", "For inpainting: what to fill in, `--input`.", is_path=True),
     "sample.mask": Setting("", "A picture or a folder, white where to draw.", is_path=True),

@@ -13,15 +13,16 @@ from ml_collections import ConfigDict
 
 from vdm.data.dataset import Split
 from vdm.data.source import Source
-from vdm.diffusion import guidance, noise, times
+from vdm.diffusion import guidance, noise, samplers, times
 from vdm.diffusion.bound import Bound, variational_bound
 from vdm.diffusion.density import Density
 from vdm.diffusion.discretisation import VdmLevels
 from vdm.diffusion.learned_schedules import LEARNED_SCHEDULES
-from vdm.diffusion.schedules import VariancePreserving, noise_denoiser
+from vdm.diffusion.schedules import Denoiser, VariancePreserving, noise_denoiser
 from vdm.errors import UserError
 from vdm.tasks.common import inpainting, modules
-from vdm.tasks.common.sampler import ConfiguredSampler
+from vdm.tasks.common.sampler import ConfiguredSampler, starting_noise
+from vdm.tasks.common.weighting import Weighting
 from vdm.tasks.task import (
     Average,
     Batch,
@@ -49,6 +50,8 @@ class _Shaped(NamedTuple):
 
 
 class VariationalTask(Task):
+    """A Variational Diffusion Model (Kingma et al. 2021), whose loss is the bound in bits/dim."""
+
     keys = KEYS
     loss_name = "bpd"
 
@@ -63,6 +66,7 @@ class VariationalTask(Task):
         # With T steps the shape moves the bound itself, and trains on that.
         self._shape_is_free = model.gamma_type == "learnable_pinned" and not model.sm_n_timesteps
         self._sampler = ConfiguredSampler(config.sample)
+        self._weighting = Weighting(model)
         self.timesteps: int = model.sm_n_timesteps
 
     def example_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
@@ -104,9 +108,31 @@ class VariationalTask(Task):
     def gradient(
         self, variables: Variables, batch: Batch, context: Context, scale: jax.Array
     ) -> tuple[Tree, Loss]:
-        """A pinned schedule's shape trains on the squared diffusion term, in the same pass."""
-        if not self._shape_is_free:
-            return super().gradient(variables, batch, context, scale)
+        """A pinned schedule's shape trains on the squared diffusion term, in the same pass.
+
+        With a weighting, the network trains on that and the schedule still on the bound. Otherwise
+        the schedule would move to where the weight is low.
+        """
+        is_our_loss = type(self).loss is VariationalTask.loss
+        of_bound = self._gradient_with_shape if self._shape_is_free else super().gradient
+        if is_our_loss and not self._weighting:
+            return of_bound(variables, batch, context, scale)
+
+        def weighted(params: Tree) -> tuple[jax.Array, Loss]:
+            loss = self.loss(variables.replace(params=params), batch, context)
+            total = loss.total
+            if self._weighting:
+                total += loss.metrics["weighted_bpd_diff"].total - loss.metrics["bpd_diff"].total
+            return scale * jnp.sum(total), loss
+
+        grads, loss = jax.grad(weighted, has_aux=True)(variables.params)
+        if "gamma" in grads and (self._weighting or self._shape_is_free):
+            grads["gamma"] = of_bound(variables, batch, context, scale)[0]["gamma"]
+        return grads, loss
+
+    def _gradient_with_shape(
+        self, variables: Variables, batch: Batch, context: Context, scale: jax.Array
+    ) -> tuple[Tree, Loss]:
         drawn = self._times(variables, context)
         shaped, to_params = jax.vjp(lambda params: self._shaped(params, drawn.t), variables.params)
 
@@ -132,6 +158,8 @@ class VariationalTask(Task):
 
     def _masses(self, variables: Variables, training: bool) -> jax.Array | None:
         model = self.config.model
+        if training and self._weighting.masses is not None:
+            return jnp.asarray(self._weighting.masses)
         if model.importance_sampling == "none" or not (training or model.importance_in_eval):
             return None
         if model.importance_sampling == "adaptive":
@@ -169,6 +197,9 @@ class VariationalTask(Task):
         metrics = {name: Average(term) for name, term in bits.items()}
         metrics["var0"] = Average(jnp.full_like(diffusion, variance_0))
         metrics["var"] = Average(jnp.full_like(diffusion, variance_1))
+        if context.training and self._weighting:
+            factor = self._weighting(drawn.t, schedule(bound.t).gamma)
+            metrics["weighted_bpd_diff"] = Average(factor * bits["bpd_diff"])
         if not context.training:
             density = per_dim * bound.squared_error / 2
             metrics |= _binned_by_time(bound.t, schedule(bound.t).gamma, density)
@@ -234,13 +265,11 @@ class VariationalTask(Task):
         return super().sample_brief(variables, examples, **others) | given
 
     def sample(self, variables: Variables, keys: jax.Array, steps: int, **asked: Any) -> jax.Array:
-        schedule = self.schedule(variables.params)
-        unaugmented = jnp.zeros(len(keys))
-        predict = functools.partial(self.predict_noise, variables, conditioning=unaugmented)
-        z_1 = noise.normal(noise.fold_in(keys, _PRIOR), self.source.image_shape)
+        schedule, shape = self.schedule(variables.params), self.source.image_shape
+        z_1 = starting_noise(noise.fold_in(keys, _PRIOR), shape, asked)
         times = self._sampler.times(schedule, steps)
-        denoiser, run = noise_denoiser(predict, schedule), self._sampler.run
-        if asked:
+        denoiser, run = self.denoiser(variables, {}), self._sampler.run
+        if "mask" in asked:
             given, is_open = jnp.nan_to_num(asked["image"]), inpainting.is_white(asked["mask"])
             denoiser = guidance.inpainting(denoiser, schedule, self._levels.values(given), is_open)
             run = guidance.resampling(run, self.config.sample.resample)
@@ -253,8 +282,22 @@ class VariationalTask(Task):
             levels = draw(noise.fold_in(keys, _DECODER), y, start.gamma)
         else:
             levels = self._levels.most_likely(y)
-        levels = jnp.where(is_open, levels, given) if asked else levels
+        levels = jnp.where(is_open, levels, given) if "mask" in asked else levels
         return levels.astype(self.example_spec()["images"].dtype)
+
+    def invert(self, variables: Variables, keys: jax.Array, steps: int, **asked: Any) -> jax.Array:
+        """Returns the noise from which `sample` draws the examples that are `given`."""
+        schedule = self.schedule(variables.params)
+        z_0 = schedule(jnp.zeros(())).alpha * self._levels.values(asked["given"])
+        model = (self._sampler.run, self.denoiser(variables, {}), schedule)
+        return samplers.invert(*model, self._sampler.times(schedule, steps), z_0, keys)
+
+    def denoiser(self, variables: Variables, asked: Batch) -> Denoiser:
+        def predict(z: jax.Array, gamma: jax.Array) -> jax.Array:
+            conditioning = jnp.broadcast_to(asked.get("conditioning", 0.0), gamma.shape)
+            return self.predict_noise(variables, z, gamma, conditioning)
+
+        return noise_denoiser(predict, self.schedule(variables.params))
 
     def curves(self, variables: Variables, metrics: Mapping[str, np.ndarray]) -> dict[str, Curve]:
         seen = np.isfinite(metrics["gamma_by_time"])

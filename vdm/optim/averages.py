@@ -3,11 +3,12 @@
 import abc
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from numpy.typing import ArrayLike
 
 
@@ -53,6 +54,47 @@ class PowerEma(MovingAverage):
 
     def share(self, step: jax.Array) -> jax.Array:
         return -jnp.expm1((_exponent(self.width) + 1) * jnp.log1p(-1 / (step + 1.0)))
+
+
+class AverageState(NamedTuple):
+    step: jax.Array
+    average: Any
+
+
+def ema(rate: float, warmup: bool = True) -> optax.GradientTransformation:
+    """Keeps average = rate·average + (1 − rate)·weights (Polyak and Juditsky 1992).
+
+    Chain it last, since it adds the updates to the parameters. It leaves the updates as they are.
+    `optax.tree.get(state, "average")` is a tree of the parameters' shapes […]. With `warmup` the
+    rate is at most (1 + step)/(10 + step), so that the first weights are soon forgotten.
+    """
+    return _keeping(Ema(rate, warmup))
+
+
+def power_ema(width: float) -> optax.GradientTransformation:
+    """Keeps average = Σ τ^g·weights(τ)/Σ τ^g over the steps τ so far (Karras et al. 2024).
+
+    `width` is that profile's deviation as a share of the steps, at most 0.28. Use it as `ema`. Its
+    average is a tree of the parameters' shapes […].
+    """
+    return _keeping(PowerEma(width))
+
+
+def _keeping(rule: MovingAverage) -> optax.GradientTransformation:
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, AverageState]:
+        if params is None:
+            raise ValueError("An average of the weights needs `params` in `update`.")
+        moved, everywhere = (
+            optax.apply_updates(params, updates),
+            jax.tree.map(lambda _: True, params),
+        )
+        average = rule.update(state.average, moved, state.step, everywhere)
+        return updates, AverageState(state.step + 1, average)
+
+    return optax.GradientTransformation(
+        lambda params: AverageState(jnp.zeros((), jnp.int32), jax.tree.map(jnp.copy, params)),
+        update,
+    )
 
 
 def blend(steps: ArrayLike, widths: ArrayLike, step: int, width: float) -> tuple[np.ndarray, float]:

@@ -1,0 +1,42 @@
+"""How well a model's bits/dim tell one set of scored images from another."""
+
+import csv
+import io
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from vdm.reports.reading import Run
+
+
+class Separation(NamedTuple):
+    """`auroc` is the chance that an image of `second` takes more bits/dim than one of `first`."""
+
+    run: str
+    step: int
+    first: str
+    second: str
+    auroc: float
+
+
+def of_run(run: Run) -> Iterator[Separation]:
+    """Compares the sets that the same weights have scored, with the model's own data first."""
+    scored = {}
+    for result in sorted(run.later, key=lambda x: ("input" in x, x["file"])):
+        file = run.record.run_dir / "evals" / result["file"].removesuffix(".json") / "scores.csv"
+        if file.is_file():
+            own = f"{result.get('dataset')} ({result['split']})"
+            scored[result["step"], result["weights"], result.get("input", own)] = file
+    for first, second in itertools.combinations(scored, 2):
+        if first[:2] == second[:2]:
+            yield Separation(
+                run.name, first[0], first[2], second[2], _auroc(scored[first], scored[second])
+            )
+
+
+def _auroc(*files: Any) -> float:
+    from scipy import stats
+
+    tables = (csv.DictReader(io.StringIO(file.read_bytes().decode())) for file in files)
+    first, second = ([float(row["bpd"]) for row in table] for table in tables)
+    return float(stats.mannwhitneyu(second, first).statistic / (len(first) * len(second)))
