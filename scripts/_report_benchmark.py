@@ -67,7 +67,7 @@ def trial_start(scratch: Path) -> dict[str, float]:
     def seconds(count: int, workdir: Path) -> float:
         for seed in range(count - 1):
             own = {"training.seed": str(seed)}
-            name = naming.run_name("digits", given | own, "exp_vdm")
+            name = naming.run_name("digits", {**given, **own}, "exp_vdm")
             shutil.copytree(
                 real, workdir / name, ignore=shutil.ignore_patterns("state", "events.*")
             )

@@ -107,7 +107,7 @@ def model(request, tmp_path_factory):
 def test_predict_noise_is_a_jax_function_of_z_and_of_gamma(model):
     z = RANDOM.normal(size=(1, *model._task.source.image_shape)).astype(np.float32)
     assert_transformable(lambda z: model.predict_noise(z, -1.0), z)
-    assert_transformable(lambda gamma: model.predict_noise(z, gamma), np.float32([-1.0]))
+    assert_transformable(lambda gamma: model.predict_noise(z, gamma / 8), np.float32([-8.0]))
     assert type(model.predict_noise(z, 0)) is np.ndarray
     t = jnp.array(0.4)
     through_denoiser = model.denoiser()(jnp.array(z), t).eps

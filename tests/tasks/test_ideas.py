@@ -179,6 +179,7 @@ def test_a_mean_flow_draws_a_mixture_in_one_call(tmp_path):
     keys |= {"model.network": f"{IDEAS}:PointMlp", "data.spatial_dims": 1}
     keys |= {"data.channel_axis": "last", "optimizer.name": "soap", "optimizer.ema_rate": 0.99}
     keys |= {"training.num_steps_train": 3000, "training.batch_size_train": 256}
+    keys |= {"optimizer.gradient_clip_norm": 1.0, "model.time_deviation": 1.5}
     keys |= {"optimizer.lr_schedule": "linear", "sample.steps": 1, "training.num_steps_eval": 1}
     config = arrays.config(arrays.saved(tmp_path / "x.npy", points[:, None]), keys)
     model = vdm.load(train(config, tmp_path / "run")["workdir"], trust_code=True)
