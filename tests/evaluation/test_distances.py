@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -5,8 +7,11 @@ from scipy import linalg
 from scipy.spatial.distance import cdist
 from sklearn.metrics.pairwise import polynomial_kernel
 
-from tests.support import as_flags, images, metrics, toy
+from tests.support import as_flags, images, metrics, toy, train
+from tests.support.data import photo
+from vdm.data.columns import Lazy
 from vdm.evaluation import distances
+from vdm.evaluation.copies import Copies
 
 RANDOM = np.random.default_rng(0)
 A, B = RANDOM.normal(size=(700, 5)), 0.4 + RANDOM.normal(size=(600, 5)) @ RANDOM.normal(size=(5, 5))
@@ -32,10 +37,31 @@ def test_kid_is_the_unbiased_estimate():
 
 
 def test_a_dropped_mode_costs_recall_and_no_precision():
-    radii = np.sort(cdist(B, B))[:, 3]
-    assert distances.covered(A, by=B) == (cdist(A, B) <= radii).any(axis=1).mean()
-    one, both = A[:300], np.vstack([A[300:500], A[500:] + 50])
-    assert distances.covered(one, by=both) > 0.9 and 0.42 < distances.covered(both, by=one) <= 0.5
+    in_real = cdist(A, B) < np.sort(cdist(B, B))[:, 5]
+    in_drawn = cdist(B, A) < np.sort(cdist(A, A))[:, 5]
+    expected = {"precision": in_real.any(1), "recall": in_drawn.any(1), "coverage": in_real.any(0)}
+    expected = {name: x.mean() for name, x in expected.items()} | {"density": in_real.sum() / 3500}
+    assert distances.by_neighbours(A, B) == pytest.approx(expected)
+    found = distances.by_neighbours(A[:300], np.vstack([A[300:500], A[500:] + 50]))
+    assert found["precision"] > 0.9 and 0.42 < found["recall"] <= 0.5
+
+
+def test_the_inception_score_counts_the_classes_of_a_sure_classifier():
+    assert distances.inception_score(99 * np.eye(7)[np.arange(7000) // 1000]) == pytest.approx(
+        7, 0.01
+    )
+    assert distances.inception_score(np.ones((50, 7))) == pytest.approx(1)
+
+
+def test_copies_are_caught_and_fresh_pictures_are_not():
+    photos = np.stack([photo(i) for i in range(2900)])
+    train, held_out, fresh = (
+        Lazy(photos.__getitem__, x) for x in np.split(np.arange(2900), [2100, 2500])
+    )
+    find = Copies(train, held_out, 256)
+    noisy = (photos[1900:2100, :, ::-1] + RANDOM.normal(0, 12, (200, 32, 32, 3))).clip(0, 255)
+    assert find(noisy.astype(np.uint8))[0] == 1 and 0 < find(fresh[:])[0] < 0.05
+    assert find(np.full((5, 32, 32, 3), 128, np.uint8))[0] == 0
 
 
 def test_a_model_in_training_and_the_folder_of_its_samples_are_judged_alike(main, tmp_path):
@@ -61,5 +87,25 @@ def test_the_data_itself_is_at_no_distance(main, tmp_path):
     result = main(*flags, f"--input={tmp_path}/all").result
     assert result["eval_fd_dinov2"] == pytest.approx(0, abs=1e-8)
     assert (result["eval_precision_dinov2"], result["distance_examples"]) == (1, 48)
-    assert "4 pictures or more" in main(*flags, f"--input={tmp_path}/all/inner/0.png").stderr
+    assert "6 pictures or more" in main(*flags, f"--input={tmp_path}/all/inner/0.png").stderr
     assert "holds no image" in main(*flags, f"--input={tmp_path}/dino").stderr
+
+
+def test_an_evaluation_gives_the_copy_rate_and_samples_come_as_adms_npz(main, tmp_path):
+    keys = {"data.dataset": "digits", "distances.encoder": "", "distances.count": 8}
+    keys |= {"model.conditions": ("class",), "model.classes": 10, "eval.bound": False}
+    run = f"--checkpoint={train(images.denoising(keys), tmp_path / 'run')['workdir']}"
+    result = main("--mode=eval", run).result
+    assert result["eval_copy_rate"] == 0 and Path(result["output"], "nearest_pairs.png").exists()
+    result = main("--mode=sample", run, "--config.sample.count=3", "--config.sample.npz").result
+    stored, last = np.load(result["npz"]), Image.open(f"{result['output']}/00002.png")
+    np.testing.assert_array_equal(stored["arr_0"][2], last.convert("RGB"))
+    assert stored["arr_0"].dtype == np.uint8 and stored["arr_1"].tolist() == [0, 1, 2]
+
+    (tmp_path / "inception.pth").touch()
+    mistakes = {
+        "inception=" + str(tmp_path / "inception.pth"): "pickle",
+        "reference=x.npz": "needs",
+    }
+    for key, words in mistakes.items():
+        assert words in main("--mode=eval", run, f"--config.distances.{key}").stderr

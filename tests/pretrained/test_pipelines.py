@@ -3,15 +3,18 @@
 import hashlib
 import json
 import shutil
+from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 from huggingface_hub import constants
 
 import vdm
-from tests.support import shared
+from tests.support import images, shared, train
 from tests.support.data import serving, write_folder
+from vdm.cli import export
 from vdm.pretrained.hub import Repository
 from vdm.runs.locating import find_checkpoint
 
@@ -128,3 +131,42 @@ def test_damage_to_a_safetensors_header_is_named(tmp_path):
             except vdm.UserError as error:
                 refused += "model.safetensors is cut off or damaged" in str(error)
     assert refused > 3 * end
+
+
+UNET = {"model.network": "unet", "model.multipliers": (1, 2), "model.attention_levels": (0,)}
+UNET |= {
+    "model.network_args.groups": 2,
+    "model.schedule": "discrete_cosine",
+    "model.prediction": "v",
+}
+
+
+def test_an_export_for_diffusers_opens_here_again(main, tmp_path):
+    run = train(images.denoising(UNET | {"optimizer.name": "sgd"}), tmp_path / "run")["workdir"]
+    flags = (f"--checkpoint={run}", "--trust_code", f"--output={tmp_path}/out")
+    assert main("--mode=export", *flags, "--config.export.format=diffusers").result
+    z = np.random.default_rng(0).normal(size=(2, 8, 8, 3))
+    ours, again = (
+        vdm.load(x, trust_code=True).predict_noise(z, 1) for x in (run, tmp_path / "out")
+    )
+    np.testing.assert_array_equal(again, ours)
+    assert "library_name: diffusers" in (tmp_path / "out/README.md").read_text()
+    assert "already holds an export" in main("--mode=export", *flags).stderr
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"model.network": "dit"}, "model.network=dit"),
+        (UNET | {"model.schedule": "cosine"}, "model.schedule=cosine"),
+        (UNET | {"model.network_args.groups": 0}, "different numbers of groups"),
+    ],
+)
+def test_what_diffusers_cannot_express_is_refused_by_name(keys, words):
+    experiment = vdm.Experiment(images.denoising(keys))
+    blank = jax.tree.map(lambda x: np.zeros(x.shape), experiment.train_step.variable_shapes)
+    model = SimpleNamespace(
+        _task=experiment.task, config=experiment.config, _variables=blank, step=0
+    )
+    with pytest.raises(vdm.UserError, match=words):
+        export._for_diffusers(model)

@@ -1,13 +1,16 @@
 """Each port against transformers or diffusers: on real weights, or where there are none to be had
 on random ones."""
 
+import sys
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
 from PIL import Image
 
 import vdm
-from tests.support import images, saved, shared, train
+from tests.support import as_flags, images, saved, shared, train
 from vdm.diffusion import guidance
 from vdm.diffusion.grids import GRIDS, uniform_grid
 from vdm.diffusion.samplers import SAMPLERS, ddim
@@ -251,3 +254,120 @@ def test_an_autoencoder_of_diffusers_encodes_decodes_and_serves_latent_diffusion
 
     run = train(images.denoising({"model.autoencoder": str(tmp_path / "vae")}), tmp_path / "run")
     assert saved(run["workdir"])["stats/latent_scale"].shape == (4,)
+
+
+def test_stable_diffusions_autoencoder_on_its_real_weights(torch):
+    import diffusers
+
+    name = "stabilityai/sd-vae-ft-mse"
+    theirs, model = diffusers.AutoencoderKL.from_pretrained(name), vdm.load(f"hf://{name}")
+    picture = Image.open(shared("data/openmoji-captions/images/1F600.png")).convert("RGB").reduce(2)
+    x = np.asarray(picture, np.float32)[None] / 127.5 - 1
+    network, own = model._task._network, {"params": model._variables.params["network"]}
+    latent = theirs.encode(planes(torch, x)).latent_dist.mean
+    encode = jax.jit(network.apply, static_argnames="method")
+    np.testing.assert_allclose(encode(own, x, method="encode")[..., :4], last(latent), atol=5e-3)
+    rebuilt = encode(own, last(latent), method="decode")
+    np.testing.assert_allclose(rebuilt, last(theirs.decode(latent).sample), atol=1e-3)
+
+
+@pytest.mark.parametrize("source", ["ours", "theirs"])
+def test_diffusers_loads_an_export_and_draws_the_same_picture(source, torch, main, tmp_path):
+    import diffusers
+
+    keys = {"model.network": "unet", "model.multipliers": (1, 2), "model.attention_levels": (0,)}
+    keys |= {"model.network_args.groups": 2, "model.head_width": 4, "model.schedule": "linear"}
+    keys |= {"sample.threshold": "static", "training.num_steps_train": 20}
+    name = (
+        train(images.denoising(keys), tmp_path / "run")["workdir"]
+        if source == "ours"
+        else f"hf://{DDPM}"
+    )
+    flags = (f"--checkpoint={name}", "--trust_code", f"--output={tmp_path}/out")
+    assert main("--mode=export", *flags, "--config.export.format=diffusers").result
+    pipeline, model = (
+        diffusers.DDPMPipeline.from_pretrained(tmp_path / "out"),
+        vdm.load(name, trust_code=True),
+    )
+    side, scheduler = pipeline.unet.config.sample_size, pipeline.scheduler
+    z, steps = RANDOM.standard_normal((2, side, side, 3), np.float32), torch.tensor([20, 700])
+    ours = model.denoiser()(jax.numpy.array(z), jax.numpy.array([21, 701]) / 1000).eps
+    np.testing.assert_allclose(ours, last(pipeline.unet(planes(torch, z), steps).sample), atol=1e-4)
+    levels = model.schedule(jax.numpy.array([21, 701]) / 1000)
+    np.testing.assert_allclose(levels.alpha**2, scheduler.alphas_cumprod[steps], rtol=1e-4)
+
+    ddim_pipeline = diffusers.DDIMPipeline(pipeline.unet, scheduler)
+    options = {"num_inference_steps": 10, "use_clipped_model_output": True, "output_type": "np"}
+    theirs = ddim_pipeline(generator=torch.Generator().manual_seed(0), **options).images
+    noise = last(torch.randn(1, 3, side, side, generator=torch.Generator().manual_seed(0)))
+    drawn = model.sample(1, noise=noise, steps=10, sampler="ddim")
+    np.testing.assert_allclose(drawn, 255 * theirs, atol=1)
+
+
+def test_dinov2s_positions_are_resized_as_in_its_own_code(torch):
+    from vdm.pretrained.dinov2 import _bicubic
+
+    table = torch.randn(1, 1, 37, 37)
+    theirs = torch.nn.functional.interpolate(table, scale_factor=16.1 / 37, mode="bicubic")
+    resize = _bicubic(37, 16, 0.1)
+    np.testing.assert_allclose(resize @ table[0, 0].numpy() @ resize.T, theirs[0, 0], atol=1e-4)
+
+
+def test_inception_and_its_figures_are_torch_fidelitys(torch, main, tmp_path, monkeypatch):
+    """The real weights aren't to be had here, so these are random."""
+    for part in ("", ".datasets", ".transforms", ".transforms.functional"):
+        monkeypatch.setitem(
+            sys.modules,
+            f"torchvision{part}",
+            mock.MagicMock(CIFAR10=object, CIFAR100=object, STL10=object),
+        )
+    import safetensors.torch
+    from torch_fidelity import metric_fid, metric_isc, metric_kid, metric_prc
+    from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
+
+    from vdm.evaluation import distances
+    from vdm.pretrained.inception import Inception
+
+    with monkeypatch.context() as patch:  # With a path, it downloads nothing.
+        patch.setattr(torch, "load", lambda *_, **__: {})
+        patch.setattr(FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
+        theirs = FeatureExtractorInceptionV3("", ["2048", "logits_unbiased"], "unread").eval()
+    for name, x in theirs.state_dict().items():
+        if x.is_floating_point():
+            spread = (2 / x[0].numel()) ** 0.5 if x.ndim > 1 else 0.1
+            x.normal_(float(name.endswith(("bn.weight", "running_var"))), spread)
+    safetensors.torch.save_file(theirs.state_dict(), weights := tmp_path / "inception.safetensors")
+    ours = Inception(str(weights), "key")
+    large, small = (
+        RANDOM.integers(256, size=(1, 400, 350, 3), dtype=np.uint8),
+        images.Shades().load()["test"]["images"],
+    )
+    for pictures in (large, small):
+        features, logits = theirs(torch.tensor(pictures).permute(0, 3, 1, 2))
+        np.testing.assert_allclose(ours(pictures), features, atol=2e-4 * float(features.max()))
+
+    others = RANDOM.normal(size=(3000, 2048)) * features.numpy().std() + features.numpy().mean(0)
+    reference = metric_fid.fid_features_to_statistics(torch.tensor(others))
+    np.savez(tmp_path / "reference.npz", **reference)
+    (tmp_path / "drawn").mkdir()
+    for i, picture in enumerate(small):
+        Image.fromarray(picture).save(tmp_path / f"drawn/{i}.png")
+    keys = {"distances.encoder": "", "distances.inception": weights}
+    flags = as_flags(images.denoising(keys | {"distances.reference": tmp_path / "reference.npz"}))
+    result = main("--mode=eval", *flags, f"--input={tmp_path}/drawn").result
+    own = metric_fid.fid_features_to_statistics(features)
+    (fid,) = metric_fid.fid_statistics_to_metric(own, reference, False).values()
+    assert (
+        result["eval_fid"] == pytest.approx(fid, rel=1e-3) and result["eval_inception_score"] >= 1
+    )
+    np.testing.assert_allclose(ours.logits(ours(small)), logits, atol=1e-3 * float(logits.max()))
+
+    a, b = RANDOM.normal(size=(2, 500, 6)) + np.array([0, 0.5])[:, None, None]
+    shuffled = torch.tensor(np.random.default_rng(0).permutation(a))
+    score = metric_isc.isc_features_to_metric(shuffled, shuffle=False)["inception_score_mean"]
+    assert distances.inception_score(a) == pytest.approx(score)
+    kid = metric_kid.kernel_mmd(a, b)
+    assert distances.kernel(a, b) == pytest.approx(kid)
+    found = distances.by_neighbours(a, b)
+    both = metric_prc.calculate_precision_recall_full(torch.tensor(b), torch.tensor(a), 5)
+    assert (found["precision"], found["recall"]) == pytest.approx(both)

@@ -14,7 +14,7 @@ from vdm.data.sources import build_source
 from vdm.errors import UserError
 from vdm.evaluation import checkpoints, results
 from vdm.evaluation.cache import EvaluationCache, scored_by
-from vdm.evaluation.distances import FeatureDistances
+from vdm.evaluation.judging import FeatureDistances
 from vdm.evaluation.likelihoods import Likelihoods
 from vdm.experiment import Experiment
 from vdm.io.progress import progress
@@ -89,6 +89,6 @@ def _distances(command: Command, folder: Path) -> dict[str, Any]:
                 yield (batch := images[chosen[start : start + _PICTURES_AT_ONCE]])
                 bar.advance(len(batch))
 
-    figures = {f"eval_{name}": value for name, value in compare(batches()).items()}
+    figures = {f"eval_{name}": value for name, value in compare(batches())[0].items()}
     subject = {"input": str(folder.absolute()), "dataset": source.description}
     return subject | compare.subject | figures

@@ -1,8 +1,12 @@
 """`--mode=sample`: a folder of samples, and `samples.jsonl` to say how each was drawn."""
 
+import io
 import json
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
+from PIL import Image
 
 from vdm.cli import draws
 from vdm.cli.command import Command
@@ -30,9 +34,11 @@ def run(command: Command) -> dict[str, Any]:
     model = Model(config, command.checkpoint, command.trust_code, command.workdir)._drawing
     settings = _settings(model) | {"checkpoint": command.checkpoint.id.partition("@")[0]}
     if model._task.source.input_layout:
-        if "sample.count" in command.overrides or config.sample.rank_by:
-            raise UserError("A paired model takes sample.per_input, and no count or rank_by.")
+        if "sample.count" in command.overrides or config.sample.rank_by or config.sample.npz:
+            raise UserError("A paired model takes sample.per_input, and no count, rank_by or npz.")
         return draws.write(model, settings, folder, is_own=bool(command.output))
+    if config.sample.npz and (model._task.source.levels > 256 or config.data.dataset == "shapes"):
+        raise UserError("sample.npz is for samples that are 8-bit pictures.")
     ranking = Ranking(config, model._task.source) if config.sample.rank_by else None
     task, request = model._task, model._task.sample_brief(model._variables, None)
     if (asked := max(map(len, request.fields.values()), default=0)) > count:
@@ -62,7 +68,20 @@ def run(command: Command) -> dict[str, Any]:
     }
     if ranking and hosts.is_process_0():
         summary["best"] = ranking.write(storage.as_path(output), writer.lines())
+    if config.sample.npz and hosts.is_process_0():
+        summary["npz"] = _write_npz(storage.as_path(output), writer.lines()[:count])
     return summary | {"weights": config.weights, **drawn}
+
+
+def _write_npz(folder: storage.AnyPath, lines: list[dict[str, Any]]) -> str:
+    """ADM's has the pictures as RGB bytes, and then any labels. Its name gives their shape."""
+    opened = (Image.open(io.BytesIO((folder / line["file"]).read_bytes())) for line in lines)
+    arrays = [np.stack([np.asarray(picture.convert("RGB")) for picture in opened])]
+    arrays += [np.array([line["label"] for line in lines])] if "label" in lines[0] else []
+    path, content = folder / f"samples_{'x'.join(map(str, arrays[0].shape))}.npz", io.BytesIO()
+    np.savez(content, *arrays, allow_pickle=False)
+    storage.write(path, content.getvalue())
+    return str(path)
 
 
 def _files(task: Task, samples: Any, strips: Any) -> Sequence[SampleFiles]:
@@ -76,7 +95,13 @@ def _settings(model: Model) -> dict[str, Any]:
     """Returns all that the samples depend on, beside the checkpoint."""
     keys, source = flatten(model.config.to_dict(), model._schema), model._task.source
     settings = {key: x for key, x in keys.items() if key.startswith(("model.", "sample."))}
-    for key in ("sample.count", "sample.rank_by", "sample.keep_best", "sample.per_input"):
+    for key in (
+        "sample.count",
+        "sample.rank_by",
+        "sample.keep_best",
+        "sample.npz",
+        "sample.per_input",
+    ):
         settings.pop(key, None)
     if keys.get("sample.adapter"):
         settings["the adapters' content"] = digest(model._variables.frozen[adapters.LOADED])

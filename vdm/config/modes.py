@@ -1,4 +1,4 @@
-"""The keys that only `--mode=eval`, `compress` and `sweep` read."""
+"""The keys that only `--mode=eval`, `export`, `compress` and `sweep` read."""
 
 from vdm.config.keys import INT32_MAX, Setting
 
@@ -38,6 +38,9 @@ MODE_KEYS = {
     ),
     "eval.wait_minutes": Setting(
         30.0, "How long `follow` waits for a run that has stopped to resume.", at_least=0
+    ),
+    "export.format": Setting(
+        "vdm", "What `--mode=export` [writes](reuse.md#exports).", choices=("vdm", "diffusers")
     ),
     "compress.timesteps": Setting(
         0,

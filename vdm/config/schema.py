@@ -348,6 +348,9 @@ COMMON_KEYS: dict[str, Key] = {
         "Pictures. `--mode=sample` lists the samples [most like them](styles.md#a-second-round).",
         is_path=True,
     ),
+    "sample.npz": Setting(
+        False, "`--mode=sample` also writes the `.npz` that ADM's evaluator reads."
+    ),
     "sample.keep_best": Setting(1, "How many it lists for each prompt or label.", at_least=1),
     "metric.function": Setting(
         "", "[Your own metric](extending.md#a-metric), for every evaluation.", is_part=True
@@ -372,7 +375,16 @@ COMMON_KEYS: dict[str, Key] = {
         "train", "The split that they are compared with.", choices=("train", "validation", "test")
     ),
     "distances.data_count": Setting(50_000, "The most examples taken from it.", at_least=1),
-    "distances.encoder": Setting("facebook/dinov2-small", "A DINOv2: a hub's id, or a folder."),
+    "distances.encoder": Setting(
+        "facebook/dinov2-small", "A DINOv2: a hub's id, or a folder. Empty leaves it out."
+    ),
+    "distances.inception": Setting(
+        "",
+        "For [FID](judging.md#fid), Inception's weights: a file, a folder or a hub's id.",
+    ),
+    "distances.reference": Setting(
+        "", "For FID, an `.npz` with `mu` and `sigma`, in the data's place.", is_path=True
+    ),
     "distances.image_size": Setting(224, "The size at which it sees a picture.", at_least=1),
     "wandb.project": Setting("", "Also log to this Weights & Biases project."),
     "wandb.entity": Setting("", "Its team or user, if not your default one."),

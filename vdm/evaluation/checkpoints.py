@@ -18,7 +18,7 @@ from vdm.evaluation import likelihoods, results, settings
 from vdm.evaluation.cache import EvaluationCache, scored_by
 from vdm.evaluation.evaluator import Evaluator, choose_split, require_split
 from vdm.evaluation.sampling import network_calls
-from vdm.io import files, storage
+from vdm.io import files, images, storage
 from vdm.io.logs import log
 from vdm.io.storage import AnyPath
 from vdm.runs import ancestry, checkpoints, posthoc, record
@@ -91,6 +91,8 @@ class CheckpointEvaluator:
             result |= {"grid": self.point, "network_calls": network_calls(self.config, self.task)}
         result |= {**evaluation.scalars, **more.scalars, **more.facts}
         contents = more.files | {"curves.json": files.json_line(evaluation.curves).encode()}
+        if "nearest_pairs" in evaluation.pictures:
+            contents["nearest_pairs.png"] = images.png_bytes(evaluation.pictures["nearest_pairs"])
         deviations = {**evaluation.deviations, **more.deviations}
         contents["deviations.json"] = files.json_line(deviations).encode()
         result = results.keep(evals, result, evaluation.pictures, contents, series)

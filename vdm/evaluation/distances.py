@@ -1,41 +1,42 @@
-"""FD-DINOv2, KID, precision and recall: how far samples are from the data (Stein et al. 2023).
+"""Distances between two sets of features, each of [n, width]. All sums are in float64."""
 
-Each set of features is [n, width], and all sums are in float64.
-"""
+from collections.abc import Iterator
+from typing import NamedTuple
 
-import functools
-from collections.abc import Iterable, Iterator
-from typing import Any
-
-import jax
 import numpy as np
-from ml_collections import ConfigDict
+from scipy import special
 
-from vdm.data import derived
-from vdm.data.dataset import Dataset
-from vdm.errors import UserError
-from vdm.evaluation import distances
-from vdm.io.images import to_picture
-from vdm.pretrained.dinov2 import ImageEncoder
-from vdm.pretrained.hub import Repository
-
-NEIGHBOURS = 3
-_ROWS_AT_ONCE = 512
+NEIGHBOURS = 5
+_ROWS_AT_ONCE, _SCORE_PARTS = 512, 10
 
 
-def frechet(a: np.ndarray, b: np.ndarray) -> float:
+class Gaussian(NamedTuple):
+    """Its covariance is rootᵀ·root."""
+
+    mean: np.ndarray
+    root: np.ndarray
+
+    @classmethod
+    def fitted(cls, x: np.ndarray) -> "Gaussian":
+        mean = x.mean(axis=0, dtype=float)
+        return cls(mean, np.asarray(np.linalg.qr((x - mean) / (len(x) - 1) ** 0.5, "r")))
+
+    @classmethod
+    def of_moments(cls, mean: np.ndarray, covariance: np.ndarray) -> "Gaussian":
+        powers, basis = np.linalg.eigh(covariance.astype(float))
+        return cls(mean.astype(float), (basis * np.sqrt(powers.clip(0))).T)
+
+
+def frechet(a: np.ndarray, b: np.ndarray | Gaussian) -> float:
     """The squared Wasserstein distance between Gaussians with their moments (Heusel et al. 2017).
 
     With covariances AᵀA and BᵀB, the trace of their product's root is the nuclear norm of A·Bᵀ.
     That needs no root of a matrix, and so holds with fewer examples than features too.
     """
-    a, b = a.astype(float), b.astype(float)
-    root_a, root_b = (
-        np.asarray(np.linalg.qr((x - x.mean(0)) / (len(x) - 1) ** 0.5, "r")) for x in (a, b)
-    )
-    shared = np.linalg.norm(root_a @ root_b.T, "nuc")
-    spread = np.sum(root_a**2) + np.sum(root_b**2) - 2 * shared
-    return float(np.sum((a.mean(0) - b.mean(0)) ** 2) + spread)
+    first, second = Gaussian.fitted(a), b if isinstance(b, Gaussian) else Gaussian.fitted(b)
+    shared = np.linalg.norm(first.root @ second.root.T, "nuc")
+    spread = np.sum(first.root**2) + np.sum(second.root**2) - 2 * shared
+    return float(np.sum((first.mean - second.mean) ** 2) + spread)
 
 
 def kernel(a: np.ndarray, b: np.ndarray) -> float:
@@ -52,18 +53,37 @@ def kernel(a: np.ndarray, b: np.ndarray) -> float:
     return float(within(a) + within(b) - 2 * total(a, b) / (len(a) * len(b)))
 
 
-def covered(points: np.ndarray, by: np.ndarray) -> float:
-    """The share of `points` that are as near to one of `by` as its third neighbour is.
+def by_neighbours(drawn: np.ndarray, real: np.ndarray) -> dict[str, float]:
+    """Returns precision and recall (Kynkäänniemi et al. 2019), and density and coverage (Naeem et
+    al. 2020). Each point has a ball that reaches to its fifth neighbour in its own set."""
+    drawn, real = drawn.astype(float), real.astype(float)
+    of_drawn, of_real = _radii(drawn), _radii(real)
+    balls, is_covered, is_recalled = [], np.zeros(len(real), bool), np.zeros(len(real), bool)
+    for rows in _blocks(drawn):
+        squares = _squares(drawn[rows], real)
+        balls.append((squares < of_real).sum(axis=1))
+        is_covered |= (squares < of_real).any(axis=0)
+        is_recalled |= (squares < of_drawn[rows, None]).any(axis=0)
+    counts = np.concatenate(balls)
+    figures = {"precision": counts > 0, "recall": is_recalled}
+    figures |= {"density": counts / NEIGHBOURS, "coverage": is_covered}
+    return {name: float(x.mean()) for name, x in figures.items()}
 
-    For samples by data it is precision, and the other way recall (Kynkäänniemi et al. 2019).
+
+def inception_score(logits: np.ndarray) -> float:
+    """Returns exp(mean KL(p(y|x) ‖ p(y))), averaged over ten parts (Salimans et al. 2016).
+
+    They are shuffled first, since a folder's pictures may be sorted by class.
     """
-    points, by = points.astype(float), by.astype(float)
-    # Each is its own nearest, at place 0.
-    radii = np.concatenate(
-        [np.partition(_squares(by[rows], by), NEIGHBOURS)[:, NEIGHBOURS] for rows in _blocks(by)]
-    )
-    inside = [(_squares(points[rows], by) <= radii).any(axis=1) for rows in _blocks(points)]
-    return float(np.concatenate(inside).mean())
+    odds = special.softmax(np.random.default_rng(0).permutation(logits.astype(float)), axis=1)
+    parts = np.array_split(odds, min(_SCORE_PARTS, len(odds)))
+    return float(np.mean([np.exp(special.rel_entr(x, x.mean(0)).sum(1).mean()) for x in parts]))
+
+
+def _radii(x: np.ndarray) -> np.ndarray:
+    """Returns their squares. Each point is its own nearest, at place 0."""
+    each = (np.partition(_squares(x[rows], x), NEIGHBOURS)[:, NEIGHBOURS] for rows in _blocks(x))
+    return np.concatenate(list(each))
 
 
 def _squares(x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -72,57 +92,3 @@ def _squares(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 def _blocks(x: np.ndarray) -> Iterator[slice]:
     return (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(x), _ROWS_AT_ONCE))
-
-
-class FeatureDistances:
-    """Compares images with the data on DINOv2's features. `examples` are the data's side."""
-
-    def __init__(self, config: ConfigDict, dataset: Dataset, levels: int, count: int) -> None:
-        """`count` is the number of pictures that it will be given."""
-        self._config, self._levels, settings = config, levels, config.distances
-        if settings.split not in dataset.splits:
-            raise UserError(f"distances.split is {settings.split}, but the data has none.")
-        self.examples = dataset.splits[settings.split].shuffled(settings.data_count)
-        if "images" not in self.examples.columns:
-            raise UserError("Distances are between images, and the data has none.")
-        if min(count, len(self.examples)) <= distances.NEIGHBOURS:
-            raise UserError(
-                f"Distances need {distances.NEIGHBOURS + 1} pictures or more on each side. There "
-                f"are {count} samples (distances.count) and {len(self.examples)} examples."
-            )
-        repository = Repository(settings.encoder, "distances.encoder")
-        self._encoder = ImageEncoder(repository, settings.image_size)
-        self._made_by = (repository.digest, settings.image_size, levels)
-        self.subject: dict[str, Any] = {
-            "distance_samples": count,
-            "distance_examples": len(self.examples),
-            "distance_split": settings.split,
-            "distance_encoder": f"{settings.encoder} at {settings.image_size} pixels",
-        }
-
-    def __call__(self, batches: Iterable[np.ndarray]) -> dict[str, float]:
-        """Returns the distances between these batches of images and the data."""
-        real, drawn = self._real, np.concatenate([self._features(batch) for batch in batches])
-        return {
-            "fd_dinov2": distances.frechet(drawn, real),
-            "kid_dinov2": distances.kernel(drawn, real),
-            "precision_dinov2": distances.covered(drawn, by=real),
-            "recall_dinov2": distances.covered(real, by=drawn),
-        }
-
-    def _features(self, images: np.ndarray) -> np.ndarray:
-        return self._encoder(to_picture(images, self._levels))[:, 0].copy()
-
-    @functools.cached_property
-    def _real(self) -> np.ndarray:
-        split, images = self.examples, self.examples.column("images")
-        spec = jax.ShapeDtypeStruct(self._encoder.shape[1:], np.float32)
-        column = derived.cached(
-            self._config.data,
-            split,
-            "images",
-            spec,
-            self._made_by,
-            lambda i: self._features(images[i]),
-        )
-        return column[split.rows]

@@ -11,7 +11,7 @@ from vdm.data.dataset import Dataset, Split
 from vdm.errors import UserError
 from vdm.evaluation import estimate, settings, statistics
 from vdm.evaluation.cache import EvaluationCache
-from vdm.evaluation.distances import FeatureDistances
+from vdm.evaluation.judging import FeatureDistances
 from vdm.evaluation.metric import Metric
 from vdm.evaluation.sampling import Sampler, sample_steps
 from vdm.evaluation.scoring import Scorer
@@ -78,7 +78,7 @@ class _Distances:
         how = {key: config.sample[key] for key in ("sampler", "guidance") if key in config.sample}
         self.subject = self._distances.subject | how | {"sample_steps": steps}
 
-    def __call__(self, variables: Variables) -> dict[str, float]:
+    def __call__(self, variables: Variables) -> tuple[dict[str, float], dict[str, Any]]:
         return self._distances(self._sampler(variables, self._seed))
 
 
@@ -151,8 +151,8 @@ class Evaluator:
             wrong = self._scorer(variables, split, self._draws, self._seed, part)[name]
             gain, stderr = estimate.paired_difference(wrong, scores[name], self._draws)
             scalars |= {"condition_gain": gain, "condition_gain_stderr": stderr}
-        if self._distances:
-            scalars |= self._distances(variables)
+        judged, nearest = self._distances(variables) if self._distances else ({}, {})
+        scalars |= judged
         if self._metric:
             figures = self._metric(variables)
             if taken := sorted(figures.keys() & scalars.keys()):
@@ -163,6 +163,7 @@ class Evaluator:
         curves = self._task.curves(on_host, result.means)
         pictures = {name: images.line_plot(*curve) for name, curve in curves.items()}
         pictures |= self._task.figures(on_host, result.means)
+        pictures |= nearest
         if "images" in self._task.raw_example_spec():
             count = _INPUTS_SHOWN if self._task.source.layout.is_picture else _PLOTS_SHOWN
             inputs = self._task.render(self._split.column("images")[:count])

@@ -21,7 +21,7 @@ EXAMPLES = "examples_sha256"
 # These say how many samples are written, and which, and change none.
 _ONLY_FOR_FILES = (
     *("sample.count", "sample.rank_by", "sample.keep_best", "sample.keep_steps"),
-    *("sample.per_input", "sample.resample"),
+    *("sample.per_input", "sample.npz", "sample.resample"),
 )
 _NO_FIGURES = ("eval.checkpoints", "eval.wait_minutes", "eval.per_image", "eval.grid")
 

@@ -18,9 +18,11 @@ class Norm:
     epsilon: float = 1e-6
 
     def __call__(self, name: str, x: jax.Array, swish: bool = True) -> jax.Array:
-        channels = x.shape[-1]
+        return GroupNorm(self.groups_for(x.shape[-1]), swish, self.epsilon, name=name)(x)
+
+    def groups_for(self, channels: int) -> int:
         fitting = (n for n in range(1, min(32, channels // 4) + 1) if channels % n == 0)
-        return GroupNorm(self.groups or max(fitting, default=1), swish, self.epsilon, name=name)(x)
+        return self.groups or max(fitting, default=1)
 
 
 class ResBlock(nn.Module):

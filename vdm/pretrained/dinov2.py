@@ -23,9 +23,12 @@ _PICTURES_AT_ONCE = 8
 class ImageEncoder:
     """Reads its config when it is made, and its weights when they are first needed."""
 
-    def __init__(self, repository: Repository, size: int) -> None:
-        """Pictures are resized whole to `size` pixels a side."""
-        self.repository, self.size = repository, size
+    def __init__(self, repository: Repository, size: int, offset: float = 0.0) -> None:
+        """Pictures are resized whole to `size` pixels a side.
+
+        The table of positions is resized as if to `offset` more patches. transformers has none.
+        """
+        self.repository, self.size, self._offset = repository, size, offset
         self._config = config = repository.json("config.json")
         if (kind := config.get("model_type")) != "dinov2":
             raise UserError(
@@ -88,16 +91,16 @@ class ImageEncoder:
         count, side, _, width = x.shape
         first, places = jnp.split(tables["position_embeddings"][0], [1])
         stored = math.isqrt(len(places))
-        resize = _bicubic(stored, side)
+        resize = _bicubic(stored, side, self._offset * (stored != side))
         places = jnp.einsum("ai,bj,ijc->abc", resize, resize, places.reshape(stored, stored, width))
         x = (x + tables["patch_embeddings.projection.bias"] + places).reshape(count, -1, width)
         summary = jnp.broadcast_to(tables["cls_token"] + first, (count, 1, width))
         return jnp.concatenate([summary, x], axis=1)
 
 
-def _bicubic(old: int, new: int, a: float = -0.75) -> np.ndarray:
+def _bicubic(old: int, new: int, offset: float, a: float = -0.75) -> np.ndarray:
     """[new, old]: PyTorch's resizing, which is Keys's (1981) kernel without antialiasing."""
-    centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
+    centres = (np.arange(new)[:, None] + 0.5) * old / (new + offset) - 0.5
     taps = np.floor(centres).astype(int) + np.arange(-1, 3)
     d = np.abs(taps - centres)
     shares = np.where(d <= 1, (a + 2) * d**3 - (a + 3) * d**2 + 1, a * (d - 1) * (d - 2) ** 2)

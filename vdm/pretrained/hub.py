@@ -30,6 +30,18 @@ class Unreachable(UserError):
     """The hub didn't say whether a file exists."""
 
 
+def read_weights(path: Path) -> Weights:
+    if path.suffix in (".pth", ".pt"):
+        raise UserError(f"{path} is a pickle, which is never read. Convert it to safetensors.")
+    try:
+        weights = safetensors.numpy.load_file(path)
+    except FileNotFoundError as error:
+        raise UserError(f"There is no file {path}.") from error
+    except (safetensors.SafetensorError, ValueError, TypeError, KeyError) as error:
+        raise UserError(f"{path} is cut off or damaged: {error}.") from error
+    return {name: x.astype(np.float32, copy=False) for name, x in weights.items()}
+
+
 @dataclasses.dataclass(frozen=True)
 class Repository:
     """`name` is a folder, or `owner/name[@revision][/subfolder]` with or without hf:// before it.
@@ -66,13 +78,7 @@ class Repository:
 
     def weights(self, stem: str = "model") -> Weights:
         """Returns the safetensors in float32. Other formats are pickles, and are never read."""
-        weights: Weights = {}
-        for path in self._weight_files(stem):
-            try:
-                weights |= safetensors.numpy.load_file(path)
-            except (safetensors.SafetensorError, ValueError, TypeError, KeyError) as error:
-                raise UserError(f"{path} is cut off or damaged: {error}.") from error
-        return {name: x.astype(np.float32, copy=False) for name, x in weights.items()}
+        return {n: x for path in self._weight_files(stem) for n, x in read_weights(path).items()}
 
     @functools.cached_property
     def digest(self) -> str:

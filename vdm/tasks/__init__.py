@@ -30,7 +30,7 @@ TASKS: dict[str, type[Task]] = {
 }
 _FOR_PICTURES = (
     *("model.autoencoder", "distances.count", "sample.rank_by", "sample.keep_steps"),
-    *("sample.mask", "sample.reference", "eval.per_image"),
+    *("sample.mask", "sample.reference", "sample.npz", "eval.per_image"),
 )
 
 

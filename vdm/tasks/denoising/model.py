@@ -48,7 +48,7 @@ class DenoisingModel:
             self.parametrisation = Parametrisation(model.prediction, self.schedule, deviation)
         except ValueError as error:
             raise UserError(f"model.prediction doesn't suit model.schedule. {error}") from error
-        self._multiple = getattr(self._build(remat=False, dtype=jnp.float32), "size_multiple", 1)
+        self._multiple = getattr(self.module(), "size_multiple", 1)
 
     def init(self, key: jax.Array, image_shape: tuple[int, ...]) -> Variables:
         blank = self.space.blank()
@@ -62,7 +62,7 @@ class DenoisingModel:
             stats |= self.grid.blank_stats()
             given = next((jnp.zeros((1, *x.shape)) for x in self.grid.spec().values()), None)
             condition["grid"] = self._padded(self.grid(stats, z.shape, given).channels)
-        network = self._build(remat=False, dtype=jnp.float32)
+        network = self.module()
         inputs = (self._padded(z), jnp.zeros(1), condition, None)
         params = modules.initial_params(self._model.network, network, key, *inputs)
         variables = Variables({"network": params} if params else {}, blank.frozen, stats)
@@ -97,7 +97,7 @@ class DenoisingModel:
         """`training` has the keys for dropout."""
         # Outside training it is float32, or float64 when compressing.
         usual = (False, jnp.float64 if jax.enable_x64.value else jnp.float32)
-        module = self._build(*(training.remat, training.dtype) if training else usual)
+        module = self.module(*(training.remat, training.dtype) if training else usual)
         own = {"params": adapters.base_of(variables).get("network", {})}
         given, keys = self.conditions.for_network(condition), training and training.keys
 
@@ -138,7 +138,7 @@ class DenoisingModel:
         ends = [(0, -length % self._multiple) for length in x.shape[1:-1]]
         return jnp.pad(x, [(0, 0), *ends, (0, 0)]) if any(end for _, end in ends) else x
 
-    def _build(self, remat: bool, dtype: Any) -> Any:
+    def module(self, remat: bool = False, dtype: Any = jnp.float32) -> Any:
         settings = {name: self._model[name] for name in _SETTINGS}
         return modules.build(
             self._model, "network", "network_args", _NETWORKS, **settings, remat=remat, dtype=dtype
