@@ -139,9 +139,11 @@ class Model:
         It takes seven times as long as sampling.
         """
         layout, choices = self._task.source.layout, self._deterministic("invert", choices)
-        sampler = choices.get("sampler", self.config.sample.sampler)
-        if has_own_sampler(self._task) or not _is_deterministic(sampler, choices):
-            raise UserError(f"invert needs one of the samplers {', '.join(DETERMINISTIC)}.")
+        sample = self.config.sample.to_dict() | choices
+        if has_own_sampler(self._task) or not _is_deterministic(sample):
+            raise UserError(
+                f"invert needs one of the samplers {', '.join(DETERMINISTIC)}, without an eta."
+            )
         given = {"given": layout.from_user(examples, "examples")}
         return layout.in_user_order(
             self._drawn("invert", len(given["given"]), steps, 0, given, choices)
@@ -253,7 +255,7 @@ class Model:
         task, sample = self._gaussian(what), self.config.sample.to_dict()
         if has_own_sampler(task) or "sampler" in choices:
             return choices
-        is_fit = _is_deterministic(sample["sampler"], sample)
+        is_fit = _is_deterministic(sample)
         return choices if is_fit else {"sampler": "ddim", "sampler_args": {}} | choices
 
     def _to_score(self, what: str, images: ArrayLike) -> Split:
@@ -386,10 +388,10 @@ class Model:
         return jax.jit(self._task.predict_noise)  # type: ignore[attr-defined]
 
 
-def _is_deterministic(sampler: str, keys: dict[str, Any]) -> bool:
+def _is_deterministic(sample: dict[str, Any]) -> bool:
     """A sampler of the user's is taken at its word."""
-    is_ours = sampler in DETERMINISTIC and not keys.get("sampler_args", {}).get("eta")
-    return is_ours or plugins.is_user_code(sampler)
+    is_ours = sample["sampler"] in DETERMINISTIC and not sample["sampler_args"].get("eta")
+    return is_ours or plugins.is_user_code(sample["sampler"])
 
 
 def _has_jax(*arrays: Any) -> bool:

@@ -86,13 +86,27 @@ def table(header=(), name=None, delimiter=",", end="\n", gap="", start=""):
         table(["day", *"abcdefghi"], name='"day {}, wet"'),
         table(["", *range(9)], name="{}"),
         table(range(9), delimiter="\t"),
+        table(["country", *range(1990, 2035, 5)], name="land {}"),
+        table(["station", *(f"t{i}" for i in range(9))], name="{}"),
     ],
-    ids=["plain", "Excel", "header", "names", "pandas", "pandas without its index"],
+    ids=["plain", "Excel", "header", "names", "pandas", "pandas without its index", "years", "ids"],
 )
 def test_a_csv_has_a_series_in_each_row(text, tmp_path):
     (tmp_path / "series.csv").write_bytes(text.encode())
     found = Loaded(tmp_path / "series.csv", test_share=0.0).field()
     np.testing.assert_array_equal(found[..., 0], SERIES)
+
+
+def test_a_blank_line_in_one_column_is_a_missing_value(tmp_path):
+    (tmp_path / "x.csv").write_text("level\n1.5\n\n2\n3\n4\n5\n\n")
+    np.testing.assert_array_equal(
+        Loaded(tmp_path / "x.csv", test_share=0.0).field().ravel(), [1.5, np.nan, 2, 3, 4, 5]
+    )
+
+
+def test_what_netcdf_never_wrote_is_missing(tmp_path):
+    path = hdf5(tmp_path / "x.nc", x=np.nan_to_num(SERIES, nan=9.969209968386869e36).astype("f"))
+    assert np.isnan(Loaded(path, spatial_dims=1, test_share=0.0).field()).sum() == 9
 
 
 def test_netcdf_is_unpacked_and_its_coordinates_are_no_data(tmp_path):
@@ -165,6 +179,14 @@ MISTAKES = {
     "outside 0 to 15": (
         {"x.npy": np.arange(300).reshape(30, 10, 1)},
         {"levels": 16, "spatial_dims": 1},
+    ),
+    "a.npy is uint16, and b.npy is float32": (
+        {"a.npy": abs(FIELDS).astype("u2"), "b.npy": FIELDS},
+        {},
+    ),
+    "test split is NaN everywhere": (
+        {"x.npy": np.r_[np.arange(80.0), [np.nan] * 20]},
+        {"crop": (4,)},
     ),
     "NetCDF-3": ({"x.nc": "CDF\x01 and the rest"}, {}),
     "Can't read .*x.tif": ({"x.tif": "II*\0 cut short"}, {}),

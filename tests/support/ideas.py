@@ -43,7 +43,7 @@ class Shrunk(vdm.VariationalTask):
     def loss(self, variables, batch, context):
         loss = super().loss(variables, batch, context)
         size = sum(jnp.sum(x**2) for x in jax.tree.leaves(variables.params["score_model"]))
-        return loss.replace(total=loss.total + size * context.training)
+        return loss.replace(total=loss.total + size)
 
 
 class Coder(vdm.AutoencoderTask):

@@ -16,7 +16,7 @@ from tests.support import command, finish, images, regression, start, toy, train
 from vdm import loading
 from vdm.runs import record
 
-ODD = "γ=0.5 & 100% $_x"
+ODD = "γ≥0.5 & 100% $_x"
 ARMS = {"plain": {}, ODD: {"optimizer.learning_rate": 0.2}}
 KEYS = {"data.validation_size": 8, "training.num_steps_train": 30, "optimizer.name": "sgd"}
 
@@ -82,6 +82,18 @@ def test_one_seed_gives_the_evaluations_error_and_no_best(ablation, main, tmp_pa
     assert result["arms"][1]["differences"]["eval_loss"]["margin"] is not None
     assert not any(arm["is_best"] for arm in result["arms"])
     assert all("Other seeds would add" in Path(result[x]).read_text() for x in ("latex", "output"))
+
+
+def test_ablations_share_a_baseline_and_an_unfinished_one_has_no_best(ablation, main, tmp_path):
+    workdir = shutil.copytree(ablation[1], tmp_path / "runs")
+    shutil.copy(workdir / "trials/arms/idea.json", workdir / "trials/arms/twin.json")
+    arms = main("--mode=report", f"--workdir={workdir}").result["arms"]
+    assert [bool(x["differences"]) for x in arms] == [False, True] * 2 and arms[:2] == arms[2:]
+
+    next(x for x in workdir.glob("trials/*.json") if "learning_rate" in x.read_text()).unlink()
+    result = main("--mode=report", f"--workdir={workdir}").result
+    assert not any(x["is_best"] for x in result["arms"]) and "leaves out 1" in result["problems"][0]
+    assert "Some trials diverged" in Path(result["latex"]).read_text()
 
 
 def test_a_trial_resolves_its_own_config_and_reads_no_other_trials_run(ablation, main, monkeypatch):

@@ -48,6 +48,12 @@ def test_a_subclasss_loss_is_what_trains_beside_a_learned_shape():
             np.testing.assert_allclose(*pair, rtol=1e-3, atol=1e-4)
 
 
+def test_a_variational_subclass_is_evaluated_by_the_bound(tmp_path):
+    result = train(toy({"task": f"{IDEAS}:Shrunk"}), tmp_path)
+    terms = sum(result[f"eval_bpd_{term}"] for term in ("diff", "latent", "recon"))
+    assert result["eval_objective"] - 1 > result["eval_bpd"] == pytest.approx(terms)
+
+
 def test_a_weighting_moves_the_network_and_leaves_the_bound_and_the_schedule(tmp_path):
     (tmp_path / "w.py").write_text("triple = lambda gamma: 3 + 0 * gamma")
     _, plain, bound = gradient_of(toy())
@@ -179,19 +185,13 @@ def test_a_mean_flow_draws_a_mixture_in_one_call(tmp_path):
     keys |= {"model.network": f"{IDEAS}:PointMlp", "data.spatial_dims": 1}
     keys |= {"data.channel_axis": "last", "optimizer.name": "soap", "optimizer.ema_rate": 0.99}
     keys |= {"training.num_steps_train": 3000, "training.batch_size_train": 256}
-    keys |= {"optimizer.gradient_clip_norm": 1.0, "model.time_deviation": 1.5}
+    keys |= {"optimizer.gradient_clip_norm": 1.0}
     keys |= {"optimizer.lr_schedule": "linear", "sample.steps": 1, "training.num_steps_eval": 1}
     config = arrays.config(arrays.saved(tmp_path / "x.npy", points[:, None]), keys)
     model = vdm.load(train(config, tmp_path / "run")["workdir"], trust_code=True)
     samples = model.sample(4000)[:, 0]
     distances = np.linalg.norm(samples[:, None] - means, axis=-1)
     found = [samples[distances.argmin(axis=1) == i] for i in range(3)]
-    print(
-        [len(x) / 4000 for x in found],
-        [x.mean(0) for x in found],
-        [x.std(0) for x in found],
-        np.mean(distances.min(axis=1) < 1),
-    )
     assert [len(x) / 4000 for x in found] == pytest.approx(weights, abs=0.03)
     np.testing.assert_allclose([x.mean(axis=0) for x in found], means, atol=0.1)
     assert np.mean(distances.min(axis=1) < 1) > 0.9

@@ -169,3 +169,20 @@ def test_the_recipe_for_pictures_points_to_the_one_for_arrays(values, main, tmp_
     flags = ("--config=folder", f"--config.data.path={saved(tmp_path / 'x.npy', values)}")
     finished = main("--mode=data", *flags, f"--output={tmp_path}/out")
     assert finished.code == 2 and "--config=arrays" in finished.stderr
+
+
+def test_windows_that_were_trained_on_are_left_out_and_fine_tuning_takes_new_units(main, tmp_path):
+    series = 290 + 5 * np.random.default_rng(0).normal(size=400)
+    keys = {"data.crop": (4,), "optimizer.name": "sgd"}
+    run = train(arrays.config(saved(tmp_path / "x.npy", series), keys), tmp_path / "run")["workdir"]
+    for key, counts in {"test_share=0.5": (10, 40), f"eval_path={tmp_path}/x.npy": None}.items():
+        finished = main("--mode=eval", f"--checkpoint={run}", f"--config.data.{key}")
+        if counts:
+            assert (finished.result["examples"], finished.result["excluded"]) == counts
+        else:
+            assert "No test example is held out" in finished.stderr
+
+    config = arrays.config(
+        saved(tmp_path / "y.npy", series / 1e5), keys | {"training.init_from": run}
+    )
+    assert abs(vdm.load(train(config, tmp_path / "tuned")["workdir"]).sample(4)).max() < 0.01

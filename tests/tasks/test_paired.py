@@ -107,3 +107,15 @@ def test_tiles_that_disagree_are_blended_without_a_step():
 
     blended = in_tiles(level, (jnp.arange(128.0).reshape(1, -1, 1),), (32,), (4,))
     assert np.diff(blended.ravel()).min() > -1e-4 and np.diff(blended.ravel()).max() < 1.6
+
+
+def test_a_forecast_keeps_its_past_and_needs_room_for_its_future(tmp_path):
+    series, keys = arrays.measured(30, (8,)), {"data.spatial_dims": 1, "data.degrade": "mask"}
+    config = arrays.config(
+        saved(tmp_path / "x.npy", series), keys | {"data.degrade_args.at_end": True}
+    )
+    model = vdm.load(train(config, tmp_path / "run")["workdir"])
+    drawn = model.sample(2, inputs=np.where(np.arange(8)[:, None] < 4, series[:2], np.nan))
+    assert (drawn[:, :4] == series[:2, :4]).all() and np.isfinite(drawn).all()
+    with pytest.raises(vdm.UserError, match="Put NaN where it should draw"):
+        model.sample(2, inputs=series[:2, :4])

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import itertools
+import json
 from typing import Any
 
 import jax
@@ -19,12 +20,14 @@ from vdm.errors import UserError
 from vdm.io import storage, tables
 from vdm.io.logs import log
 from vdm.io.storage import DEFAULT_WORKDIR
-from vdm.runs import finding
+from vdm.runs import finding, record
 from vdm.runs.status import status_of
 from vdm.runtime import hosts
 from vdm.sweeps import space
 from vdm.sweeps.trial_store import TrialStore, in_words
 from vdm.tasks import find_task, keys_of
+
+_NOT_FOR_EVALUATING = ("note", "training.num_steps_eval")
 
 
 @dataclasses.dataclass
@@ -52,8 +55,8 @@ def find(options: FlagValues, overrides: Overrides) -> Targets:
         for trial in space.plan(command.config, command.config_with):
             if (entry := store.read(trial))["state"] == "finished":
                 own = {name: x for name, x in given.items() if name not in trial.overrides}
-                # The sweep's own command has named these files, and so needs no --trust_code.
-                found.runs[entry["result"]["workdir"]] = own | _code_of(trial.config)
+                run_dir = entry["result"]["workdir"]
+                found.runs[run_dir] = _of_the_file(trial.config, run_dir) | own
             else:
                 reason = f"Its state is {entry['state']}."
                 found.skipped.append({"run": in_words(trial.overrides), "reason": reason})
@@ -115,9 +118,18 @@ def _each(command: Command) -> list[dict[str, Any]]:
     return results
 
 
-def _code_of(config: Any) -> Overrides:
-    values = flatten(config.to_dict(), keys_of(find_task(config.task)))
-    return {name: x for name, x in values.items() if isinstance(x, str) and ".py:" in x}
+def _of_the_file(config: Any, run_dir: str) -> Overrides:
+    """Returns the settings that a trial's config has gained since it was trained, and the user's
+    code that it names, which therefore needs no --trust_code."""
+    schema, run = keys_of(find_task(config.task)), record.read(storage.as_path(run_dir))
+    stored = flatten(run.config if run else {}, schema, skip_unknown=True)
+    found: Overrides = {}
+    for name, value in flatten(config.to_dict(), schema).items():
+        key, as_stored = schema[name], json.loads(json.dumps(value))
+        is_setting = not (key.changes_weights or key.is_filled or name in _NOT_FOR_EVALUATING)
+        if (key.is_part and ".py:" in value) or (is_setting and stored.get(name) != as_stored):
+            found[name] = str(value)
+    return found
 
 
 def _with_table(folder: storage.AnyPath, results: list[dict[str, Any]]) -> dict[str, Any]:

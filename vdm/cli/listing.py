@@ -47,7 +47,7 @@ def _facts(run: Run, keys: dict[str, str]) -> dict[str, Any]:
         "score": figure and figure.value,
         "split": run.evaluation.get("split"),
         "parent": record.facts.get("extends") or record.started_from,
-        "arm": run.arm and run.arm.name,
+        "arm": run.arms[0].name if run.arms else None,
         "note": record.facts.get("note", ""),
         "keys": keys,
     }

@@ -17,9 +17,11 @@ from scipy.sparse import csgraph
 from vdm.data.columns import Values, in_strips
 
 # Hashes of the example as it was read, as it was prepared, and of its group. Then a picture's
-# tone and size, and its perceptual hash. A word that is 0 is unknown.
+# tone and size, and its perceptual hash. A word that is 0 is unknown. A box cut from an example has
+# _BOX as its look, and then that example's hash, its start and its stop.
 SOURCE, PREPARED, GROUP, LOOK = range(4)
 PERCEPTUAL, WORDS = slice(4, 12), 12
+_BOX, _WHOLE, _START, _STOP = -1, 4, slice(5, 8), slice(8, 11)
 _LOOK = np.dtype([("brightness", "u1"), ("contrast", "u1"), ("tint", "i1", 2), ("size", "<u4")])
 
 _SIDE, _BITS, _SMALLEST_SIDE, _FINEST_WAVE, _LEAST_DETAIL = 16, 512, 8, 9, 1.5
@@ -75,6 +77,18 @@ def of_bytes(*examples: bytes) -> np.ndarray:
     return rows
 
 
+def of_boxes(wholes: np.ndarray, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
+    """Returns those of boxes, from their examples' SOURCE and their [n, axes] corners."""
+    rows, padding = np.zeros((len(wholes), WORDS), np.int64), ((0, 0), (0, 3 - start.shape[1]))
+    rows[:, LOOK], rows[:, _WHOLE] = _BOX, wholes
+    rows[:, _START], rows[:, _STOP] = (
+        np.pad(start, padding),
+        np.pad(stop, padding, constant_values=1),
+    )
+    rows[:, SOURCE] = [digest(row.astype("<i8").tobytes()) for row in rows]
+    return rows
+
+
 def of_picture(values: Values) -> np.ndarray:
     """Returns the signature of decoded values, which is the same in any type that holds them."""
     extremes: Any = (0, 255)
@@ -113,7 +127,19 @@ def have_copies(signatures: np.ndarray, others: np.ndarray) -> np.ndarray:
     is_same = (np.isin(hashes, others[:, [SOURCE, PREPARED]]) & (hashes != 0)).any(axis=1)
     numbers = copy_groups(np.concatenate([signatures, others]))
     is_near = np.isin(numbers[: len(signatures)], numbers[len(signatures) :])
-    return is_same | is_near | (np.isin(groups, others[:, GROUP]) & (groups != 0))
+    is_grouped = np.isin(groups, others[:, GROUP]) & (groups != 0)
+    return is_same | is_near | is_grouped | _overlap(signatures, others)
+
+
+def _overlap(signatures: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Says for each row whether it shares a value with one of `others`, where either is a box."""
+    is_box, boxes = signatures[:, LOOK] == _BOX, others[others[:, LOOK] == _BOX]
+    found = np.isin(signatures[:, SOURCE], boxes[:, _WHOLE])
+    found |= is_box & np.isin(signatures[:, _WHOLE], others[:, SOURCE])
+    for box in np.unique(boxes, axis=0) if is_box.any() else ():
+        meets = (signatures[:, _START] < box[_STOP]) & (box[_START] < signatures[:, _STOP])
+        found |= is_box & (signatures[:, _WHOLE] == box[_WHOLE]) & meets.all(axis=1)
+    return found
 
 
 def _window_of_bytes(values: Values, least: float, most: float) -> tuple[int, int] | None:
@@ -215,7 +241,7 @@ def _near_pairs(signatures: np.ndarray) -> list[np.ndarray]:
 
     Hashes that differ in few bits share a long prefix in some order (Charikar 2002, section 5).
     """
-    (rows,) = np.nonzero(signatures[:, PERCEPTUAL].any(axis=1))
+    (rows,) = np.nonzero(signatures[:, PERCEPTUAL].any(axis=1) & (signatures[:, LOOK] != _BOX))
     hashes = np.ascontiguousarray(signatures[rows, PERCEPTUAL], "<i8")
     looks = np.ascontiguousarray(signatures[rows, LOOK], "<i8").view(_LOOK)
     random, pairs = np.random.RandomState(0), []

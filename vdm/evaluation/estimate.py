@@ -12,6 +12,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from vdm.errors import UserError
 from vdm.evaluation.scoring import Draws
 from vdm.tasks.task import Average
 
@@ -72,6 +73,11 @@ def estimate(scores: Mapping[str, Average], draws: Draws, loss_name: str) -> Est
 
     # The mean is a ratio; to first order its error is that of Σ (total − mean·count) / Σ count.
     total, count = scores[loss_name]
+    if not np.any(count):
+        raise UserError(
+            "No evaluated example has a value that counts, as when all are missing. Evaluate more "
+            "of them with training.num_steps_eval, or other data."
+        )
     sums = np.zeros((len(times), times.max()))
     np.add.at(sums, (draws.group, draws.repeat), total - means[loss_name] * count)
     drawn = (np.arange(times.max()) < times[:, None]) & (times[:, None] > 1)

@@ -78,10 +78,10 @@ class Sampler:
     def _asked(self, stats: Tree, request: SampleRequest, numbers: np.ndarray) -> Columns:
         return self._task.standardised(stats, request.arrays(numbers))
 
-    def _in_units(self, stats: Tree, batch: Any) -> Any:
+    def _in_units(self, stats: Tree, batch: Any, asked: Columns) -> Any:
         if self._method == "sample_with_steps":
-            return self._task.in_units(stats, batch[0]), batch[1]
-        return batch if self._method == "invert" else self._task.in_units(stats, batch)
+            return self._task.in_units(stats, batch[0], asked), batch[1]
+        return batch if self._method == "invert" else self._task.in_units(stats, batch, asked)
 
     def __call__(
         self, variables: Variables, seed: int, request: SampleRequest | None = None
@@ -99,9 +99,11 @@ class Sampler:
         with progress("Sampling", self.count, "samples", first) as bar:
             for start in range(first, self.count, size):
                 signals.check()
-                numbers = np.arange(start, start + size, dtype=np.int32)[hosts.part(size)]
+                every = np.arange(start, start + size, dtype=np.int32)
+                numbers = every[hosts.part(size)]
                 inputs = devices.scatter((numbers, self._asked(stats, request, numbers)))
-                batch = self._in_units(stats, hosts.fetch(self._sample(shared, inputs)))
+                given = {n: x[every % len(x)] for n, x in request.fields.items() if n == "inputs"}
+                batch = self._in_units(stats, hosts.fetch(self._sample(shared, inputs)), given)
                 kept = min(size, self.count - start)
                 bar.advance(kept)
                 yield start, jax.tree.map(operator.itemgetter(slice(kept)), batch)

@@ -116,4 +116,4 @@ class Scorer:
 
         keys, uniforms = jax.vmap(randomness)(draws)
         context = Context(keys, uniforms, step=jnp.int32(self._last_step), ema=variables.params)
-        return averages(self._task, self._task.loss(variables, batch, context), context)
+        return averages(self._task, self._task.evaluated_loss(variables, batch, context), context)

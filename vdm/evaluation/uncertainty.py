@@ -90,9 +90,9 @@ def coverage(draws: np.ndarray, truth: np.ndarray, level: float) -> float:
 def interpolated(inputs: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
     """Returns the plain baseline: the inputs at the targets' size, with gaps filled by the mean.
 
-    Inputs with other channels have none, unless they have one.
+    Inputs with other channels have none, unless they have one, and nor have larger ones.
     """
-    if inputs.shape[-1] not in (1, shape[-1]):
+    if inputs.shape[-1] not in (1, shape[-1]) or any(np.greater(inputs.shape, shape)):
         return None
     mean = np.array([np.nan_to_num(_mean(x)) for x in np.moveaxis(inputs, -1, 0)])
     changes = np.nan_to_num(inputs - mean).astype(np.float32)

@@ -7,16 +7,22 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
-_GREEK = "alpha beta gamma delta epsilon eta theta kappa mu nu xi pi rho sigma tau phi psi omega"
+_CAPITALS = "Gamma Delta Theta Xi Pi Sigma Phi Psi Omega".split()
+_GREEK = [
+    *map(str.lower, _CAPITALS),
+    *"alpha beta epsilon zeta eta kappa mu nu rho tau chi".split(),
+]
+_SIGNS = {"−": "-", "λ": r"\lambda", "Λ": r"\Lambda", "≤": r"\le", "≥": r"\ge", "≠": r"\ne"}
+_SIGNS |= {"≈": r"\approx", "∞": r"\infty", "√": r"\surd", "′": "'"}
 _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "&%$#_{}"}
     | {sign: f"{{{sign}}}" for sign in "[]*-`'"}  # which would join with what comes before
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}
     | dict.fromkeys(map(chr, range(32)), " ")
-    | {"−": "$-$"}
-    | {unicodedata.lookup(f"GREEK SMALL LETTER {x}"): f"$\\{x}$" for x in _GREEK.split()}
-    | {"λ": r"$\lambda$", "Δ": r"$\Delta$"}
+    | {sign: f"${name}$" for sign, name in _SIGNS.items()}
+    | {unicodedata.lookup(f"GREEK SMALL LETTER {x}"): f"$\\{x}$" for x in _GREEK}
+    | {unicodedata.lookup(f"GREEK CAPITAL LETTER {x}"): f"$\\{x}$" for x in _CAPITALS}
 )
 # After a paper's own \begin{document}, \@nodocument is \relax.
 _DOCUMENT = r"""\makeatletter

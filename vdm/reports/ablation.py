@@ -38,11 +38,11 @@ def notes(rows: Sequence[SettingRow]) -> list[str]:
         "Each difference from the baseline has a 95% interval over seeds, paired by seed and on "
         "the same examples and noise.": max(seeds, default=0) > 1,
         ONE_SEED: 1 in seeds,
-        "The best is named only where its interval against every other arm excludes 0.": bool(
-            seeds
-        ),
         "An arm has no difference where the arms change what a figure measures, or where it wasn't "
         "evaluated as the baseline was.": any(x.metric not in x.differences for x in arms),
+        "Some trials diverged, were stopped or haven't finished. They are left out, and no best is "
+        "named beside them.": any(row.arm and row.arm.unfinished for row in rows),
+        "A best needs an interval against each other arm that excludes 0.": bool(seeds),
     }
     return [sentence for sentence, holds in sentences.items() if holds]
 
@@ -64,7 +64,8 @@ def _compared(row: SettingRow, rows: Sequence[SettingRow]) -> SettingRow:
         }
     judged = next((name for name in (arm.metric, "eval_bpd") if name in names), "")
     is_held_out = row.runs[0].evaluation.get("split") != "train"
-    is_best = bool(judged) and is_held_out and len(paired) == len(others) == arm.arms - 1
+    is_whole = not arm.unfinished and len(paired) == len(others) == arm.arms - 1
+    is_best = bool(judged) and is_held_out and is_whole
     rivals, maximise = [_by_seed(x, judged) for x in paired], arm.maximise and judged == arm.metric
     is_best = is_best and intervals.is_best(_by_seed(row, judged), rivals, maximise)
     return dataclasses.replace(row, differences=differences, best_in=judged * is_best)
@@ -92,5 +93,10 @@ def _seed(run: Run) -> int:
 
 
 def _pairing(row: SettingRow) -> list[str | None]:
-    figure = row.runs[0].figure
-    return [figure.settings.get(name) for name in _PAIRING] if figure else []
+    """An arm may name its own weights, but an evaluation with others stands apart."""
+    run = row.runs[0]
+    if run.figure is None:
+        return []
+    weights = run.evaluation["weights"]
+    odd = weights if weights != run.record.config["weights"] else None
+    return [odd, *map(run.figure.settings.get, _PAIRING)]

@@ -47,7 +47,7 @@ class SettingRow:
 
     @property
     def arm(self) -> Arm | None:
-        return next((run.arm for run in self.runs if run.arm), None)
+        return next((arm for run in self.runs for arm in run.arms), None)
 
     @property
     def is_baseline(self) -> bool:
@@ -99,11 +99,14 @@ class Comparison:
 
 
 def compare(runs: Sequence[Run]) -> Comparison:
+    each = ((run, arms) for run in runs for arms in [[arm] for arm in run.arms] or [[]])
+    runs = [dataclasses.replace(run, arms=arms) for run, arms in each]
     values = list(map(_values, runs))
     differing = _differing(values)
     by_setting = collections.defaultdict(list)
     for run, own in zip(runs, values, strict=True):
-        by_setting[(*(own.get(name, "") for name in differing), own["data"])].append(run)
+        sweep = "".join(arm.sweep for arm in run.arms)
+        by_setting[(*(own.get(name, "") for name in differing), own["data"], sweep)].append(run)
     rows = []
     for number, setting in enumerate(sorted(by_setting, key=_natural), 1):
         named = dict(zip(differing, setting, strict=False))

@@ -26,6 +26,8 @@ def table(comparison: Comparison) -> bytes:
     rows = _shown(comparison)
     keys = _keys(comparison, rows)
     columns = {"arm": [row.arm.name for row in rows if row.arm]} if rows[0].arm else {}
+    sweeps = [row.arm.sweep.rpartition("/")[2] for row in rows if row.arm]
+    columns = {"ablation": sweeps} | columns if len(set(sweeps)) > 1 else columns
     columns |= {key: [row.setting[key] for row in rows] for key in keys}
     bold = []
     for name in dict.fromkeys(name for row in rows for name in row.metrics):
@@ -54,7 +56,7 @@ def table(comparison: Comparison) -> bytes:
         caption.append(f"The baseline is {name}.")
     caption += ablation.notes(rows)
     if any(row.differences for row in rows):
-        caption.append("It is in bold." if bold else "Here none does.")
+        caption.append("It is in bold." if bold else "Here there is none.")
     cells_by_row = zip(*columns.values(), strict=True)
     return tables.latex_bytes(list(columns), cells_by_row, " ".join(caption), bold)
 
@@ -66,7 +68,7 @@ def figures(comparison: Comparison, drawn: Iterable[Chart]) -> Iterator[tuple[st
     names = {row.number: _name(row, keys) for row in rows}
     for chart in drawn:
         if lines := [line for line in chart.lines if line[0] in names]:
-            stem = re.sub(r"\W+", "_", f"{chart.y_label} by {chart.x_label}").strip("_")[:100]
+            stem = _file_name(f"{chart.y_label} by {chart.x_label}")
             used[stem] += 1
             stem += f"_{used[stem]}" * (used[stem] > 1)
             points = (
@@ -79,7 +81,7 @@ def figures(comparison: Comparison, drawn: Iterable[Chart]) -> Iterator[tuple[st
             yield f"{stem}.pdf", _pdf(_draw_lines, chart._replace(lines=lines), names)
     for metric in dict.fromkeys(name for row in rows for name in row.differences):
         found = [(_name(x, keys), *x.differences[metric]) for x in rows if metric in x.differences]
-        stem = re.sub(r"\W+", "_", f"{metric} differences")[:100]
+        stem = _file_name(f"{metric} differences")
         yield f"{stem}.csv", tables.csv_bytes(["arm", "difference", "margin", "seeds"], found)
         yield f"{stem}.pdf", _pdf(_draw_differences, found, metric)
 
@@ -133,6 +135,10 @@ def _keys(comparison: Comparison, rows: Sequence[SettingRow]) -> list[str]:
 def _name(row: SettingRow, keys: Sequence[str]) -> str:
     values = [f"{key.rpartition('.')[2]}={row.setting[key]}" for key in keys]
     return ", ".join([row.arm.name, *values] if row.arm else values) or str(row.number)
+
+
+def _file_name(words: str) -> str:
+    return re.sub(r"\W+", "_", words.replace("γ", "gamma"), flags=re.ASCII).strip("_")[:100]
 
 
 def _title(metric: str) -> str:

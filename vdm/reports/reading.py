@@ -1,8 +1,10 @@
 """What a report shows of one run, which may be live."""
 
+import collections
 import dataclasses
 import json
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,8 +48,8 @@ class Figure(NamedTuple):
 class Arm(NamedTuple):
     """A run's place in an ablation of that many `arms`, which are judged by `metric`.
 
-    `setting` has the values of the sweep's grid. The last two say whether that metric, and the
-    loss, mean the same in all arms.
+    `setting` has the values of the sweep's grid. At that point, `unfinished` trials have no result.
+    The last two say whether that metric, and the loss, mean the same in all arms.
     """
 
     name: str
@@ -55,6 +57,7 @@ class Arm(NamedTuple):
     setting: tuple[tuple[str, str], ...]
     is_baseline: bool
     arms: int
+    unfinished: int
     metric: str
     maximise: bool
     is_common: bool
@@ -75,7 +78,7 @@ class Run:
     snapshots: list[AnyPath]
     problems: list[str]
     later: list[dict[str, Any]]
-    arm: Arm | None
+    arms: Sequence[Arm]  # A baseline may serve several ablations.
 
     @property
     def step(self) -> int:
@@ -127,33 +130,36 @@ def workdir(name: str | None) -> tuple[AnyPath, list[Run], list[str]]:
     for record in records:
         own = str(record.run_dir).removeprefix(str(folder)).strip("/") or folder.name
         try:
-            runs.append(found := read(record, own, arms.get(str(record.run_dir))))
+            runs.append(found := read(record, own, arms.get(str(record.run_dir), ())))
             problems += [f"{own}: {problem}" for problem in dict.fromkeys(found.problems)]
         except OSError as error:
             problems.append(f"{own} couldn't be read: {storage.reason(error)}.")
     if not runs:
         raise UserError(problems[-1])
+    if 0 < (count := sum(not run.arms for run in runs)) < len(runs):
+        problems.append(f"The paper's table has only arms, and leaves out {count} other runs.")
     for problem in (problems := list(dict.fromkeys(problems))):
         log.warning(problem)
     return folder, runs, problems
 
 
-def _arms(folder: AnyPath) -> dict[str, Arm]:
+def _arms(folder: AnyPath) -> dict[str, list[Arm]]:
     """Returns them by their runs' folders, which may have moved with the workdir."""
-    found = {}
+    found = collections.defaultdict(list)
     for name, sweep in TrialStore(folder).arms():
-        count = len({trial["arm"] for trial in sweep["trials"]})
+        trials = sweep["trials"]
+        count = len({trial["arm"] for trial in trials})
+        left = [x["setting"] for x in trials if x["entry"]["state"] != "finished"]
         judged = {x: sweep[x] for x in ("metric", "maximise", "is_common", "has_common_loss")}
-        for trial in (trial for trial in sweep["trials"] if "result" in trial["entry"]):
+        for trial in (trial for trial in trials if "result" in trial["entry"]):
             config, run = trial["entry"]["result"]["workdir"].split("/")[-2:]
-            own = (tuple(trial["setting"].items()), trial["arm"] == sweep["baseline"], count)
-            found[str(folder / config / run)] = Arm(
-                trial["arm"], f"{folder}/{name}", *own, **judged
-            )
-    return found
+            place = (trial["arm"], f"{folder}/{name}", tuple(trial["setting"].items()))
+            rest = (trial["arm"] == sweep["baseline"], count, left.count(trial["setting"]))
+            found[str(folder / config / run)].append(Arm(*place, *rest, **judged))
+    return dict(found)
 
 
-def read(record: Record, name: str, arm: Arm | None = None) -> Run:
+def read(record: Record, name: str, arms: Sequence[Arm] = ()) -> Run:
     folder, problems = record.run_dir, list[str]()
 
     def parsed(path: AnyPath) -> dict[str, Any]:
@@ -189,7 +195,9 @@ def read(record: Record, name: str, arm: Arm | None = None) -> Run:
     figure = _figure(evaluation, record, source)
     pictures = [folder / "samples" / name for name in snapshots]
     split, state = in_training.get("split", "held-out"), status_of(record)
-    return Run(record, name, state, rows, evaluation, split, figure, pictures, problems, later, arm)
+    return Run(
+        record, name, state, rows, evaluation, split, figure, pictures, problems, later, arms
+    )
 
 
 def _rows(path: AnyPath, problems: list[str]) -> list[dict[str, Any]]:

@@ -125,7 +125,8 @@ def plan(config: ConfigDict, with_overrides: Resolver) -> list[Trial]:
                 both = f"The sweep's trials with {key} {values}"
             raise UserError(
                 f"{both} would be one run, since that leaves each step's weights as they are. "
-                "Train once, and compare with --mode=eval and eval.grid."
+                "Train once, and compare with --mode=eval and eval.grid. To compare lengths, use "
+                "optimizer.lr_schedule=wsd."
             )
     return list(trials.values())
 

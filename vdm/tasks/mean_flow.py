@@ -1,7 +1,7 @@
 """Mean flows (Geng et al. 2025), which sample in one or two network calls.
 
 With z = (1 − t)·x + t·ε, the network gives the mean velocity u(z, t, r) between the times t and r.
-This file uses only public names, so you can copy it as a start for a task of your own.
+This file uses only public names. To start a task of your own, copy it and import them from `vdm`.
 """
 
 import dataclasses
@@ -36,7 +36,7 @@ class MeanFlowTask(DenoisingTask):
             for name, default in _DEFAULTS.items()
         },
         "model.time_mean": Key(0.0, "The mean of the times' logits.", changes_loss=True),
-        "model.time_deviation": Key(1.0, "Their deviation.", above=0, changes_loss=True),
+        "model.time_deviation": Key(2.0, "Their deviation.", above=0, changes_loss=True),
         "model.gap_share": Key(
             0.5,
             "The share of examples whose two times differ.",
@@ -58,7 +58,7 @@ class MeanFlowTask(DenoisingTask):
         x, predict, is_known = self.inputs(variables, batch, context)
 
         def draw(key: jax.Array) -> tuple[jax.Array, jax.Array]:
-            noise_key, times_key = jax.random.split(key)
+            noise_key, times_key = jax.random.split(jax.random.fold_in(key, 10))
             return jax.random.normal(noise_key, x.shape[1:]), jax.random.normal(times_key, (2,))
 
         eps, normals = jax.vmap(draw)(context.keys)
@@ -67,7 +67,9 @@ class MeanFlowTask(DenoisingTask):
         each = (len(x), *[1] * (x.ndim - 1))
         z, v = x + t.reshape(each) * (eps - x), eps - x
 
-        u, slope = jax.jvp(lambda z, t: predict(z, t, r), (z, t), (v, jnp.ones_like(t)))
+        # The flow's direction is the network's own velocity, which is far less noisy than v.
+        along = (jax.lax.stop_gradient(predict(z, t)), jnp.ones_like(t))
+        u, slope = jax.jvp(lambda z, t: predict(z, t, r), (z, t), along)
         difference = u + jax.lax.stop_gradient((t - r).reshape(each) * slope) - v
         error = jnp.mean((is_known * difference).reshape(len(x), -1) ** 2, axis=1)
         # Evaluation and the log show the error itself. Only its gradient is divided.

@@ -244,11 +244,15 @@ class Task(abc.ABC):
         """Returns a request's fields as `sample` takes them. This and the next run on the host."""
         return asked
 
-    def in_units(self, stats: Tree, samples: Any) -> Any:
-        """Returns what `sample` gave, in the data's units."""
+    def in_units(self, stats: Tree, samples: Any, asked: Columns) -> Any:
+        """Returns what `sample` gave for those fields of a request, in the data's units."""
         return samples
 
     # These add to an evaluation.
+
+    def evaluated_loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
+        """Returns what an evaluation reports under `loss_name`."""
+        return self.loss(variables, batch, context)
 
     def describe_evaluation(self) -> Mapping[str, Any]:
         """Returns what a reader needs to know beside an evaluation's figures, such as T."""

@@ -94,6 +94,7 @@ class Examples:
             stacks = []
             for number in range(len(self.arrays)):
                 stacks.append(self._stack(number).shape)
+                self._require_type(number)
                 bar.advance(1)
         for array, shape in zip(self.arrays, stacks, strict=True):
             if (len(shape), shape[-1]) != (len(stacks[0]), stacks[0][-1]):
@@ -106,6 +107,15 @@ class Examples:
         numbers = np.repeat(np.arange(len(counts)), counts)
         rows = np.concatenate(list(map(np.arange, counts)))
         return numbers, rows, np.array(stacks)[numbers, 1:]
+
+    def _require_type(self, number: int) -> None:
+        """Samples get the first array's type, so that must hold every other's values."""
+        own, first = self._mapped(number).dtype, self._mapped(0).dtype
+        if not (first.kind == "f" or np.can_cast(own, first)):
+            raise UserError(
+                f"{self.arrays[0].name} is {first.name}, and {self.arrays[number].name} is "
+                f"{own.name}. Save all of them in one type."
+            )
 
     def __len__(self) -> int:
         return len(self.array_numbers)

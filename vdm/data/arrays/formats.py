@@ -18,9 +18,12 @@ from vdm.data.ingest.entries import MISSING, Unusable
 from vdm.data.ingest.formats import npy
 from vdm.data.ingest.formats.folders import File
 from vdm.errors import UserError
+from vdm.io.logs import log
 
 _VALUES_IN_A_SLAB = 2**22
 _GAP_NAMES = ("_FillValue", "missing_value")
+_UNWRITTEN = np.float64(9.969209968386869e36)  # NetCDF fills floats with this, by default.
+_NAMING = ("", "id", "index", "name", "label")  # pandas leaves its index without a title.
 _TABLE_ENDINGS = (".csv", ".tsv")
 
 Allocate = Callable[[tuple[int, ...], Any], np.ndarray]  # from a shape and a type
@@ -129,7 +132,7 @@ def _of_hdf5(file: File) -> list[Stored]:
             for index in slabs(stored.shape):
                 values = stored[index]
                 if target.dtype.kind == "f":
-                    is_gap = np.isin(values, np.array(gaps, stored.dtype))
+                    is_gap = np.isin(values, np.array(gaps, stored.dtype)) | (values == _UNWRITTEN)
                     values = np.where(is_gap, np.nan, values.astype(float) * scale + offset)
                 target[index] = values
 
@@ -229,6 +232,7 @@ def _copy_table(file: File, allocate: Allocate) -> None:
             f"The series in {file.name} are of unequal lengths: line {first} has {length} values, "
             f"and line {line} has {lengths[line]}. Fill the short ones up with empty cells."
         )
+    log.info(f"{file.name} has {len(lengths):,} rows of {length:,} values, from line {first} on")
     target = allocate((len(lengths), length), np.float64)
     for row, (_, values) in enumerate(_rows(file)):
         target[row] = values
@@ -239,19 +243,50 @@ def _rows(file: File) -> Iterator[tuple[int, list[float]]]:
     with file.path.open(encoding="utf-8-sig", newline="") as text:
         delimiter = max(",;\t", key=text.readline().count)
         text.seek(0)
-        lines = ((i, x) for i, x in enumerate(csv.reader(text, delimiter=delimiter), 1) if x)
-        if not (head := list(itertools.islice(lines, 2))):
+        rows = enumerate(csv.reader(text, delimiter=delimiter), 1)
+        head = list(itertools.islice(((i, x) for i, x in rows if x), 1))
+        if not head:
             return
-        top, below = head[0][1], head[-1][1]
-        counting = [[str(start + i) for i in range(len(top[1:]))] for start in (0, 1, 2)]
-        is_numbering = len(top) > 2 and top[1:] in counting and top[0] in ("", "0", "1")
-        has_names = not _is_number(below[0]) or (is_numbering and not top[0])
-        is_header = is_numbering or not all(map(_is_number, top[has_names:]))
-        has_names |= is_header and not top[0]  # pandas leaves its index without a title.
+        lines = _without_blanks(rows, is_one_column=len(head[0][1]) == 1)
+        head += itertools.islice(lines, 1)
+        is_header, has_names = _header_and_names(head[0][1], head[-1][1])
         for line, cells in itertools.chain(head[is_header:], lines):
             for cell in (cell for cell in cells[has_names:] if not _is_number(cell)):
                 raise UserError(f"Line {line} of {file.name} has {cell!r}, which isn't a number.")
             yield line, [math.nan if _is_gap(x) else float(x) for x in cells[has_names:]]
+
+
+def _without_blanks(rows: Any, is_one_column: bool) -> Iterator[tuple[int, list[str]]]:
+    """In one column, a blank line between values is a value that is missing."""
+    blanks = []
+    for line, cells in rows:
+        if not cells:
+            blanks += [(line, [""])] * is_one_column
+            continue
+        yield from blanks
+        yield line, cells
+        blanks = []
+
+
+def _header_and_names(top: list[str], below: list[str]) -> tuple[bool, bool]:
+    """Says from a table's first two rows whether it has a header, and a first column of names."""
+
+    def is_counting(cells: list[str]) -> bool:
+        if len(cells) < 3 or not all(cell.strip().isdecimal() for cell in cells):
+            return False
+        steps = np.diff(list(map(int, cells)))
+        return bool(steps[0] > 0 and (steps == steps[0]).all())
+
+    has_names, corner = not _is_number(below[0]), top[0].strip()
+    if is_counting(top[1:]) and not is_counting(below[1:]):  # These may be years, or hours.
+        if not (corner and _is_number(corner)):
+            return True, True
+        return is_counting(top), has_names
+    if all(map(_is_number, top[has_names:])):
+        return False, has_names
+    stems = [cell.strip().rstrip("0123456789") for cell in top]
+    stands_apart = len(top) > 2 and len(set(stems[1:])) == 1 and stems[0] != stems[1]
+    return True, has_names or stands_apart or (len(top) > 1 and corner.lower() in _NAMING)
 
 
 def _is_gap(cell: str) -> bool:

@@ -84,11 +84,19 @@ class Collection:
         is_held = ranks <= ranks[order][np.searchsorted(np.cumsum(each[order]), count)]
         return {"train": _some(train, ~is_held), "validation": _some(train, is_held)}
 
-    def columns(self, regions: Regions) -> dict[str, Any]:
+    def columns(self, regions: Regions, is_for_training: bool) -> dict[str, Any]:
         rows = Windows(regions, self._crop, self._step)
         slots = np.arange(len(rows)) << DRAW_BITS
         choices = np.full(len(rows), 1 << DRAW_BITS)
         own = self._of_regions(regions)
+        each, numbers = own, rows.region
+        if not is_for_training and self._is_part(regions).any():
+            # Then a window that was trained on costs the evaluation no other.
+            example, start = rows.locate(slots)
+            each, numbers = (
+                self._of_regions(Regions(example, start, start + self._crop)),
+                slots >> DRAW_BITS,
+            )
 
         def column(examples: Examples, numbers: Any, layout: Layout, hashes: np.ndarray) -> Lazy:
             def fetch(slots: np.ndarray) -> np.ndarray:
@@ -110,7 +118,7 @@ class Collection:
         found = {
             "images": column(self.targets, every, self.layout, own[:, signatures.SOURCE]),
             "names": Lazy(names, slots),
-            "signatures": Lazy(own.__getitem__, rows.region, words, np.dtype(np.int64)),
+            "signatures": Lazy(each.__getitem__, numbers, words, np.dtype(np.int64)),
         }
         if self.inputs and self.input_layout:
             hashes = self.inputs.signatures(self.input_layout.levels)[:, signatures.SOURCE]
@@ -123,12 +131,15 @@ class Collection:
 
     def _of_regions(self, regions: Regions) -> np.ndarray:
         """A whole example has its own signature, and a part of one has that of the part."""
-        rows = self._signatures[regions.example]
-        is_part = (regions.stop - regions.start != self.targets.sizes[regions.example]).any(axis=1)
-        for i in np.flatnonzero(is_part):
-            part = [rows[i, signatures.SOURCE], *regions.start[i], *regions.stop[i]]
-            rows[i] = signatures.of_bytes(np.array(part, np.int64).tobytes())[0]
+        rows, is_part = self._signatures[regions.example], self._is_part(regions)
+        parts = _some(regions, is_part)
+        rows[is_part] = signatures.of_boxes(
+            rows[is_part, signatures.SOURCE], parts.start, parts.stop
+        )
         return rows
+
+    def _is_part(self, regions: Regions) -> np.ndarray:
+        return (regions.stop - regions.start != self.targets.sizes[regions.example]).any(axis=1)
 
     def _marks(self) -> Any:
         arrays = self.targets.arrays

@@ -32,6 +32,10 @@ class Arrays(Source):
         self._data, self._ignored = data, dict[str, str]()
         if data.split_by not in ("", *BY_PATH):
             raise UserError(f"For arrays, data.split_by must be one of {', '.join(BY_PATH)}.")
+        if data.input_column and not (data.input_path or data.layout):
+            raise UserError(
+                "data.input_column needs data.input_path, which may be data.path itself."
+            )
         if not data.layout:
             data.layout = self._read_layout()
         own = data.layout.to_dict()
@@ -78,12 +82,21 @@ class Arrays(Source):
         if data.validation_size:
             regions |= main.with_validation(regions["train"], data.validation_size, how)
         kept = (name for name, x in regions.items() if len(x.example) or name == "train")
-        splits = {name: main.columns(regions[name]) for name in kept}
+        splits = {name: main.columns(regions[name], name == "train") for name in kept}
         if data.eval_path:
             apart = self._collection("eval_path", "eval_input_path")
-            splits["test"] = apart.columns(apart.everything())
+            splits["test"] = apart.columns(apart.everything(), False)
         elif data.eval_input_path:
             raise UserError("data.eval_input_path needs its targets, in data.eval_path.")
+        for name, columns in splits.items():
+            values = columns["images"]
+            if name != "train" and all(
+                np.isnan(values[i : i + 1]).all() for i in range(len(values))
+            ):
+                raise UserError(
+                    f"The {name} split is NaN everywhere. Cut the empty end off the data, or name "
+                    "other test data in data.eval_path."
+                )
         if self._ignored:
             lines = [f"{name}: {reason}" for name, reason in list(self._ignored.items())[:_SHOWN]]
             log.warning("\n  ".join([f"Not used, {len(self._ignored):,} in all:", *lines]))

@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ _TEXTS_CHECKED_AT_ONCE, _MOST_FITTED_TOKENS = 4096, 128
 class ConditionalTask(Task):
     """A task whose subclass sets `conditions`."""
 
-    refitted_stats = ("empty_text", "empty_reference")
+    refitted_stats: ClassVar[tuple[str, ...]] = ("empty_text", "empty_reference")
     conditions: "Conditions"
 
     def encoded_fields(self, variables: Variables, split: Split) -> dict[str, Any]:

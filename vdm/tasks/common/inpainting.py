@@ -64,6 +64,8 @@ def _of_measurements(config: ConfigDict, inputs: dict[str, Any], layout: Layout)
         )
     if not np.isnan(examples).any():
         raise UserError("The examples to fill in have no NaN, and so there is nothing to draw.")
+    if layout.levels and ((examples < 0) | (examples >= layout.levels)).any():
+        raise UserError(f"The examples to fill in have values outside 0 to {layout.levels - 1}.")
     mask = np.isnan(examples) * np.uint8(_MASK_LEVELS - 1)
     return SampleRequest({"image": examples, "mask": mask}, {"image": names})
 

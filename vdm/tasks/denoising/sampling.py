@@ -63,6 +63,7 @@ class Sampling:
             raise UserError("A paired model draws for its inputs, without img2img or inpainting.")
         if (wanted := inputs.get("inputs", self._sample.image or None)) is not None:
             names, found = given.stacked(wanted, layout, self._config.data, "inputs")
+            self._require_input_size(found.shape[1:-1], layout.size)
             return SampleRequest({"inputs": found}, {"input": names})
         if examples is None:
             raise UserError("A paired model needs inputs. Give --input, or inputs= in Python.")
@@ -127,6 +128,18 @@ class Sampling:
         if schedule.steps:
             start = math.ceil(round(start * schedule.steps, 6)) / schedule.steps
         return self._sampler.times(schedule, math.ceil(round(steps * start, 6)), start)
+
+    def _require_input_size(self, size: tuple[int, ...], usual: tuple[int, ...]) -> None:
+        """Tiles serve a model whose every window is alike, which a forecast's aren't."""
+        data, layout = self._config.data, self._source.layout
+        is_longer = len(usual) == 1 and usual > layout.size
+        is_forecast = is_longer or data.degrade_args.get("at_end")
+        is_cut = not (layout.is_picture or data.crop) and any(np.less(size, usual))
+        if size != usual and (is_forecast or is_cut):
+            advice = " Put NaN where it should draw." * (data.degrade == "mask")
+            raise UserError(
+                f"The inputs have the size {size}, but this model takes {usual}.{advice}"
+            )
 
     def _require_steps(self, steps: int) -> None:
         if 0 < (most := self._model.schedule.steps) < steps:

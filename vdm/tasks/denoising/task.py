@@ -61,6 +61,12 @@ class DenoisingTask(conditions.ConditionalTask):
 
     keys = KEYS
     frozen_parts = ("autoencoder",)
+    # Other measurements have other units and other gaps.
+    refitted_stats = (
+        *conditions.ConditionalTask.refitted_stats,
+        *("values_mean", "values_scale", "inputs_mean", "inputs_scale", "is_ever_known"),
+        *("place_mean", "shares_gaps", "guess", "residual_scale"),
+    )
 
     def __init__(self, config: ConfigDict, source: Source) -> None:
         super().__init__(config, source)
@@ -238,8 +244,11 @@ class DenoisingTask(conditions.ConditionalTask):
             for name, x in asked.items()
         }
 
-    def in_units(self, stats: Tree, samples: Any) -> Any:
-        return self.model.space.in_units(stats, samples)
+    def in_units(self, stats: Tree, samples: Any, asked: Columns) -> Any:
+        samples = self.model.space.in_units(stats, samples)
+        if self.config.data.degrade != "mask":
+            return samples
+        return np.where(np.isnan(asked["inputs"]), samples, asked["inputs"]).astype(samples.dtype)
 
     def sample(self, variables: Variables, keys: jax.Array, steps: int, **asked: Any) -> jax.Array:
         return self._sampling(variables, keys, steps, asked)[0]

@@ -12,7 +12,7 @@ import optax
 from ml_collections import ConfigDict
 
 from vdm.data.dataset import Split
-from vdm.data.source import Source
+from vdm.data.source import Columns, Source
 from vdm.diffusion import guidance, noise, samplers, times
 from vdm.diffusion.bound import Bound, variational_bound
 from vdm.diffusion.density import Density
@@ -105,6 +105,15 @@ class VariationalTask(Task):
         drawn = self._times(variables, context)
         return self._loss(variables, batch, context, drawn, self._shaped(variables.params, drawn.t))
 
+    def evaluated_loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
+        """It is always the bound. A subclass's own loss is reported beside it, as `objective`."""
+        bound = VariationalTask.loss(self, variables, batch, context)
+        if type(self).loss is VariationalTask.loss:
+            return bound
+        own = self.loss(variables, batch, context)
+        metrics = {**own.metrics, **bound.metrics, "objective": Average(own.total, own.weight)}
+        return bound.replace(metrics=metrics)
+
     def gradient(
         self, variables: Variables, batch: Batch, context: Context, scale: jax.Array
     ) -> tuple[Tree, Loss]:
@@ -121,6 +130,8 @@ class VariationalTask(Task):
         def weighted(params: Tree) -> tuple[jax.Array, Loss]:
             loss = self.loss(variables.replace(params=params), batch, context)
             total = loss.total
+            if self._weighting and "weighted_bpd_diff" not in loss.metrics:
+                raise UserError("For a weighting, a subclass's loss must keep the bound's metrics.")
             if self._weighting:
                 total += loss.metrics["weighted_bpd_diff"].total - loss.metrics["bpd_diff"].total
             return scale * jnp.sum(total), loss
@@ -284,6 +295,9 @@ class VariationalTask(Task):
             levels = self._levels.most_likely(y)
         levels = jnp.where(is_open, levels, given) if "mask" in asked else levels
         return levels.astype(self.example_spec()["images"].dtype)
+
+    def standardised(self, stats: Tree, asked: Columns) -> Columns:
+        return {n: x.astype(np.float32) if x.dtype == float else x for n, x in asked.items()}
 
     def invert(self, variables: Variables, keys: jax.Array, steps: int, **asked: Any) -> jax.Array:
         """Returns the noise from which `sample` draws the examples that are `given`."""

@@ -1,0 +1,1 @@
+"""A regular package, since torch-fidelity installs one of this name."""
