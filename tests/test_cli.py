@@ -184,7 +184,7 @@ MISTAKES = [
     ("--workdir=s3://bucket/runs", "local folder"),
     ("--wordir=runs", "Did you mean --workdir?"),
     ("--jax_debug_nans", "Set JAX_DEBUG_NANS"),
-    ("--mode=eval", "needs --checkpoint"),
+    ("--mode=eval", "has finished. Name a workdir"),
     ("--mode=evaluate", "train|eval|sample|export"),
     ("configs/digits.py", "belongs to no flag"),
 ]

@@ -35,7 +35,7 @@ from vdm.runs.identity import Identity
 from vdm.runs.locating import find_checkpoint, find_on_process_0
 from vdm.runs.models import Checkpoint
 from vdm.runs.opening import Opened, open_run
-from vdm.runtime import cost, devices, hosts, memory, signals, sizes
+from vdm.runtime import cost, devices, hosts, machine, memory, signals, sizes
 from vdm.runtime.sharding import Sharding
 from vdm.tasks import build_task, find_task, keys_of
 from vdm.tasks.common import adapters
@@ -282,7 +282,9 @@ class Experiment:
             self.batches(parts, train, range(start.step, training.num_steps_train))
         )
         log.info(f"Compiling the step for {devices.describe()}")
+        machine.return_freed_memory()
         interruptibly(compiling().result)
+        machine.return_freed_memory()
         dispatcher = Dispatcher(parts.program, carry, batches)
         workdir = str(destination.workdir or "")
         diagnosis = Diagnosis(self.config, start.run_dir, workdir, bool(parts.identity.code))

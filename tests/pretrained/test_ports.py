@@ -355,7 +355,7 @@ def test_inception_and_its_figures_are_torch_fidelitys(torch, main, tmp_path, mo
     keys = {"distances.encoder": "", "distances.inception": weights}
     flags = as_flags(images.denoising(keys | {"distances.reference": tmp_path / "reference.npz"}))
     result = main("--mode=eval", *flags, f"--input={tmp_path}/drawn").result
-    own = metric_fid.fid_features_to_statistics(features)
+    own = metric_fid.fid_features_to_statistics(features.double())
     (fid,) = metric_fid.fid_statistics_to_metric(own, reference, False).values()
     assert (
         result["eval_fid"] == pytest.approx(fid, rel=1e-3) and result["eval_inception_score"] >= 1

@@ -137,7 +137,7 @@ def test_a_run_compiles_few_shapes_and_counts_their_flops(data, tmp_path):
     parts = experiment.build_parts()
     experiment.build_parts = lambda: parts
     result = experiment.train_and_evaluate(tmp_path)
-    assert len(parts.program._executables) <= 4 + 1  # and the update
+    assert len(parts.program._add._executables) <= 4
     share = sum(rows * share for rows, share in parts.packer.usual.items()) / 320
     assert result["train_flops"] == pytest.approx(
         share * experiment.dry_run()["train_flops"], rel=0.1

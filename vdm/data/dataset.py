@@ -110,7 +110,12 @@ class Dataset:
 
     @functools.cached_property
     def training_signatures(self) -> np.ndarray:
-        return self.splits["train"].column("signatures")[:]
+        train = self.splits["train"]
+        if isinstance(column := train.columns["signatures"], Lazy):
+            # The windows of one example share a slot, and may be millions.
+            slots = column.slots[train.rows]
+            return column.fetch(slots[np.sort(np.unique(slots, return_index=True)[1])])
+        return train.column("signatures")[:]
 
 
 def load_dataset(source: Source, spec: Spec, validation_size: int) -> Dataset:

@@ -95,6 +95,8 @@ class Evaluator:
         training = config.training
         self._task, self._split, self._seed = task, dataset.splits[split], training.eval_seed
         examples = len(self._split)
+        if config.data.crop:  # Otherwise the first windows would all be of one example.
+            self._split = self._split.shuffled(examples)
         if training.num_steps_eval:
             examples = min(examples, training.num_steps_eval * training.batch_size_eval)
         self._draws = estimate.plan_draws(examples, training.eval_repeats, draws)
@@ -121,7 +123,7 @@ class Evaluator:
         self._metric = Metric(config, task, shapes, self._split) if config.metric.function else None
         self._statistics = None
         if statistics.are_wanted(config, task):
-            self._statistics = statistics.Statistics(config, task, shapes, self._split)
+            self._statistics = statistics.Statistics(config, task, shapes, dataset.splits[split])
             self._subject |= self._statistics.subject
         self._subject["settings"] = settings.of_evaluation(config, task, self.examples)
 

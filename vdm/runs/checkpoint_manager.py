@@ -2,7 +2,6 @@
 
 import collections
 import concurrent.futures
-import ctypes
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -18,6 +17,7 @@ from vdm.runs import checkpoints
 from vdm.runs.checkpoints import Report
 from vdm.runs.lease import Lease
 from vdm.runs.shards import HostPart, Listing
+from vdm.runtime import machine
 
 # After one array has failed, orbax goes on writing the others.
 _SECONDS_TO_SETTLE = 1
@@ -124,7 +124,7 @@ class CheckpointManager:
                 log.warning(f"Couldn't remove the unfinished {step_dir}: {storage.reason(second)}.")
             raise self.failure(f"save step {step}", error) from error
         self.steps = [*self.steps, step]
-        _return_freed_memory()
+        machine.return_freed_memory()  # Otherwise a long run would slowly grow.
         self._prune()
 
     def _write_report(self, step: int, report: Report) -> None:
@@ -163,9 +163,3 @@ class CheckpointManager:
             if is_due or step in ends or checkpoints.is_kept(step_dir):
                 self._milestones.add(step)
         return step in self._milestones
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps what a save's many threads have freed, and so a long run would slowly grow."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

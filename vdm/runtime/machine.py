@@ -1,5 +1,6 @@
 """What can be known about the machine, and set up for it, before JAX starts."""
 
+import ctypes
 import math
 import os
 import platform
@@ -42,6 +43,12 @@ def restart_tuned_for_cpu() -> None:
         # After each small eigendecomposition, OpenBLAS's threads would spin on XLA's cores.
         settings = {"OPENBLAS_NUM_THREADS": "1", "GLIBC_TUNABLES": ":".join(_TUNABLES)}
         os.execve(sys.executable, [sys.executable, *sys.argv], settings | dict(os.environ))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what other threads have freed, which after compiling can be a gigabyte."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def divide_cpu(most: int, batch_sizes: Iterable[int]) -> None:
