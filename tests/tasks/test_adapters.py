@@ -79,6 +79,40 @@ def test_an_adapter_starts_as_nothing_trains_alone_and_is_saved_alone(base, styl
         load(base, adapter=str(tmp_path / "cut")).sample(1)
 
 
+def test_a_shared_adapter_learns_a_style_and_trains_on_only_as_a_shared_one(base, style, main):
+    shared = "--config.model.adapter_shared"
+    trained = main(*adapting(base, style, 100, shared)).result
+    styled = load(base, adapter=trained["adapter"]).sample(6, label=0)
+    plain = load(base).sample(6, label=0)
+    assert styled.mean() > plain.mean() + 0.3 * (load(base)._task.source.levels - 1)
+    more = f"--config.training.init_adapter={trained['adapter']}"
+    again = main(*adapting(base, style, 0, more, shared))
+    assert again.result["eval_loss"] == trained["eval_loss"]
+    assert "set model.adapter_shared=True" in main(*adapting(base, style, 0, more)).stderr
+
+
+def test_a_shared_adapter_is_the_plain_one_with_each_blocks_vector_added_to_every_row():
+    keys = {"model.depth": 3, "model.adapter_rank": 2, "model.adapter_shared": True}
+    task = vdm.Experiment(images.denoising(keys)).task
+    variables, random = jax.jit(task.init)(jax.random.key(0)), np.random.default_rng(0)
+    variables = jax.tree.map(lambda x: random.normal(0, 0.4, x.shape), variables)
+    shared, z = adapters.own(variables), random.normal(size=(2, 8, 8, 3))
+    width = task.config.model.width
+    assert sum(x.size for x in shared.values()) == 2 * width * 2 + 3 * (2 + width)
+    plain = {
+        name: np.array(
+            [
+                [[row + own for row in shared[name][0, 0]]]
+                for own in shared[f"{name}_offset"][:, 0, 0]
+            ]
+        )
+        for name in ("down", "up")
+    }
+    output = jax.jit(lambda adapter: task.model.denoiser(variables, {}, adapter)(z, 0.5).x)
+    np.testing.assert_allclose(output(shared), output(plain), rtol=1e-4, atol=1e-4)
+    assert np.abs(output(shared) - output(None)).max() > 0.01
+
+
 def test_a_base_that_is_missing_or_differs_is_refused(base, style, main, tmp_path):
     assert (
         "needs its base's model" in main(*adapting(base, style, 1, "--config.model.depth=2")).stderr

@@ -45,7 +45,8 @@ def beside_checkpoint(
             return False
         if name.startswith("model."):
             # A recipe may put a new adapter on a base.
-            return not (training and name == "model.adapter_rank" and not stored[name])
+            is_adapters = name in ("model.adapter_rank", "model.adapter_shared")
+            return not (training and is_adapters and not stored["model.adapter_rank"])
         if training or not name.startswith("data."):
             return schema[name].changes_weights and not training
         if names_other("data.dataset"):

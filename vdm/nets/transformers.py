@@ -15,7 +15,8 @@ from vdm.nets.layers import ZEROS, Conv, dense, dropout, keys_for, modulated
 _TIME_FEATURES = 128
 _UNIT = nn.initializers.normal(1.0)
 
-# `down` is [blocks, attentions, width, rank], and `up` has the last two the other way round.
+# `down` is [blocks, attentions, width, rank], and `up` has the last two the other way round. If the
+# blocks share them, `down_offset` and `up_offset` hold the row that each block adds to every row.
 Adapter = Mapping[str, jax.Array] | None
 
 
@@ -48,6 +49,12 @@ class _Block(nn.Module):
         h, gate = modulated("mlp", x, vector)
         h = dropout(nn.gelu(dense("mlp_in", 4 * width, h)), keys, self.dropout)
         return x + gate * dense("mlp_out", width, h, ZEROS)
+
+
+def _of_block(adapter: Adapter, block: int) -> Adapter:
+    if adapter is None or "up_offset" not in adapter:
+        return jax.tree.map(lambda x: x[block], adapter)
+    return {name: adapter[name][0] + adapter[f"{name}_offset"][block] for name in ("down", "up")}
 
 
 def _adapted(h: jax.Array, adapter: Adapter, attention: int) -> jax.Array:
@@ -94,7 +101,7 @@ class _Transformer(nn.Module):
     def _block(self, i: int, keys: jax.Array | None, adapter: Adapter) -> Any:
         kind = nn.remat(_Block) if self.remat else _Block
         block = kind(self.head_width, self.favor_features, self.dropout, name=f"block_{i}")
-        own = jax.tree.map(lambda x: x[i], adapter)
+        own = _of_block(adapter, i)
         return lambda tokens, vector, others: block(tokens, vector, others, keys_for(keys, i), own)
 
     @nn.nowrap

@@ -22,7 +22,8 @@ from vdm.tasks.task import Variables
 
 # Keys of `model` that leave what the base's weights mean as it is.
 _FREE = (
-    *("adapter_rank", "dropout", "condition_drop", "label_smoothing", "objective"),
+    *("adapter_rank", "adapter_shared"),
+    *("dropout", "condition_drop", "label_smoothing", "objective"),
     *("objective_args", "error", "error_args", "huber_delta", "cache_latents", "autoencoder"),
     *("text_encoder", "image_encoder"),  # which are known by their output
 )
@@ -91,6 +92,8 @@ def on_base(
         )
         if (rank := saved["down"].shape[-1]) != config.model.adapter_rank:
             raise UserError(f"{name} has rank {rank}. Set model.adapter_rank to that.")
+        if (is_shared := adapters.is_shared(saved)) != config.model.adapter_shared:
+            raise UserError(f"To train {name} on, set model.adapter_shared={is_shared}.")
         variables = variables.replace(params={adapters.OWN: saved})
     log.info(f"Only an adapter trains, on {source.location}")
     return variables, record

@@ -19,6 +19,9 @@ KEYS = {
     "model.adapter_rank": Key(
         0, "Above 0, only [an adapter](styles.md) of this rank trains.", at_least=0
     ),
+    "model.adapter_shared": Key(
+        False, "All blocks share the adapter's matrices, and each adds a vector of its own to them."
+    ),
     "training.init_adapter": Key("", "A saved adapter to continue.", is_path=True),
     "sample.adapter": Setting((), "Adapters to sample with: their files, or runs.", items=str),
     "sample.adapter_weights": Setting((), "Their shares of a mixture. By default equal.", above=0),
@@ -33,6 +36,8 @@ def check(config: ConfigDict, is_supported: bool) -> None:
     rank, sample = config.model.adapter_rank, config.sample
     if (rank or sample.adapter) and not is_supported:
         raise UserError("Adapters are for model.network=dit or uvit, and for the masked task.")
+    if config.model.adapter_shared and not rank:
+        raise UserError("model.adapter_shared is set, but model.adapter_rank is 0.")
     if config.training.init_adapter and not rank:
         raise UserError("training.init_adapter is set, so set model.adapter_rank to its rank.")
     if len(sample.adapter_weights) not in (0, len(sample.adapter)):
@@ -57,9 +62,17 @@ def added(variables: Variables, key: jax.Array, model: ConfigDict, per_block: in
     """Returns a new model's variables with the config's adapter, which changes no output yet."""
     if not (rank := model.adapter_rank):
         return variables
-    down = jax.random.normal(key, (model.depth, per_block, model.width, rank)) / model.width**0.5
+    blocks = 1 if model.adapter_shared else model.depth
+    down = jax.random.normal(key, (blocks, per_block, model.width, rank)) / model.width**0.5
     own = {"down": down, "up": jnp.zeros_like(down.mT)}
+    if model.adapter_shared:
+        own["down_offset"] = jnp.zeros((model.depth, per_block, 1, rank))
+        own["up_offset"] = jnp.zeros((model.depth, per_block, 1, model.width))
     return variables.replace(params={OWN: own}, frozen={**variables.frozen, BASE: variables.params})
+
+
+def is_shared(adapter: Tree) -> bool:
+    return "up_offset" in adapter
 
 
 def label(path: tuple[str, ...], usual: Label) -> Label:
