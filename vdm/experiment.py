@@ -40,13 +40,15 @@ from vdm.runtime.sharding import Sharding
 from vdm.tasks import build_task, find_task, keys_of
 from vdm.tasks.common import adapters
 from vdm.tasks.common.conditions import ConditionalTask
+from vdm.tasks.denoising import sizing
+from vdm.tasks.denoising.task import DenoisingTask
 from vdm.tasks.shapes.features import FIRST_STAGE, SparseFlowTask
-from vdm.tasks.task import Task, encoded
-from vdm.training import planning
+from vdm.tasks.task import Task, Variables, encoded
+from vdm.training import budget, planning, probes
 from vdm.training.diagnosis import Diagnosis
 from vdm.training.dispatcher import Dispatcher
 from vdm.training.initial_state import Initializer
-from vdm.training.programs import Program, choose_program
+from vdm.training.programs import Carry, Program, choose_program
 from vdm.training.step import build_train_step
 from vdm.training.trainer import ShouldStop, Trainer, intervals, result_at
 
@@ -107,7 +109,7 @@ class Experiment:
           checkpoint: A saved state to continue, unless `workdir` has checkpoints of its own.
         """
         destination = InDirectory(hosts.writable_dir(workdir, "--workdir"))
-        found = find_on_process_0(checkpoint) if checkpoint else None
+        found = find_on_process_0(checkpoint, for_training=True) if checkpoint else None
         config = self._over(found, for_training=True) if found else copy.deepcopy(self.config)
         for key in (f"{part}_args" for part in self.task.frozen_parts if not found):
             # Only now is it known where a recipe's finished run would be.
@@ -135,6 +137,8 @@ class Experiment:
         """
         from clu import parameter_overview  # Only this needs it, and it is slow to import.
 
+        if names := self._keys_to_choose():
+            return self._for_budget(names, None, None).dry_run()
         self.check_batches()
         params = self.train_step.variable_shapes.params
         table = parameter_overview.get_parameter_overview(params, include_stats=False)
@@ -177,6 +181,10 @@ class Experiment:
                 raise
             hosts.barrier()
         run = storage.as_path(result["workdir"])
+        if self.config.training.result == "best":
+            result["best_step"] = hosts.from_process_0(
+                lambda: int(Path(find_checkpoint(run).location).name)
+            )
         if adapters.is_in(self.config.to_dict()):
             write = functools.partial(adapter_files.write, run)
             result["adapter"] = hosts.from_process_0(lambda: write(find_checkpoint(run)))
@@ -357,17 +365,88 @@ class Experiment:
             origin = other.initializer(identity, destination, checkpoint).origin()
             return bool(destination.choose(dataclasses.replace(identity, origin=origin)).resumed)
 
-        open_identity = Identity(self.config.to_dict(), self._schema, self._hashes, None)
-        candidates = hosts.from_process_0(lambda: filled_keys.from_runs(open_identity, destination))
+        names = self._keys_to_choose(has_model=checkpoint is not None)
+        if self.config.training.budget and budget.STEPS in self._loaded.explicit:
+            log.warning(f"training.budget isn't kept to, since {budget.STEPS} is given.")
+        ours = (Identity(self.config.to_dict(), self._schema, self._hashes, None), destination)
+        candidates = hosts.from_process_0(lambda: filled_keys.from_runs(*ours, names))
         for values in candidates if any(candidates) else ():
             other = self.with_keys(values)
-            if hosts.from_process_0(functools.partial(resumes, other, other.identity())):
+            try:
+                identity = other.identity()
+            except UserError as error:
+                if not names:
+                    raise
+                log.info(f"An earlier run's choices don't suit this data: {error}")
+                continue
+            if hosts.from_process_0(functools.partial(resumes, other, identity)):
                 return other
         inherited = hosts.from_process_0(lambda: filled_keys.from_weights(self.config, destination))
         new = self.with_keys(inherited)
-        if isinstance(new.task, ConditionalTask):
-            return new.with_keys(new.task.conditions.fitted_keys(new.dataset.splits["train"]))
-        return new
+        return new._for_budget(names, destination, checkpoint) if names else new._fitted_to_data()
+
+    def _fitted_to_data(self) -> "Experiment":
+        if not isinstance(self.task, ConditionalTask):
+            return self
+        return self.with_keys(self.task.conditions.fitted_keys(self.dataset.splits["train"]))
+
+    def _keys_to_choose(self, has_model: bool = False) -> set[str]:
+        others = (*sizing.FOR_DATA, *sizing.FOR_MODEL) * isinstance(self.task, DenoisingTask)
+        values = flatten(self.config.to_dict(), self._schema)
+        names = budget.open_keys(values, self._schema, self._loaded.explicit, others)
+        return {name for name in names if not (has_model and name.startswith("model."))}
+
+    def _for_budget(
+        self, names: set[str], destination: Destination | None, checkpoint: Checkpoint | None
+    ) -> "Experiment":
+        """Returns it with those keys chosen. Without a `destination`, it reads and runs nothing."""
+        training, chosen = self.config.training, dict[str, Any]()
+        amount, stored = rules.budget(training.budget), checkpoint and checkpoint.config
+        flops = budget.expected_flops(amount)
+        if stored and stored["training"].get("budget") == training.budget:
+            chosen = filled_keys.chosen_in(stored, names, self._schema)
+        elif destination:
+            base = (self.config, destination, names & set(sizing.ARCHITECTURE))
+            chosen = hosts.from_process_0(lambda: filled_keys.of_starting_point(*base))
+        if wanted := names.intersection([*sizing.FOR_DATA, *sizing.FOR_MODEL]) - chosen.keys():
+            values = flatten(self.config.to_dict(), self._schema) | chosen
+            settled = {name: x for name, x in values.items() if name not in wanted}
+            splits = self.task.source.load() if destination else None
+            chosen |= sizing.choices(flops, self.task.source, splits, devices.count(), settled)
+        sized = self.with_keys(chosen)
+        sized = sized._fitted_to_data() if destination else sized
+
+        if budget.STEPS not in names - chosen.keys():
+            steps = sized.config.training.num_steps_train
+        elif destination is None:
+            steps = int(flops // sized.plan(is_exact=False).flops_per_step)
+        elif amount.flops:
+            steps = int(flops // sized.build_parts().flops_per_step)
+        else:
+            steps = budget.steps_in_time(amount, sized._seconds_per_step(destination, checkpoint))
+        chosen = {name: x for name, x in budget.for_steps(steps).items() if name in names} | chosen
+        budget.explain(training.budget, chosen)
+        found = sized.with_keys(chosen | {"training.chosen": sorted({*training.chosen, *names})})
+        found._loaded = dataclasses.replace(found._loaded, explicit=found._loaded.explicit | names)
+        return found
+
+    def _seconds_per_step(self, destination: Destination, checkpoint: Checkpoint | None) -> float:
+        log.info("Timing a few steps, to see how many fit into training.budget")
+        parts = self.build_parts()
+        carry, _, train = self.trial_state(parts, destination, checkpoint)
+        with self.batches(parts, train, range(2**30)) as batches:
+            steps, seconds = probes.timed_steps(Dispatcher(parts.program, carry, batches))
+        return seconds / steps
+
+    def trial_state(
+        self, parts: Parts, destination: Destination, checkpoint: Checkpoint | None
+    ) -> tuple[Carry, Variables, Split]:
+        """Returns a first state that belongs to no run, its model on the host, and its data."""
+        program = parts.program
+        arrays = self.initializer(parts.identity, destination, checkpoint).first_state().arrays
+        carry = program.shapes.with_arrays(arrays)._replace(metrics=program.no_metrics())
+        variables = devices.to_host(program.sharding.replicated(carry.state.variables()))
+        return carry, variables, encoded(self.task, variables, self.dataset.splits["train"])
 
     def _packer(self, plan: planning.Plan) -> Packer | None:
         if self.task.packing is None:
@@ -412,9 +491,9 @@ class Experiment:
 
     def plan(self, is_exact: bool = True) -> planning.Plan:
         training = self.config.training
-        budget = memory.budget_bytes(training.memory_gb)
+        room = memory.budget_bytes(training.memory_gb)
         plan = planning.plan_training(
-            self.train_step, self.sharding, budget, training.micro_batches, training.remat, is_exact
+            self.train_step, self.sharding, room, training.micro_batches, training.remat, is_exact
         )
         parameters = self._parameter_count()
         cost = f"{'up to ' * bool(self.task.packing)}{plan.flops_per_step / 1e9:,.1f} GFLOP"
@@ -422,7 +501,7 @@ class Experiment:
         if training.freeze:
             log.info(f"Training {self._parameter_count(only_trained=True):,} of them")
         log.info(f"Optimiser: {self.train_step.optimizer.describe()}")
-        planning.explain(self.train_step, plan, budget)
+        planning.explain(self.train_step, plan, room)
         return plan
 
     def _evaluator_and_sampler(self, dataset: Dataset) -> tuple[Evaluator, Sampler | None]:

@@ -133,8 +133,8 @@ def test_damage_to_a_safetensors_header_is_named(tmp_path):
     assert refused > 3 * end
 
 
-UNET = {"model.network": "unet", "model.multipliers": (1, 2), "model.attention_levels": (0,)}
-UNET |= {
+EXPORTABLE = {"model.network": "unet", "model.multipliers": (1, 2), "model.attention_levels": (0,)}
+EXPORTABLE |= {
     "model.network_args.groups": 2,
     "model.schedule": "discrete_cosine",
     "model.prediction": "v",
@@ -142,7 +142,9 @@ UNET |= {
 
 
 def test_an_export_for_diffusers_opens_here_again(main, tmp_path):
-    run = train(images.denoising(UNET | {"optimizer.name": "sgd"}), tmp_path / "run")["workdir"]
+    run = train(images.denoising(EXPORTABLE | {"optimizer.name": "sgd"}), tmp_path / "run")[
+        "workdir"
+    ]
     flags = (f"--checkpoint={run}", "--trust_code", f"--output={tmp_path}/out")
     assert main("--mode=export", *flags, "--config.export.format=diffusers").result
     z = np.random.default_rng(0).normal(size=(2, 8, 8, 3))
@@ -158,8 +160,9 @@ def test_an_export_for_diffusers_opens_here_again(main, tmp_path):
     ("keys", "words"),
     [
         ({"model.network": "dit"}, "model.network=dit"),
-        (UNET | {"model.schedule": "cosine"}, "model.schedule=cosine"),
-        (UNET | {"model.network_args.groups": 0}, "different numbers of groups"),
+        (EXPORTABLE | {"model.linear_start": True}, "model.linear_start=True"),
+        (EXPORTABLE | {"model.schedule": "cosine"}, "model.schedule=cosine"),
+        (EXPORTABLE | {"model.network_args.groups": 0}, "different numbers of groups"),
     ],
 )
 def test_what_diffusers_cannot_express_is_refused_by_name(keys, words):

@@ -260,3 +260,15 @@ def test_a_mistake_is_named_before_any_training(keys, words, main, tmp_path):
     finished = main(*as_flags(denoising(keys)), f"--workdir={tmp_path}")
     assert finished.code == 2 and words in finished.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_linear_guidance_scales_the_networks_correction(tmp_path):
+    keys = {"model.linear_start": True, "model.prediction": "v", "sample.sampler": "ddim"}
+    run = train(denoising(keys), tmp_path)["workdir"]
+    none, once, twice = (
+        vdm.load(run, {"sample": {"linear_guidance": scale}}, trust_code=True).sample(4, steps=1)
+        for scale in (0, 1, 2)
+    )
+    correction = once.astype(int) - none
+    assert np.abs(correction).max() > 3
+    np.testing.assert_allclose(twice, none + 2 * correction, atol=2)

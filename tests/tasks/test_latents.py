@@ -115,3 +115,13 @@ def test_an_encoder_that_cannot_be_fetched_is_named(tmp_path):
     finished = command(*flags, HF_HUB_OFFLINE=1, HF_HUB_CACHE=tmp_path / "hub")
     assert finished.code == 2 and "can't be fetched from the hub" in finished.stderr
     assert "Traceback" not in finished.stderr and not (tmp_path / "runs").exists()
+
+
+def test_the_linear_start_and_augmentation_work_in_latents(trained, tmp_path):
+    keys = {"model.autoencoder": trained["workdir"], "model.linear_start": True}
+    keys |= {"model.augmentation": 0.5, "model.prediction": "v", "optimizer.learning_rate": 0}
+    model = vdm.load(train(denoising(keys), tmp_path)["workdir"], trust_code=True)
+    assert model._variables.stats["spectrum"]["power"].mean() == pytest.approx(1, abs=0.02)
+    # Untrained, it draws from the Gaussian: tiles of one shade each, in many shades.
+    samples = model.sample(32, steps=20).reshape(32, -1)
+    assert samples.mean(axis=1).std() > 4 * samples.std(axis=1).mean()

@@ -21,7 +21,6 @@ from vdm.io.progress import duration
 from vdm.runs.finding import InWorkdir
 from vdm.runtime import cost, devices, hosts, memory, version
 from vdm.runtime.memory import GB
-from vdm.tasks.task import encoded
 from vdm.training import probes
 from vdm.training.dispatcher import Dispatcher
 from vdm.training.programs import Program
@@ -32,7 +31,7 @@ _EXAMPLES_COMPARED = 2
 # The largest relative errors of the loss and of the gradient. An accelerator multiplies float32 in
 # fewer bits than a CPU does.
 _EXACT, _ROUNDED = (1e-4, 2e-3), (0.03, 0.2)
-_SECONDS_OF_STEPS, _MOST_BATCHES = 3, 50
+_SECONDS_OF_BATCHES, _MOST_BATCHES = 3, 50
 _NEGLIGIBLE_SECONDS = 0.02
 
 
@@ -171,12 +170,8 @@ class _Machine:
 
     def gradient(self) -> Figures:
         experiment, training = self._experiment, self._training
-        source = (self._parts.identity, self._destination, self._command.checkpoint)
-        arrays = experiment.initializer(*source).first_state().arrays
-        program, task = self._parts.program, experiment.task
-        self._carry = program.shapes.with_arrays(arrays)._replace(metrics=program.no_metrics())
-        variables = devices.to_host(program.sharding.replicated(self._carry.state.variables()))
-        self._train = encoded(task, variables, experiment.dataset.splits["train"])
+        task, origin = experiment.task, (self._destination, self._command.checkpoint)
+        self._carry, variables, self._train = experiment.trial_state(self._parts, *origin)
 
         size, packer = _EXAMPLES_COMPARED, None
         if task.packing:
@@ -203,18 +198,7 @@ class _Machine:
         program = self._parts.program
         with self._batches() as batches:
             self._dispatcher = dispatcher = Dispatcher(program, self._carry, batches)
-            dispatcher.advance(1)  # The first call also loads the program.
-            dispatcher.wait()
-            dispatcher.take_timings()
-            warm = dispatcher.seconds
-            while True:
-                is_short = dispatcher.seconds - warm < _SECONDS_OF_STEPS
-                goes_on, fewest = hosts.maximum([is_short, -dispatcher.steps_per_call])
-                if not goes_on:
-                    break
-                dispatcher.advance(-fewest)
-                dispatcher.wait()
-        steps, seconds, _ = dispatcher.take_timings()
+            steps, seconds = probes.timed_steps(dispatcher)
         self._step_seconds = seconds / steps
         skipped = int(devices.to_host(dispatcher.state.health.skipped))
         is_bad = skipped == dispatcher.step and self._training.precision != "float16"
@@ -228,7 +212,7 @@ class _Machine:
         }
 
     def input(self) -> Figures:
-        count = int(np.clip(_SECONDS_OF_STEPS / self._step_seconds, 2, _MOST_BATCHES))
+        count = int(np.clip(_SECONDS_OF_BATCHES / self._step_seconds, 2, _MOST_BATCHES))
         with self._batches(count) as batches:
             each = probes.seconds(lambda: sum(1 for _ in batches)) / count
         is_slow = each > max(0.8 * self._step_seconds, _NEGLIGIBLE_SECONDS)

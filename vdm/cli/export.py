@@ -66,6 +66,8 @@ def _for_diffusers(model: Model) -> dict[str, bytes]:
         "shift",
         "time_scale",
         "second_time",
+        "linear_start",
+        "augmentation",
     ):
         require(keys[name] == task.keys[f"model.{name}"].default, f"model.{name}={keys[name]}")
     params = traverse_util.flatten_dict(jax.device_get(model._variables.params["network"]))

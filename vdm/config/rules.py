@@ -1,7 +1,8 @@
 """What several keys mean together."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
@@ -10,11 +11,16 @@ from vdm.config.schema import COMMON_KEYS
 from vdm.errors import UserError, suggestion
 
 POWER, POSTHOC = "power_", "posthoc"
+_SECONDS, _FEWEST_FLOPS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}, 1e6
 _DECAY_SHARE = keys.Key(0.2, "", above=0, at_most=1)
 
 
 def check(config: ConfigDict) -> None:
     _check_weights(config)
+    if config.training.budget:
+        budget(config.training.budget)
+    elif config.training.choose and not config.training.chosen:
+        raise UserError("This config is sized for a training.budget. Give one, such as 30m.")
     window = config.data.value_range
     if window and not (len(window) == 2 and window[0] < window[1]):
         raise UserError(f"data.value_range must be (black, white), the lower first, not {window}.")
@@ -25,6 +31,25 @@ def check(config: ConfigDict) -> None:
             "Set training.init_from to start from some weights, or ckpt_restore_dir to continue a "
             "whole state, but not both."
         )
+
+
+class Budget(NamedTuple):
+    """One of the two is 0."""
+
+    flops: float
+    seconds: float
+
+
+def budget(text: str) -> Budget:
+    unit = _SECONDS.get(text.strip()[-1:].lower())
+    amount = keys.parse_literal((text.strip()[:-1] if unit else text).strip())
+    least = 0 if unit else _FEWEST_FLOPS  # A small bare number was surely meant as a time.
+    if type(amount) not in (int, float) or not least < amount < math.inf:
+        raise UserError(
+            "training.budget must be a time with its unit, such as 90s, 30m, 1.5h or 2d, or FLOPs "
+            f"such as 1e14, not {text!r}."
+        )
+    return Budget(0, amount * unit) if unit else Budget(amount, 0)
 
 
 def ema_rates(config: ConfigDict) -> dict[str, float]:

@@ -174,6 +174,17 @@ COMMON_KEYS: dict[str, Key] = {
     "training.num_steps_train": Key(
         10_000_000, "The step at which the run ends.", at_least=0, at_most=INT32_MAX
     ),
+    "training.budget": Key(
+        "",
+        "[A time or FLOPs](pictures.md#the-budget), such as `30m`, `8h` or `1e14`, which sets "
+        "`training.num_steps_train`.",
+    ),
+    "training.choose": Setting(
+        (), "Further keys that a new run chooses for its budget, unless you set them.", items=str
+    ),
+    "training.chosen": Setting(
+        (), "Those that it chose. It is filled in, so that they stay.", items=str, is_filled=True
+    ),
     "training.num_steps_lr_warmup": Key(
         100, "Steps over which the learning rate rises from 0.", at_least=0, at_most=INT32_MAX
     ),
@@ -237,6 +248,12 @@ COMMON_KEYS: dict[str, Key] = {
     "training.steps_per_logging": Setting(1000, "Steps between rows of metrics.", at_least=1),
     "training.steps_per_eval": Setting(10_000, "Steps between evaluations.", at_least=1),
     "training.steps_per_save": Setting(10_000, "Steps between checkpoints.", at_least=1),
+    "training.result": Setting(
+        "last",
+        "The step that the run's name means, except for resuming: the `last`, or the `best` on "
+        "validation data.",
+        choices=("last", "best"),
+    ),
     "training.minutes_per_save": Setting(
         30.0, "The most minutes between checkpoints. 0 saves by steps alone.", at_least=0
     ),

@@ -20,6 +20,7 @@ from vdm.diffusion.fusion import barrier
 _HIGHEST = jax.lax.Precision.HIGHEST
 # A coefficient that never varies still needs a logarithm and a root.
 _LEAST_POWER = 1e-10
+_MOST_VALUES_FITTED, _FEWEST_IMAGES_FITTED, _VALUES_AT_ONCE = 2**25, 256, 2**21
 
 Spectrum = dict[str, Any]  # mean [channels], colours [channels, components], power [planes]
 
@@ -28,6 +29,14 @@ def flat(image_shape: tuple[int, ...]) -> Spectrum:
     height, width, channels = image_shape
     power = jnp.ones((channels, height, width))
     return {"mean": jnp.zeros(channels), "colours": jnp.eye(channels), "power": power}
+
+
+def rows_to_fit(examples: int, image_shape: tuple[int, ...]) -> list[np.ndarray]:
+    """Returns the numbers of enough evenly spaced examples, in batches."""
+    values = int(np.prod(image_shape))
+    count = min(examples, max(_MOST_VALUES_FITTED // values, _FEWEST_IMAGES_FITTED))
+    rows = np.arange(count) * examples // count
+    return np.array_split(rows, min(count, 1 + count * values // _VALUES_AT_ONCE))
 
 
 def fit(batches: Callable[[], Iterable[np.ndarray]]) -> Spectrum:

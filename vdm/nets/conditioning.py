@@ -12,7 +12,8 @@ from vdm.nets.features import time_embedding
 from vdm.nets.layers import dense
 
 # Any of `labels` [n], `text` [n, places, width] with `text_mask` [n, places], `reference`
-# [n, places, width], `second_time` [n], and `grid`, with further channels for every place of z.
+# [n, places, width], `second_time` [n], `augmentation` [n, 9], and `grid`, with further channels
+# for every place of z.
 Condition = Mapping[str, jax.Array]
 
 
@@ -45,6 +46,10 @@ class Conditioning(nn.Module):
             gap = time_embedding(time - condition["second_time"], self.time_features)
             gap = dense("gap_1", self.width, gap.astype(self.dtype))
             vector += dense("gap_2", self.width, nn.swish(gap))
+        if "augmentation" in condition:
+            vector += dense(
+                "augmentation", self.width, condition["augmentation"].astype(self.dtype)
+            )
         if "labels" in condition:
             table = nn.Embed(self.classes + 1, self.width, self.dtype, name="classes")
             vector += table(condition["labels"])

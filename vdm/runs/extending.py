@@ -38,9 +38,14 @@ def before_decay(named: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
     if not (named.is_whole_run and stored and run_dir):
         return named
     is_wsd = None not in map(rules.decay_start, (stored, config))
-    if not is_wsd or stored["training"]["num_steps_train"] == config["training"]["num_steps_train"]:
+    ours, theirs = config["training"], stored["training"]
+    # A budget's steps aren't known yet, unless they are the stored ones.
+    has_its_steps = ours["num_steps_train"] == theirs["num_steps_train"]
+    is_open = ours["budget"] and (has_its_steps or not ours["chosen"])
+    if not is_wsd or (ours["budget"] == theirs.get("budget", "") and (has_its_steps or is_open)):
         return named
-    if not (step := hosts.from_process_0(lambda: _last_shared(run_dir, stored, config))):
+    configs = (stored,) if is_open else (stored, config)
+    if not (step := hosts.from_process_0(lambda: _last_shared(run_dir, *configs))):
         return named
     log.info(f"Going on from step {step:,}, the last checkpoint before the learning rate's decay")
     return find_on_process_0(f"{run_dir}@{step}")

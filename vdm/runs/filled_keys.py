@@ -1,11 +1,11 @@
 """Keys that a config leaves open, and takes from the run that it resumes or the weights it loads.
 
-They say how a run of an earlier format was split and normalised, how long its prompts may be, and
-which links were dead.
+They say how a run of an earlier format was split and normalised, how long its prompts may be, which
+links were dead, and what was chosen for its budget.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -19,15 +19,26 @@ from vdm.runs.identity import Identity
 from vdm.tasks.common import adapters
 
 
-def from_runs(identity: Identity, destination: Destination) -> list[dict[str, Any]]:
+def from_runs(
+    identity: Identity, destination: Destination, to_choose: Collection[str]
+) -> list[dict[str, Any]]:
     """Returns the open keys' values in each run that may be this one, the newest run first."""
     found = []
     for run in destination.candidates():
         changed = {change.key for change in identity.differences(run.config, run.code, None)}
         values = _open_keys(identity.config, run.config, identity.schema)
-        if changed <= values.keys() and values not in found:
+        values |= chosen_in(run.config, to_choose, identity.schema)
+        if changed | {*to_choose} <= values.keys() and values not in found:
             found.append(values)
     return found
+
+
+def chosen_in(
+    stored: Mapping[str, Any], names: Collection[str], schema: Mapping[str, Key]
+) -> dict[str, Any]:
+    """Returns those of the keys that a stored config chose for its budget."""
+    values = flatten(stored, schema, skip_unknown=True)
+    return {name: values[name] for name in values.get("training.chosen", ()) if name in names}
 
 
 def from_weights(config: ConfigDict, destination: Destination) -> dict[str, Any]:
@@ -51,6 +62,15 @@ def from_weights(config: ConfigDict, destination: Destination) -> dict[str, Any]
     if data.get("split_on_prepared") and data["path"] == ours["data"]["path"] != "":
         values["data.split_on_prepared"] = True
     return values
+
+
+def of_starting_point(
+    config: ConfigDict, destination: Destination, names: Collection[str]
+) -> dict[str, Any]:
+    """Returns those of the model's keys as the weights that the config starts from have them."""
+    source = frozen_models.starting_point(config, destination.beside)
+    model = (source.config or {}).get("model", {}) if source else {}
+    return {f"model.{name}": x for name, x in model.items() if f"model.{name}" in names}
 
 
 def _open_keys(

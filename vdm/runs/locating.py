@@ -25,7 +25,7 @@ from vdm.tasks import TASKS, keys_of
 
 
 def find_checkpoint(name: Checkpoint | AnyPathLike, for_training: bool = False) -> Checkpoint:
-    """A run (its newest step), `RUN@STEP`, `RUN@best`, a step's directory, an export,
+    """A run (as `training.result` says), `RUN@STEP`, `RUN@best`, a step's directory, an export,
     google-research/vdm's files, or a model of diffusers as a folder or `hf://owner/name`.
 
     `for_training` overlooks what resuming can do without: a run's newest step being damaged, or
@@ -100,6 +100,8 @@ def _of_run(run: AnyPath, which: str, for_training: bool) -> Checkpoint:
         steps = [int(which)]
     elif for_training:
         steps = [step for step in steps if _has_description(folder / str(step))] or steps
+    elif (own := record.read(run)) and own.config["training"].get("result") == "best":
+        steps = checkpoints.best_steps(checkpoints.read_reports(folder, steps)) or steps
 
     def fail() -> NoReturn:
         raise missing

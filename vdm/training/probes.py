@@ -1,4 +1,4 @@
-"""Measurements of the devices and of the workdir, for `--mode=check`. Every host makes them."""
+"""Measurements of the devices and of the workdir, for checks and budgets. Every host makes them."""
 
 import time
 import uuid
@@ -20,10 +20,28 @@ from vdm.runs.checkpoints import Arrays
 from vdm.runs.shards import HostPart
 from vdm.runtime import cost, devices, hosts
 from vdm.tasks.task import Batch, Variables
+from vdm.training.dispatcher import Dispatcher
 from vdm.training.step import TrainState, TrainStep
 
 _WEIGHT_NOISE, _LOG2_SCALE = 0.3, 8
 _MOST_REDUCED_VALUES = 2**26
+_SECONDS_OF_STEPS = 3
+
+
+def timed_steps(dispatcher: Dispatcher) -> tuple[float, float]:
+    """Takes steps for a few seconds, and returns their number and their time."""
+    dispatcher.advance(1)  # The first call also loads the program.
+    dispatcher.wait()
+    dispatcher.take_timings()
+    warm = dispatcher.seconds
+    while True:
+        is_short = dispatcher.seconds - warm < _SECONDS_OF_STEPS
+        goes_on, fewest = hosts.maximum([is_short, -dispatcher.steps_per_call])
+        if not goes_on:
+            steps, seconds, _ = dispatcher.take_timings()
+            return steps, seconds
+        dispatcher.advance(-fewest)
+        dispatcher.wait()
 
 
 def against_the_cpu(

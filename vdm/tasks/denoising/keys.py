@@ -57,6 +57,16 @@ KEYS = {
     **weighting.KEYS,
     "model.network": Key("unet", "`unet`, `dit`, `uvit`, or your own.", is_part=True),
     "model.network_args": Key({}, "Further arguments for the network."),
+    "model.linear_start": Key(
+        False, "The network corrects [a Gaussian model's denoiser](pictures.md#what-is-in-it)."
+    ),
+    "model.augmentation": Key(
+        0.0,
+        "The rate of each of EDM's geometric changes, which the network is told of. Its paper has "
+        "0.12. Above 0, half of the examples are also mirrored.",
+        at_least=0,
+        at_most=1,
+    ),
     "model.time_scale": Key(
         1.0, "Multiplies the time that the network is told. Less makes it smoother in t.", above=0
     ),
@@ -96,6 +106,11 @@ KEYS = {
     **condition_keys.KEYS,
     **adapters.KEYS,
     **sampler.keys("ddpm"),
+    "sample.linear_guidance": Setting(
+        1.0,
+        "Autoguidance away from the linear start, at no cost. 1 is off.",
+        at_least=0,
+    ),
     "sample.threshold": Setting(
         "none", "How x̂ is kept within the pixels' range.", choices=("none", "static", "dynamic")
     ),
@@ -128,10 +143,16 @@ def check(config: ConfigDict, source: Source) -> None:
     model = config.model
     for what, is_set in {
         "sample.threshold": config.sample.threshold != "none",
+        "model.linear_start": model.linear_start,
+        "model.augmentation": model.augmentation,
         "The condition `image`": "image" in model.conditions,
     }.items():
         if is_set:
             require_pictures(source, what)
+    if config.sample.linear_guidance != 1 and not model.linear_start:
+        raise UserError(
+            "sample.linear_guidance needs a model with model.linear_start. Set it to 1."
+        )
     adapters.check(config, is_supported=model.network in ("dit", "uvit"))
     if model.autoencoder and config.sample.threshold != "none":
         raise UserError("sample.threshold is for pixels. Latents have no range, so set it to none.")

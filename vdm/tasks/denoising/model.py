@@ -11,7 +11,9 @@ from ml_collections import ConfigDict
 from vdm.config import plugins
 from vdm.config.keys import Key, checked
 from vdm.data.source import Source
+from vdm.diffusion import augmentation, spectrum
 from vdm.diffusion.fixed_schedules import FIXED_SCHEDULES, Custom, FixedSchedule
+from vdm.diffusion.linear_start import FromLinearStart
 from vdm.diffusion.predictions import Network, Parametrisation
 from vdm.diffusion.schedules import Denoiser
 from vdm.diffusion.tiles import in_tiles
@@ -38,7 +40,7 @@ class DenoisingModel:
     def __init__(self, config: ConfigDict, source: Source) -> None:
         self._model = model = config.model
         plain = Pixels if source.layout.is_picture else Measurements
-        self.space = Latents(config, source) if model.autoencoder else plain(source)
+        self.space = (Latents if model.autoencoder else plain)(config, source)
         has_grid = source.input_layout or plain is Measurements
         self.grid = GridConditions(source, self.space, bool(config.data.crop)) if has_grid else None
         self.conditions = Conditions(config, source)
@@ -58,6 +60,10 @@ class DenoisingModel:
         has_cross = self._model.network == "dit" and condition.keys() - {"labels"}
         if self._model.second_time:
             condition["second_time"] = jnp.zeros(1)
+        if self._model.augmentation:
+            condition["augmentation"] = jnp.zeros((1, augmentation.LABELS))
+        if self._model.linear_start:
+            stats["spectrum"], condition["grid"] = spectrum.flat(z.shape[1:]), self._padded(z)
         if self.grid:
             stats |= self.grid.blank_stats()
             given = next((jnp.zeros((1, *x.shape)) for x in self.grid.spec().values()), None)
@@ -81,7 +87,7 @@ class DenoisingModel:
             second = None if second_t is None else self.parametrisation.network_time(second_t)
             adapter = adapters.own(variables)
             network = self._network(variables, condition, adapter, training, grid, second)
-            return self.parametrisation.output(network, z, t)
+            return self._parametrised(variables).output(network, z, t)
 
         return predict
 
@@ -106,6 +112,8 @@ class DenoisingModel:
             seen = given | ({} if channels is None else {"grid": self._padded(channels)})
             if self._model.second_time:
                 seen["second_time"] = scale * (time if second_time is None else second_time)
+            if self._model.augmentation:
+                seen.setdefault("augmentation", jnp.zeros((len(z), augmentation.LABELS)))
             time = time if scale == 1 else scale * time
             output = module.apply(own, padded, time, seen, keys, *[adapter] if adapter else [])
             if output.shape != padded.shape:
@@ -129,9 +137,14 @@ class DenoisingModel:
         adapter: Tree | None = None,
         grid: Grid | None = None,
     ) -> Denoiser:
-        return self.parametrisation.denoiser(
-            self._network(variables, condition, adapter, None, grid)
-        )
+        network = self._network(variables, condition, adapter, None, grid)
+        return self._parametrised(variables).denoiser(network)
+
+    def linear_start(self, variables: Variables) -> FromLinearStart:
+        return FromLinearStart(**vars(self.parametrisation), spectrum=variables.stats["spectrum"])
+
+    def _parametrised(self, variables: Variables) -> Parametrisation:
+        return self.linear_start(variables) if self._model.linear_start else self.parametrisation
 
     def _padded(self, x: jax.Array) -> jax.Array:
         """Adds zeros up to a size that the network can halve or cut into patches."""

@@ -26,6 +26,7 @@ from vdm.tasks.task import Batch, SampleRequest, Tree, Variables
 _PRIOR, _SAMPLER = range(2)
 _FOR_OUR_SAMPLERS = (
     *("sampler", "guidance", "threshold", "strength", "mask", "keep_steps", "adapter"),
+    "linear_guidance",
 )
 
 
@@ -51,6 +52,8 @@ class Sampling:
                 "sample.image_size can't be set: a paired model's size follows its input, and "
                 "measurements change size only if they were trained in windows, with data.crop."
             )
+        if is_resized and config.model.linear_start:
+            raise UserError("sample.image_size can't be set: the linear start fits one size.")
         require_multiple(self._layout.shape, model.space.factor, "sample.image_size")
         self._require_steps(sample.steps)
 
@@ -155,12 +158,16 @@ class Sampling:
             without = model.denoiser(variables, absent, grid=grid)
             guided = guidance.guided(guided, without, sample.guidance, sample.guidance_interval)
 
-        def denoiser(z: jax.Array, t: jax.Array) -> Prediction:
+        def styled(z: jax.Array, t: jax.Array) -> Prediction:
             def predict(adapter: Tree | None) -> Prediction:
                 return model.denoiser(variables, condition, adapter, grid)(z, t)
 
             return adapters.styled(sample, variables, predict, lambda: guided(z, t))
 
+        denoiser: Denoiser = styled
+        if sample.linear_guidance != 1:
+            weaker = model.linear_start(variables).linear
+            denoiser = guidance.guided(styled, weaker, sample.linear_guidance)
         if sample.threshold == "static":
             return guidance.clipped(denoiser, model.schedule, sample.threshold_limit or 1)
         if sample.threshold == "dynamic":

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 from vdm.data.columns import Lazy, mapped
 from vdm.data.dataset import Split
 from vdm.data.source import Source
+from vdm.diffusion import spectrum
 from vdm.diffusion.discretisation import DdpmLevels
 from vdm.errors import UserError
 from vdm.tasks.common import autoencoders
@@ -24,8 +25,9 @@ class Pixels:
     factor = 1
     deviation = 0.5
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, config: ConfigDict, source: Source) -> None:
         self._source, self.channels = source, source.image_shape[-1]
+        self._has_spectrum = config.model.linear_start
 
     def shape(self, image_shape: tuple[int, ...]) -> tuple[int, ...]:
         return (*(length // self.factor for length in image_shape[:-1]), self.channels)
@@ -37,7 +39,15 @@ class Pixels:
         return Variables({})
 
     def fitted_stats(self, variables: Variables, train: Split) -> Tree:
-        return {}
+        if not self._has_spectrum:
+            return {}
+        images = train.column("images")
+        rows = spectrum.rows_to_fit(len(train), self._source.image_shape)
+
+        def values(some: np.ndarray) -> np.ndarray:
+            return np.asarray(self.encode(variables, jnp.asarray(images[some])))
+
+        return {"spectrum": spectrum.fit(lambda: map(values, rows))}
 
     def encoded(self, variables: Variables, split: Split) -> dict[str, Lazy]:
         return {}
@@ -64,8 +74,8 @@ class Measurements(Pixels):
 
     deviation = 1.0
 
-    def __init__(self, source: Source) -> None:
-        super().__init__(source)
+    def __init__(self, config: ConfigDict, source: Source) -> None:
+        super().__init__(config, source)
         self._standardiser = Standardiser("values", self.channels)
 
     def spec(self) -> dict[str, jax.ShapeDtypeStruct]:
@@ -103,7 +113,8 @@ class Latents(Pixels):
     deviation = 1.0
 
     def __init__(self, config: ConfigDict, source: Source) -> None:
-        self._source, self._coder = source, FrozenAutoencoder(config, source, self._moments)
+        super().__init__(config, source)
+        self._coder = FrozenAutoencoder(config, source, self._moments)
         if self._coder.codebook_size:
             raise UserError(
                 f"model.autoencoder is {config.model.autoencoder}, which gives tokens. Those are "
@@ -129,6 +140,10 @@ class Latents(Pixels):
         mean, deviation = np.split(moments.reshape(-1, 2 * self.channels), 2, axis=1)
         variance = mean.var(0, dtype=float) + np.mean(deviation**2, 0, dtype=float)
         stats = {"latent_mean": mean.mean(0, dtype=float), "latent_scale": np.sqrt(variance)}
+        if self._has_spectrum:
+            drawn = mean + deviation * np.random.RandomState(0).normal(size=mean.shape)
+            x = _standardised(drawn, stats).reshape(*moments.shape[:-1], self.channels)
+            stats["spectrum"] = spectrum.fit(lambda: [np.asarray(x)])
         return jax.tree.map(np.float32, stats)
 
     def encoded(self, variables: Variables, split: Split) -> dict[str, Lazy]:

@@ -12,7 +12,7 @@ from vdm.config import plugins
 from vdm.config.keys import Key, checked
 from vdm.data.dataset import Split
 from vdm.data.source import Columns, Source
-from vdm.diffusion import noise, times
+from vdm.diffusion import augmentation, noise, times
 from vdm.diffusion.density import Density
 from vdm.diffusion.objectives import ERRORS, OBJECTIVES, Objective, Weighted
 from vdm.diffusion.predictions import Parametrisation
@@ -39,7 +39,7 @@ from vdm.tasks.task import (
 
 _TIME_BINS, _CONTINUOUS_SAMPLE_STEPS = 10, 50
 # The uses of an example's key.
-_LATENT, _EPS, _CONDITION, _DROPOUT = range(4)
+_LATENT, _EPS, _CONDITION, _DROPOUT, _AUGMENTATION = range(5)
 
 
 class Inputs(NamedTuple):
@@ -128,6 +128,9 @@ class DenoisingTask(conditions.ConditionalTask):
             x = grid.residual(x)
         dropping = noise.fold_in(keys, _CONDITION) if context.training else None
         condition = model.conditions.of_batch(variables.stats, batch, dropping)
+        if context.training and (rate := self.config.model.augmentation):
+            x, labels = augmentation.augmented(x, noise.fold_in(keys, _AUGMENTATION), rate)
+            condition["augmentation"] = labels
         training = context.replace(keys=noise.fold_in(keys, _DROPOUT)) if context.training else None
         is_known = grid.is_known if grid else jnp.ones(x.shape, bool)
         return Inputs(x, model.predictor(variables, condition, training, grid), is_known)

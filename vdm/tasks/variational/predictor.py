@@ -25,7 +25,6 @@ from vdm.tasks.task import Context, Tree, Variables
 from vdm.tasks.variational.keys import gamma_range
 
 _NETWORKS = {"unet": UNet, "gated": GatedNet, "axial": AxialNet}
-_MOST_VALUES_FITTED, _FEWEST_IMAGES_FITTED, _VALUES_AT_ONCE = 2**25, 256, 2**21
 
 
 class Predictor:
@@ -78,12 +77,9 @@ class Predictor:
         """Returns the data's spectrum, fitted to training examples that are evenly spaced."""
         if not self._has_start:
             return {}
-        values = int(np.prod(self._shape))
-        count = min(len(train), max(_MOST_VALUES_FITTED // values, _FEWEST_IMAGES_FITTED))
-        rows = np.arange(count) * len(train) // count
 
         def batches() -> Iterator[np.ndarray]:
-            for some in np.array_split(rows, min(count, 1 + count * values // _VALUES_AT_ONCE)):
+            for some in spectrum.rows_to_fit(len(train), self._shape):
                 yield np.asarray(self._levels.values(train[some]["images"]))
 
         return {"spectrum": spectrum.fit(batches)}
