@@ -16,7 +16,7 @@ def get_config() -> ConfigDict:
     config.model.schedule = "flow"
     config.model.prediction = "flow"
     config.model.objective = "logit_normal"
-    config.model.objective_args.mean = -0.5
+    config.model.objective_args = {"mean": -0.2, "deviation": 1.4}
     config.training.budget = "1h"
     config.training.choose = (
         *("data.validation_size", "model.conditions", "model.classes", "model.autoencoder"),

@@ -1,6 +1,7 @@
 """Each port against transformers or diffusers: on real weights, or where there are none to be had
 on random ones."""
 
+import re
 import sys
 from unittest import mock
 
@@ -14,6 +15,7 @@ from tests.support import as_flags, images, saved, shared, train
 from vdm.diffusion import guidance
 from vdm.diffusion.grids import GRIDS, uniform_grid
 from vdm.diffusion.samplers import SAMPLERS, ddim
+from vdm.pretrained import layers, perceptual
 from vdm.pretrained.dinov2 import ImageEncoder
 from vdm.pretrained.hub import Repository
 from vdm.pretrained.text import TextEncoder
@@ -371,3 +373,33 @@ def test_inception_and_its_figures_are_torch_fidelitys(torch, main, tmp_path, mo
     found = distances.by_neighbours(a, b)
     both = metric_prc.calculate_precision_recall_full(torch.tensor(b), torch.tensor(a), 5)
     assert (found["precision"], found["recall"]) == pytest.approx(both)
+
+
+def test_the_perceptual_resnet(torch):
+    import transformers
+
+    def renamed(name):
+        for ours, theirs in {
+            r"^conv1": "embedder.embedder.convolution",
+            r"^bn1": "embedder.embedder.normalization",
+            r"^layer(\d)": lambda match: f"encoder.stages.{int(match[1]) - 1}.layers",
+            r"conv(\d)": lambda match: f"layer.{int(match[1]) - 1}.convolution",
+            r"bn(\d)": lambda match: f"layer.{int(match[1]) - 1}.normalization",
+            r"downsample.0": "shortcut.convolution",
+            r"downsample.1": "shortcut.normalization",
+        }.items():
+            name = re.sub(ours, theirs, name)
+        return name
+
+    weights = Repository("timm/resnet18.a1_in1k", "key").weights()
+    sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"}
+    model = transformers.ResNetModel(transformers.ResNetConfig(**sizes)).eval()
+    model.load_state_dict(
+        {renamed(n): torch.tensor(x) for n, x in weights.items() if "fc" not in n}
+    )
+    x = RANDOM.normal(size=(2, 62, 70, 3)).astype(np.float32)
+    expected = model(planes(torch, x), output_hidden_states=True).hidden_states[1:3]
+    for ours, theirs in zip(
+        perceptual.features(layers.Scope(weights), x)[1:], expected, strict=True
+    ):
+        np.testing.assert_allclose(ours, last(theirs), atol=1e-3)

@@ -13,10 +13,8 @@ from vdm.errors import UserError
 from vdm.nets.features import to_patches
 from vdm.pretrained import layers
 from vdm.pretrained.hub import Repository
-from vdm.pretrained.layers import Scope
+from vdm.pretrained.layers import IMAGENET_DEVIATION, IMAGENET_MEAN, Scope
 
-# ImageNet's.
-_MEAN, _DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 _PICTURES_AT_ONCE = 8
 
 
@@ -59,7 +57,7 @@ class ImageEncoder:
     def pixels(self, picture: np.ndarray) -> np.ndarray:
         coloured = Image.fromarray(np.broadcast_to(picture, (*picture.shape[:2], 3)))
         resized = coloured.resize((self.size, self.size), Image.Resampling.BICUBIC)
-        return (np.asarray(resized, np.float32) / 255 - _MEAN) / _DEVIATION
+        return (np.asarray(resized, np.float32) / 255 - IMAGENET_MEAN) / IMAGENET_DEVIATION
 
     @functools.cached_property
     def _weights(self) -> Any:

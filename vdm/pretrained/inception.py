@@ -98,8 +98,7 @@ def _unit(own: Scope, x: jax.Array, padding: str = "SAME", stride: int = 1) -> j
     """A convolution, a frozen batch norm and a ReLU."""
     layout, kernel = ("NHWC", "HWIO", "NHWC"), own["conv.weight"].transpose(2, 3, 1, 0)
     x = jax.lax.conv_general_dilated(x, kernel, (stride, stride), padding, None, None, layout)
-    gain = own["bn.weight"] * jax.lax.rsqrt(own["bn.running_var"] + _NORM_EPSILON)
-    return jax.nn.relu((x - own["bn.running_mean"]) * gain + own["bn.bias"])
+    return jax.nn.relu(own.batch_norm("bn", x, _NORM_EPSILON))
 
 
 def _window(x: jax.Array, reduce: Any = jax.lax.add, start: float = 0.0) -> jax.Array:

@@ -7,10 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from vdm.errors import UserError
 from vdm.runtime import devices
 
+IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
+IMAGENET_DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -45,6 +48,10 @@ class Scope:
     def layer_norm(self, name: str, x: jax.Array, epsilon: float) -> jax.Array:
         unit = jax.nn.standardize(x, variance=x.var(-1, keepdims=True), epsilon=epsilon)
         return unit * self[f"{name}.weight"] + self[f"{name}.bias"]
+
+    def batch_norm(self, name: str, x: jax.Array, epsilon: float) -> jax.Array:
+        gain = self[f"{name}.weight"] * jax.lax.rsqrt(self[f"{name}.running_var"] + epsilon)
+        return (x - self[f"{name}.running_mean"]) * gain + self[f"{name}.bias"]
 
     def rms_norm(self, name: str, x: jax.Array, epsilon: float) -> jax.Array:
         scale = jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)

@@ -15,6 +15,8 @@ from vdm.diffusion.discretisation import DdpmLevels
 from vdm.diffusion.objectives import ERRORS
 from vdm.errors import UserError
 from vdm.nets import codebook
+from vdm.pretrained.hub import Repository
+from vdm.pretrained.perceptual import PerceptualDistance
 from vdm.tasks.common import modules
 from vdm.tasks.common.autoencoders import (
     ARCHITECTURE,
@@ -53,6 +55,17 @@ class AutoencoderTask(Task):
             at_least=0,
             changes_loss=True,
         ),
+        "model.perceptual_weight": Key(
+            0.0,
+            "The weight of [the perceptual loss](latents.md#the-autoencoder). 0 is off.",
+            at_least=0,
+            changes_loss=True,
+        ),
+        "model.perceptual_network": Key(
+            "timm/resnet18.a1_in1k",
+            "Its ResNet-18 or 34, as a hub's id or a folder.",
+            changes_loss=True,
+        ),
         "model.codebook_size": Key(
             0, "Codes that latents are rounded to. 0 is KL.", at_least=0, changes_loss=True
         ),
@@ -68,6 +81,10 @@ class AutoencoderTask(Task):
         super().__init__(config, source)
         self._network = build_network(config.model, source.image_shape[-1])
         require_multiple(source.image_shape, self._network.factor, "data.image_size")
+        if config.model.perceptual_weight and source.image_shape[-1] not in (1, 3):
+            raise UserError("model.perceptual_weight needs grey or RGB pictures. Set it to 0.")
+        repository = Repository(config.model.perceptual_network, "model.perceptual_network")
+        self._perceptual = PerceptualDistance(repository)
 
     def example_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
         return {"images": image_spec(self.source)}
@@ -102,6 +119,9 @@ class AutoencoderTask(Task):
         rebuilt: Any = network.apply(own, latents, method="decode")
         error = ERRORS[model.error](rebuilt - x).mean(_IMAGE_AXES)
         terms |= {"error": error, "squared_error": jnp.mean((rebuilt - x) ** 2, _IMAGE_AXES)}
+        if model.perceptual_weight:
+            terms["perceptual"] = self._perceptual(rebuilt, x)
+            penalty += model.perceptual_weight * terms["perceptual"]
         metrics = {name: Average(term) for name, term in terms.items()}
         return Loss(error + penalty, metrics=metrics, stats=sums)
 
