@@ -383,7 +383,10 @@ class Experiment:
                 return other
         inherited = hosts.from_process_0(lambda: filled_keys.from_weights(self.config, destination))
         new = self.with_keys(inherited)
-        return new._for_budget(names, destination, checkpoint) if names else new._fitted_to_data()
+        if not names:
+            return new._fitted_to_data()
+        with logs.without_repeats():  # Each stage of the choice reads the data again.
+            return new._for_budget(names, destination, checkpoint)
 
     def _fitted_to_data(self) -> "Experiment":
         if not isinstance(self.task, ConditionalTask):

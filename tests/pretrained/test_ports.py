@@ -371,7 +371,7 @@ def test_inception_and_its_figures_are_torch_fidelitys(torch, main, tmp_path, mo
     kid = metric_kid.kernel_mmd(a, b)
     assert distances.kernel(a, b) == pytest.approx(kid)
     found = distances.by_neighbours(a, b)
-    both = metric_prc.calculate_precision_recall_full(torch.tensor(b), torch.tensor(a), 5)
+    both = metric_prc.calculate_precision_recall_full(torch.tensor(a), torch.tensor(b), 5)
     assert (found["precision"], found["recall"]) == pytest.approx(both)
 
 

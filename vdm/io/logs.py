@@ -117,6 +117,23 @@ def recording() -> Iterator[Callable[[Path], None]]:
         yield append_to
 
 
+@contextlib.contextmanager
+def without_repeats() -> Iterator[None]:
+    """Drops each line that was already logged in this block."""
+    seen = set[str]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        count = len(seen)
+        seen.add(record.getMessage())
+        return len(seen) > count
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
+
+
 def log_to_file_alone(message: str) -> None:
     """Adds a line to what `recording` keeps, for a message that the caller will show itself."""
     line = log.makeRecord(log.name, logging.INFO, "", 0, redacted(message), (), None)
