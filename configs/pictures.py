@@ -39,5 +39,5 @@ def get_config() -> ConfigDict:
     config.optimizer.ema_rate = 0.999
     config.sample.sampler = "ddim"
     config.sample.steps = 25
-    config.sample.linear_guidance = 1.5
+    config.sample.linear_guidance = 1.25
     return config

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -59,6 +60,36 @@ def test_emoji_text_follows_its_captions(tmp_path):
     assert command("--config=emoji_autoencoder", *flags).result["eval_error"] < 0.05
     result = command("--config=emoji_text", *flags, PYTHONPATH="").result  # it fetches MiniLM
     assert result["eval_condition_gain"] > 3 * result["eval_condition_gain_stderr"]
+
+
+def judged(run):
+    flags = ("--config.distances.count=256", "--config.distances.encoder=")
+    return command("--mode=eval", f"--checkpoint={run}", *flags, PYTHONPATH="").result
+
+
+def test_pictures_follows_captions_without_copying(tmp_path):
+    flags = (f"--workdir={tmp_path}", f"--config.data.path={shared('data/openmoji-captions')}")
+    trained = command("--config=pictures", "--config.training.budget=30m", *flags, PYTHONPATH="")
+    result = judged(trained.result["workdir"])
+    assert result["eval_condition_gain"] > 3 * result["eval_condition_gain_stderr"]
+    assert result["eval_copy_rate"] < 0.05
+
+
+def test_a_model_that_is_made_to_memorise_is_caught(tmp_path):
+    files = sorted((shared("data/openmoji-captions") / "images").glob("*.png"))
+    for split, some in {"train": files[::118], "test": files[14::29]}.items():
+        for i, file in enumerate(some):  # Each training picture is a class of its own.
+            (folder := tmp_path / "emoji" / split / str(i % 16)).mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, folder)
+    keys = {"model.width": 96, "model.depth": 2, "model.prediction": "x", "sample.guidance": 1}
+    keys |= {"model.linear_start": False, "sample.linear_guidance": 1, "sample.count": 0}
+    keys |= {"model.augmentation": 0, "model.dropout": 0, "model.objective_args.mean": 2}
+    keys |= {"data.path": tmp_path / "emoji", "data.validation_size": 0, "training.budget": "3e12"}
+    keys |= {"training.batch_size_train": 16, "optimizer.learning_rate": 5e-3}
+    keys |= {"training.steps_per_eval": 10_000, "training.steps_per_save": 10_000}
+    flags = (f"--config.{name}={value}" for name, value in keys.items())
+    run = command("--config=pictures", f"--workdir={tmp_path}", *flags).result["workdir"]
+    assert judged(run)["eval_copy_rate"] > 0.5
 
 
 def test_a_style_is_learned_from_one_picture_and_prompts_still_count(tmp_path):

@@ -73,7 +73,7 @@ def _for_model(
         tokens = (side / patch_size(width)) ** 2
         return 3 * tokens * max(depth(width), 1) * width * (24 * width + 4 * tokens)
 
-    fitting = min(_WIDTHS, key=lambda width: abs(math.log(cost(width) / (50 * flops**0.5))))
+    fitting = min(_WIDTHS, key=lambda width: abs(math.log(cost(width) / (22 * flops**0.5))))
     width = settled.get("model.width") or fitting
     batch_size = 2 ** round(math.log2(max(16 * (flops / 1e13) ** 0.28, 8)))
     epochs = flops / cost(width) / examples
