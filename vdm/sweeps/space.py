@@ -37,7 +37,8 @@ _LATER = (
     *("exp_name", "data.split_on_prepared", "data.input_column", "data.degrade", "data.crop"),
     *("data.spatial_dims", "optimizer.lr_schedule_args", "model.sm_norm_groups"),
     *("model.gamma_min_as_given", "model.weighting", "model.time_density", "model.time_scale"),
-    "model.second_time",
+    *("model.second_time", "training.budget", "model.augmentation", "model.adapter_shared"),
+    *("model.perceptual_weight", "model.perceptual_network"),
 )
 _LATER_WITH_NETWORKS = ("autoencoder", "masked", "structure", "sparse_flow", "voxel_autoencoder")
 _DIGITS = 3  # of a drawn number, so that a run's name gives all of it
@@ -149,6 +150,7 @@ def trial_of(point: Point, with_overrides: Resolver) -> Trial:
         k: x for k, x in code.hashes(values, schema, task).items() if schema[k].changes_weights
     }
     later = {*_LATER, *["model.network"] * (config.task in _LATER_WITH_NETWORKS)}
+    later |= {"model.linear_start"} if config.task == "denoising" else set()
     later |= {f"{name}_args" for name in later}
     usual = {name: json.loads(json.dumps(schema[name].default)) for name in later & schema.keys()}
     decided = {
