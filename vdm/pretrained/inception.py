@@ -96,8 +96,7 @@ def _branches(block: Scope, name: str, x: jax.Array) -> list[jax.Array]:
 
 def _unit(own: Scope, x: jax.Array, padding: str = "SAME", stride: int = 1) -> jax.Array:
     """A convolution, a frozen batch norm and a ReLU."""
-    layout, kernel = ("NHWC", "HWIO", "NHWC"), own["conv.weight"].transpose(2, 3, 1, 0)
-    x = jax.lax.conv_general_dilated(x, kernel, (stride, stride), padding, None, None, layout)
+    x = own.convolution("conv", x, stride, padding)
     return jax.nn.relu(own.batch_norm("bn", x, _NORM_EPSILON))
 
 

@@ -49,6 +49,12 @@ class Scope:
         unit = jax.nn.standardize(x, variance=x.var(-1, keepdims=True), epsilon=epsilon)
         return unit * self[f"{name}.weight"] + self[f"{name}.bias"]
 
+    def convolution(self, name: str, x: jax.Array, stride: int, padding: Any) -> jax.Array:
+        """Without a bias, on x of [n, height, width, channels]."""
+        layout, kernel = ("NHWC", "HWIO", "NHWC"), self[f"{name}.weight"].transpose(2, 3, 1, 0)
+        strides = (stride, stride)
+        return jax.lax.conv_general_dilated(x, kernel, strides, padding, None, None, layout)
+
     def batch_norm(self, name: str, x: jax.Array, epsilon: float) -> jax.Array:
         gain = self[f"{name}.weight"] * jax.lax.rsqrt(self[f"{name}.running_var"] + epsilon)
         return (x - self[f"{name}.running_mean"]) * gain + self[f"{name}.bias"]

@@ -73,10 +73,8 @@ def _block(own: Scope, x: jax.Array) -> jax.Array:
 
 
 def _normed_convolution(own: Scope, name: str, norm: str, x: jax.Array, stride: int) -> jax.Array:
-    layout, kernel = ("NHWC", "HWIO", "NHWC"), own[f"{name}.weight"].transpose(2, 3, 1, 0)
-    padding = [(length // 2, length // 2) for length in kernel.shape[:2]]
-    x = jax.lax.conv_general_dilated(x, kernel, (stride, stride), padding, None, None, layout)
-    return own.batch_norm(norm, x, _NORM_EPSILON)
+    padding = [(length // 2, length // 2) for length in own[f"{name}.weight"].shape[2:]]
+    return own.batch_norm(norm, own.convolution(name, x, stride, padding), _NORM_EPSILON)
 
 
 def _max_pooled(x: jax.Array) -> jax.Array:
