@@ -12,18 +12,26 @@ from tests.support import QUICK_DIGITS, Finished, finish, new_interpreter, proce
 from vdm import cli
 from vdm.io.logs import log
 
+# Most tests' models are tiny, so nearly all their time is compiling, which this cuts to a fifth.
+_UNOPTIMISED = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
+if jax.__version_info__ < (0, 11):  # A later XLA aborts on this flag.
+    _UNOPTIMISED.append("--xla_cpu_use_fusion_emitters=false")
+
 
 def pytest_configure(config):
     """Runs before JAX starts, and every process that a test starts inherits these variables."""
     # The tests count devices, and several processes can't share one accelerator.
     os.environ["JAX_PLATFORMS"] = "cpu"
     jax.config.update("jax_platforms", "cpu")
-    if config.option.markexpr == "not slow" and "PYTEST_XDIST_WORKER" not in os.environ:
-        # These models are tiny, so nearly all their time is compiling, which this cuts to a fifth.
-        flags = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
-        if jax.__version_info__ < (0, 11):  # A later XLA aborts on this flag.
-            flags.append("--xla_cpu_use_fusion_emitters=false")
-        os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags]).strip()
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *_UNOPTIMISED]).strip()
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """The commands that a test starts are compiled as a user's are, as whole recipes need."""
+    flags = (flag for flag in os.environ["XLA_FLAGS"].split() if flag not in _UNOPTIMISED)
+    monkeypatch.setenv("XLA_FLAGS", " ".join(flags))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,6 +14,7 @@ from vdm.runtime import accelerators
 pytestmark = [
     pytest.mark.accelerator,
     pytest.mark.slow,
+    pytest.mark.usefixtures("optimised"),
     pytest.mark.skipif(not accelerators.find(), reason="needs a GPU or a TPU"),
 ]
 

@@ -8,7 +8,7 @@ import vdm
 from tests.support import command, shared
 from tests.support.arrays import CORRELATION, MEANS, SCALES, covariance, measured, saved, standard
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
 
 
 def trained(recipe, folder, **data):

@@ -14,7 +14,7 @@ from sklearn.linear_model import LogisticRegression
 import vdm
 from tests.support import RECIPES_OF_KNOWN_SHAPE, ROOT, command, metrics, new_interpreter, shared
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
 
 
 @pytest.fixture(scope="module")

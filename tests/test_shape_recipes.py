@@ -10,7 +10,7 @@ from scipy import special, stats
 import vdm
 from tests.support import command, metrics, shared
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
 
 VALIDATE = """
 const files = process.argv.slice(1).map(name => new Uint8Array(require("fs").readFileSync(name)));

@@ -172,7 +172,7 @@ def test_the_report_gives_the_auroc_between_two_sets_of_scored_images(tmp_path, 
 
 
 @pytest.mark.slow
-def test_the_guide_finds_that_the_bound_is_best_for_likelihood(tmp_path):
+def test_the_guide_finds_that_the_bound_is_best_for_likelihood(tmp_path, optimised):
     flags = ("--config=examples/weighting.py", f"--workdir={tmp_path}")
     assert command("--mode=sweep", *flags).result["finished"] == 9
     assert len(command("--mode=eval", *flags).result["evaluations"]) == 9

@@ -115,7 +115,7 @@ def test_a_signal_reaches_the_trial_and_asks_for_a_relaunch(tmp_path):
 
 
 @pytest.mark.slow
-def test_twelve_trials_on_digits_survive_a_kill_and_make_a_report(tmp_path):
+def test_twelve_trials_on_digits_survive_a_kill_and_make_a_report(tmp_path, optimised):
     arguments = ("--mode=sweep", "--config=digits_sweep", f"--workdir={tmp_path}")
     kill_midway(start(*arguments), "Trial 5")
     result = command(*arguments).result
