@@ -1,4 +1,4 @@
-"""From 32×32 pictures to 8×8×8 latents, on a CPU. Name OpenMoji's folder in data.path."""
+"""From 32×32 pictures to 8×8×8 latents, on a CPU. Name a folder of emoji in data.path."""
 
 from ml_collections import ConfigDict
 
@@ -16,7 +16,7 @@ def get_config() -> ConfigDict:
     config.model.depth = 1
     config.model.latent_channels = 8
     config.model.middle_attention = False
-    config.training.num_steps_train = 3000
+    config.training.num_steps_train = 1500
     config.training.num_steps_lr_warmup = 50
     config.training.batch_size_train = 16
     config.training.batch_size_eval = 32

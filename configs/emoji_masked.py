@@ -11,16 +11,17 @@ def get_config() -> ConfigDict:
     config.training.update(diffusion.training)
     config.model.autoencoder = "emoji_vq"
     config.model.conditions = ("text",)
-    config.model.condition_drop = 0.15
+    config.model.condition_drop = 0.1
     config.model.text_width = 384
     config.model.width = 96
     config.model.depth = 4
     config.model.head_width = 32
     config.model.dropout = 0.0
-    config.training.num_steps_train = 2500
-    config.optimizer.learning_rate = 3e-3
+    config.model.label_smoothing = 0.0
+    config.training.num_steps_train = 6000
+    config.optimizer.learning_rate = 5e-3
     config.optimizer.ema_rate = 0.99
-    config.sample.steps = 16
-    config.sample.guidance = 4.0
-    config.sample.temperature = 0.5
+    config.sample.steps = 32
+    config.sample.temperature = 0.3
+    config.sample.order_noise = 2.0
     return config

@@ -10,7 +10,7 @@ def get_config() -> ConfigDict:
     config.data.test_share = 0.0
     config.model.adapter_rank = 16
     config.training.init_from = "emoji_masked"
-    config.training.num_steps_train = 30  # more would tie the style to its one caption
+    config.training.num_steps_train = 20  # More would tie the style to its one caption.
     config.training.num_steps_lr_warmup = 0
     config.training.batch_size_train = 8
     config.training.batch_size_eval = 16
@@ -19,6 +19,5 @@ def get_config() -> ConfigDict:
     config.optimizer.name = "adamw"
     config.optimizer.learning_rate = 3e-3
     config.optimizer.lr_schedule = "constant"
-    config.optimizer.args.weight_decay = 0.03
-    config.sample.style_guidance = 4.0
+    config.optimizer.args = {"weight_decay": 0.03}
     return config

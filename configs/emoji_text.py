@@ -23,7 +23,7 @@ def get_config() -> ConfigDict:
     config.model.dropout = 0.0
     config.training.num_steps_train = 4000
     config.training.num_steps_lr_warmup = 50
-    config.training.batch_size_train = 32
+    config.training.batch_size_train = 16
     config.training.batch_size_eval = 64
     config.training.eval_shuffled = True
     config.training.cpu_devices = 2
@@ -32,11 +32,12 @@ def get_config() -> ConfigDict:
     config.training.steps_per_sample = 2000
     config.training.steps_per_save = 500
     config.optimizer.name = "soap"
-    config.optimizer.learning_rate = 2e-3
+    config.optimizer.args.longest_axis = 200
+    config.optimizer.learning_rate = 3e-3
     config.optimizer.lr_schedule = "linear"
     config.optimizer.gradient_clip_norm = 1.0
     config.optimizer.ema_rate = 0.995
     config.sample.sampler = "euler"
     config.sample.steps = 25
-    config.sample.guidance = 3.0
+    config.sample.guidance = 1.5
     return config

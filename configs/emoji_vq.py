@@ -1,4 +1,4 @@
-"""From 32×32 pictures to 8×8 tokens of 512 codes, on a CPU. Name OpenMoji's folder in data.path."""
+"""From 32×32 pictures to 8×8 tokens of 512 codes, on a CPU. Name a folder in data.path."""
 
 from ml_collections import ConfigDict
 
@@ -8,5 +8,6 @@ import vdm
 def get_config() -> ConfigDict:
     config = vdm.load_config("emoji_autoencoder")
     config.model.codebook_size = 512
-    config.training.num_steps_train = 2500
+    config.model.network_args = {"local_encoder": True}
+    config.model.perceptual_weight = 0.3
     return config

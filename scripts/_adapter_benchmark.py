@@ -16,10 +16,7 @@ _TURNS = 15
 
 
 def measure() -> dict[str, float]:
-    (adapter, less), (whole, more) = (
-        _step({}),
-        _step({"model.adapter_rank": "0", "sample.style_guidance": "1"}),
-    )
+    (adapter, less), (whole, more) = _step({}), _step({"model.adapter_rank": "0"})
     taken = median_seconds({"adapter": adapter, "whole": whole}, _TURNS)
     return {
         "adapter_time_over_fine_tuning": taken["adapter"] / taken["whole"],

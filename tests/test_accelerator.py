@@ -64,6 +64,8 @@ def flags_for(recipe, precision, data, folder):
     if recipe == "shapes_structure":
         keys |= {"model.image_encoder": images.dinov2(folder / "dinov2")}
         keys |= {"model.image_encoder_size": 20, "model.image_tokens": "26,8"}
+    if recipe == "emoji_vq":
+        keys |= {"model.perceptual_weight": 0}  # Its network would be downloaded.
     if recipe == "cifar10_fast":
         keys |= {"data.validation_size": 64}
     if recipe in ("cifar10", "cifar10_ddpm"):

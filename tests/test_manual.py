@@ -3,6 +3,8 @@
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -133,6 +135,9 @@ def small(command):
 def test_a_pages_commands_run(page, main, tmp_path, monkeypatch):
     lay_out(tmp_path)
     monkeypatch.chdir(tmp_path)
+    for script in re.findall(r"^python (examples/styled_emoji.py)", PAGES[page].read_text(), re.M):
+        emoji = shared("data/openmoji-captions")
+        subprocess.run([sys.executable, script, emoji, "styled-emoji"], check=True)
     for command in [[]] * (page in NEED_A_RUN) + commands(page):
         if not any(word in "".join(command) for word in NEEDS_A_SERVICE):
             assert main(*small(command)).result, command

@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 
@@ -26,7 +27,9 @@ def cifar10(tmp_path_factory):
 
 @pytest.mark.parametrize("recipe", RECIPES_OF_KNOWN_SHAPE)
 def test_every_recipe_passes_a_dry_run_offline(recipe):
-    assert command(f"--config={recipe}", "--dry_run").result["flops_per_step"] > 1e8
+    # The cost of a perceptual loss is known only from its downloaded network.
+    flags = ["--config.model.perceptual_weight=0"] * (recipe == "emoji_vq")
+    assert command(f"--config={recipe}", *flags, "--dry_run").result["flops_per_step"] > 1e8
 
 
 def test_digits_beats_histograms_and_draws_digits(tmp_path):
@@ -55,11 +58,26 @@ def test_the_digits_that_are_asked_for_are_drawn(recipe, least, tmp_path):
     assert np.mean(classifier.predict(samples) == labels) >= least
 
 
-def test_emoji_text_follows_its_captions(tmp_path):
-    flags = (f"--workdir={tmp_path}", f"--config.data.path={shared('data/openmoji-captions')}")
+@pytest.fixture(scope="module")
+def styled_emoji(tmp_path_factory):
+    folder, script = tmp_path_factory.mktemp("styled"), ROOT / "examples/styled_emoji.py"
+    subprocess.run([sys.executable, script, shared("data/openmoji-captions"), folder], check=True)
+    return folder
+
+
+def test_emoji_text_draws_pairings_that_it_has_never_seen(styled_emoji, tmp_path):
+    flags = (f"--workdir={tmp_path}", f"--config.data.path={styled_emoji}")
     assert command("--config=emoji_autoencoder", *flags).result["eval_error"] < 0.05
-    result = command("--config=emoji_text", *flags, PYTHONPATH="").result  # it fetches MiniLM
+    result = command("--config=emoji_text", *flags, PYTHONPATH="").result  # It fetches MiniLM.
     assert result["eval_condition_gain"] > 3 * result["eval_condition_gain_stderr"]
+
+    rows = [json.loads(line) for line in (styled_emoji / "metadata.jsonl").read_text().splitlines()]
+    truths = np.stack([Image.open(styled_emoji / row["file_name"]) for row in rows]).astype(float)
+    held_out = [i for i, row in enumerate(rows) if row["split"] == "test"]
+    prompts = [rows[i]["text"][0] for i in held_out]
+    drawn = vdm.load(result["workdir"]).sample(len(prompts), prompt=prompts)
+    nearest = [np.sum((truths - x) ** 2, axis=(1, 2, 3)).argmin() for x in drawn]
+    assert np.mean(np.equal(nearest, held_out)) >= 0.75
 
 
 def judged(run):
@@ -92,17 +110,17 @@ def test_a_model_that_is_made_to_memorise_is_caught(tmp_path):
     assert judged(run)["eval_copy_rate"] > 0.5
 
 
-def test_a_style_is_learned_from_one_picture_and_prompts_still_count(tmp_path):
-    emoji = shared("data/openmoji-captions")
-    flags = (f"--workdir={tmp_path}", f"--config.data.path={emoji}")
-    assert command("--config=emoji_vq", *flags).result["eval_codes_used"] > 0.9
+def test_a_style_is_learned_from_one_picture_and_prompts_still_count(styled_emoji, tmp_path):
+    flags = (f"--workdir={tmp_path}", f"--config.data.path={styled_emoji}")
+    assert command("--config=emoji_vq", *flags, PYTHONPATH="").result["eval_codes_used"] > 0.9
     base = command("--config=emoji_masked", *flags, PYTHONPATH="").result["workdir"]
-    flags = (base, f"--emoji={emoji}", f"--workdir={tmp_path}", f"--picture={tmp_path}/both.png")
+    flags = (base, f"--workdir={tmp_path}", f"--picture={tmp_path}/styles.png")
     found = json.loads(
         subprocess.check_output([sys.executable, ROOT / "scripts/style-study", *flags])
     )
-    assert found["after"]["distance"] < 0.85 * found["before"]["distance"]
-    assert found["after"]["apart"] > 0.75
+    assert found["after"]["subject"] > 0.9
+    for trait in ("shape", "stroke", "palette"):
+        assert found["before"][trait] < 0.4 and found["after"][trait] > 0.7
 
 
 def test_cifar10_small_lands_in_line_with_the_originals_code(cifar10, tmp_path):

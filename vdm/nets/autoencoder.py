@@ -23,6 +23,8 @@ class Autoencoder(nn.Module):
       depth: Blocks at each level of the encoder. The decoder has one more.
       multipliers: Each level's width, over `width`. Each level halves the size of the one before.
       patch_size: The first level works on squares of this many pixels a side, which is far cheaper.
+      local_encoder: Each latent is made from its own square of pixels alone, by an MLP. With a
+        codebook, equal squares then get equal tokens, which makes them far easier to predict.
     """
 
     channels: int
@@ -35,6 +37,7 @@ class Autoencoder(nn.Module):
     middle_attention: bool = True
     remat: bool = False
     dtype: Any = jnp.float32
+    local_encoder: bool = False
 
     @property
     def factor(self) -> int:
@@ -44,7 +47,8 @@ class Autoencoder(nn.Module):
     def setup(self) -> None:
         widths = tuple(self.width * multiplier for multiplier in self.multipliers)
         shared = (widths, self.depth, Norm(self.groups), self.middle_attention, self.remat)
-        self.encoder = _Encoder(2 * self.latent_channels, *shared)
+        encoder = _LocalEncoder if self.local_encoder else _Encoder
+        self.encoder = encoder(2 * self.latent_channels, *shared)
         self.decoder = _Decoder(self.channels * self.patch_size**2, *shared)
 
     def __call__(self, images: jax.Array) -> jax.Array:
@@ -95,6 +99,16 @@ class _Encoder(_Half):
             if level < len(self.widths) - 1:
                 h = resnet.halve(f"halve_{level}", h)
         return dense("mix", self.outputs, self._last(self._middle(h)))
+
+
+class _LocalEncoder(_Half):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        width = self.widths[-1]
+        h = dense("patches", width, to_patches(x, 2 ** (len(self.widths) - 1)))
+        for i in range(self.depth + 1):
+            h += dense(f"mlp_out_{i}", width, nn.gelu(dense(f"mlp_in_{i}", 4 * width, h)))
+        return dense("mix", self.outputs, h)
 
 
 class _Decoder(_Half):
