@@ -193,7 +193,7 @@ def test_a_pipelines_settings_give_its_own_trajectory(settings, torch, tmp_path)
         theirs = scheduler.step(noise, t, theirs, use_clipped_model_output=True).prev_sample
     model = vdm.load(tmp_path)
     sample, schedule = model.config.sample, model._task.model.schedule
-    denoiser = model._task._sampling._denoiser(model._variables, {}, len(z))
+    denoiser = model._task._sampling._denoiser(model._variables, {}, len(z), None)
     ours = SAMPLERS[sample.sampler](denoiser, schedule, GRIDS[sample.grid](schedule, 5), z, None)
     np.testing.assert_allclose(ours, last(theirs), atol=2e-3)
 

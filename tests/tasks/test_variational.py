@@ -74,6 +74,7 @@ def test_an_unusual_shape_and_depth_trains_and_samples(main, tmp_path):
     run = main(*as_flags(toy(changes)), f"--workdir={tmp_path}").result["workdir"]
     drawn = main("--mode=sample", f"--checkpoint={run}", "--trust_code").result
     assert drawn["steps"] == 5
-    assert Image.open(f"{drawn['output']}/00003.png").size == (10, 3)
+    assert Image.open(f"{drawn['output']}/previews/00003.png").size == (10, 3)
     samples = vdm.load(run, trust_code=True).sample(4)
     assert samples.shape == (4, 3, 5, 2) and 255 < samples.max() < 1000
+    assert np.array_equal(np.load(f"{drawn['output']}/00003.npy"), samples[3])
