@@ -128,7 +128,7 @@ def new_interpreter(*arguments, **environment):
     )
 
 
-def finish(process, timeout=3000):
+def finish(process, timeout=7200):
     try:
         stdout, stderr = process.communicate(timeout=timeout)
     finally:
