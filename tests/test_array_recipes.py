@@ -7,6 +7,7 @@ from PIL import Image
 import vdm
 from tests.support import command, shared
 from tests.support.arrays import CORRELATION, MEANS, SCALES, covariance, measured, saved, standard
+from tests.support.processes import sample
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
 
@@ -20,7 +21,7 @@ def trained(recipe, folder, **data):
 def test_samples_have_the_law_of_gaussian_data(size, tmp_path):
     path = saved(tmp_path / "x.npy", measured(4000, size))
     run = trained("arrays", tmp_path, path=path, spatial_dims=len(size))["workdir"]
-    samples = (vdm.load(run).sample(512) - MEANS) / SCALES
+    samples = (sample(run, 512) - MEANS) / SCALES
     for x in np.moveaxis(samples, -1, 0):
         along = [np.moveaxis(x, axis, 0) for axis in range(1, x.ndim)]
         neighbours = [np.corrcoef(y[1:].ravel(), y[:-1].ravel())[0, 1] for y in along]
@@ -38,7 +39,7 @@ def test_draws_have_the_posterior_of_a_linear_gaussian_pair(tmp_path):
         "input_path": saved(tmp_path / "y.npy", inputs[256:]),
     }
     result = trained("pairs", tmp_path, **paths, spatial_dims=1)
-    draws = vdm.load(result["workdir"]).sample(64 * 256, inputs=inputs[:256]).reshape(64, 256, 32)
+    draws = sample(result["workdir"], 64 * 256, inputs=inputs[:256]).reshape(64, 256, 32)
     draws, truth, prior = (draws - 280) / 3, targets[:256], covariance(32)
     gain = np.linalg.solve(measure @ prior @ measure.T + 0.25 * np.eye(8), measure @ prior)
     ours, best = (np.mean((x - truth) ** 2) for x in (draws.mean(axis=0), inputs[:256] @ gain))
@@ -61,7 +62,7 @@ def test_super_resolution_beats_bicubic_and_shows_no_seam(tmp_path):
 
     def steps(shift):
         """Returns how much the error changes from each pixel to the next, along both axes."""
-        drawn = model.sample(len(inputs), inputs=np.roll(inputs, shift // 4, (1, 2)))
+        drawn = sample(result["workdir"], len(inputs), inputs=np.roll(inputs, shift // 4, (1, 2)))
         errors = np.roll(drawn, -shift, (1, 2)) - truth
         return sum(abs(np.diff(errors, axis=i)).mean(axis=(0, 3 - i, 3)) for i in (1, 2))
 

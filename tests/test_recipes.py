@@ -12,8 +12,8 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 
-import vdm
 from tests.support import RECIPES_OF_KNOWN_SHAPE, ROOT, command, metrics, new_interpreter, shared
+from tests.support.processes import sample
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
 
@@ -39,7 +39,7 @@ def test_digits_beats_histograms_and_draws_digits(tmp_path):
 
     real = load_digits()
     classifier = LogisticRegression(max_iter=5000).fit(real.data, real.target)
-    samples = vdm.load(result["workdir"]).sample(1000, steps=250).reshape(1000, 64)
+    samples = sample(result["workdir"], 1000, steps=250).reshape(1000, 64)
     # Each pixel from its own histogram: what a model that learned no shapes would draw.
     shapeless = np.random.default_rng(0).permuted(real.data, axis=0)
     ours, baseline = (classifier.predict_proba(x).max(axis=1).mean() for x in (samples, shapeless))
@@ -54,7 +54,7 @@ def test_the_digits_that_are_asked_for_are_drawn(recipe, least, tmp_path):
     real = load_digits()
     classifier = LogisticRegression(max_iter=5000).fit(real.data, real.target)
     labels = np.arange(500) % 10
-    samples = vdm.load(run).sample(500, label=labels).reshape(500, 64)
+    samples = sample(run, 500, label=labels).reshape(500, 64)
     assert np.mean(classifier.predict(samples) == labels) >= least
 
 
@@ -75,7 +75,7 @@ def test_emoji_text_draws_pairings_that_it_has_never_seen(styled_emoji, tmp_path
     truths = np.stack([Image.open(styled_emoji / row["file_name"]) for row in rows]).astype(float)
     held_out = [i for i, row in enumerate(rows) if row["split"] == "test"]
     prompts = [rows[i]["text"][0] for i in held_out]
-    drawn = vdm.load(result["workdir"]).sample(len(prompts), prompt=prompts)
+    drawn = sample(result["workdir"], len(prompts), prompt=prompts)
     nearest = [np.sum((truths - x) ** 2, axis=(1, 2, 3)).argmin() for x in drawn]
     assert np.mean(np.equal(nearest, held_out)) >= 0.75
 

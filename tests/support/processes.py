@@ -74,6 +74,19 @@ def with_four_devices():
     return concurrent.futures.ProcessPoolExecutor(1, _CONTEXT, _make_four_devices)
 
 
+def sample(run, count, **keys):
+    """`Model.sample` in a process of its own, since XLA reads its flags only once."""
+    with concurrent.futures.ProcessPoolExecutor(1, _CONTEXT) as process:
+        return process.submit(_sample, os.environ["XLA_FLAGS"], run, count, keys).result()
+
+
+def _sample(flags, run, count, keys):
+    import vdm
+
+    os.environ["XLA_FLAGS"] = flags
+    return vdm.load(run).sample(count, **keys)
+
+
 def _make_four_devices():
     import jax
 
