@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import vdm
-from tests.support import command, shared
+from tests.support import long_command, shared
 from tests.support.arrays import CORRELATION, MEANS, SCALES, covariance, measured, saved, standard
 from tests.support.processes import sample
 
@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
 
 def trained(recipe, folder, **data):
     flags = (f"--config.data.{name}={value}" for name, value in data.items())
-    return command(f"--config={recipe}", *flags, f"--workdir={folder}/runs").result
+    return long_command(f"--config={recipe}", *flags, f"--workdir={folder}/runs").result
 
 
 @pytest.mark.parametrize("size", [(30,), (14, 18), (8, 8, 7)])

@@ -12,7 +12,15 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 
-from tests.support import RECIPES_OF_KNOWN_SHAPE, ROOT, command, metrics, new_interpreter, shared
+from tests.support import (
+    RECIPES_OF_KNOWN_SHAPE,
+    ROOT,
+    command,
+    long_command,
+    metrics,
+    new_interpreter,
+    shared,
+)
 from tests.support.processes import sample
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
@@ -33,7 +41,7 @@ def test_every_recipe_passes_a_dry_run_offline(recipe):
 
 
 def test_digits_beats_histograms_and_draws_digits(tmp_path):
-    result = command(f"--workdir={tmp_path}").result
+    result = long_command(f"--workdir={tmp_path}").result
     assert (result["split"], result["examples"]) == ("test", 300)
     assert result["eval_bpd"] == pytest.approx(1.82, abs=0.04)
 
@@ -50,7 +58,7 @@ def test_digits_beats_histograms_and_draws_digits(tmp_path):
     ("recipe", "least"), [("digits_class", 0.9), ("digits_mean_flow", 0.9), ("digits_masked", 0.85)]
 )
 def test_the_digits_that_are_asked_for_are_drawn(recipe, least, tmp_path):
-    run = command(f"--config={recipe}", f"--workdir={tmp_path}").result["workdir"]
+    run = long_command(f"--config={recipe}", f"--workdir={tmp_path}").result["workdir"]
     real = load_digits()
     classifier = LogisticRegression(max_iter=5000).fit(real.data, real.target)
     labels = np.arange(500) % 10
@@ -67,8 +75,8 @@ def styled_emoji(tmp_path_factory):
 
 def test_emoji_text_draws_pairings_that_it_has_never_seen(styled_emoji, tmp_path):
     flags = (f"--workdir={tmp_path}", f"--config.data.path={styled_emoji}")
-    assert command("--config=emoji_autoencoder", *flags).result["eval_error"] < 0.05
-    result = command("--config=emoji_text", *flags, PYTHONPATH="").result  # It fetches MiniLM.
+    assert long_command("--config=emoji_autoencoder", *flags).result["eval_error"] < 0.05
+    result = long_command("--config=emoji_text", *flags, PYTHONPATH="").result  # It fetches MiniLM.
     assert result["eval_condition_gain"] > 3 * result["eval_condition_gain_stderr"]
 
     rows = [json.loads(line) for line in (styled_emoji / "metadata.jsonl").read_text().splitlines()]
@@ -82,12 +90,14 @@ def test_emoji_text_draws_pairings_that_it_has_never_seen(styled_emoji, tmp_path
 
 def judged(run):
     flags = ("--config.distances.count=256", "--config.distances.encoder=")
-    return command("--mode=eval", f"--checkpoint={run}", *flags, PYTHONPATH="").result
+    return long_command("--mode=eval", f"--checkpoint={run}", *flags, PYTHONPATH="").result
 
 
 def test_pictures_follows_captions_without_copying(tmp_path):
     flags = (f"--workdir={tmp_path}", f"--config.data.path={shared('data/openmoji-captions')}")
-    trained = command("--config=pictures", "--config.training.budget=30m", *flags, PYTHONPATH="")
+    trained = long_command(
+        "--config=pictures", "--config.training.budget=30m", *flags, PYTHONPATH=""
+    )
     result = judged(trained.result["workdir"])
     assert result["eval_condition_gain"] > 3 * result["eval_condition_gain_stderr"]
     assert result["eval_copy_rate"] < 0.05
@@ -106,14 +116,14 @@ def test_a_model_that_is_made_to_memorise_is_caught(tmp_path):
     keys |= {"training.batch_size_train": 16, "optimizer.learning_rate": 5e-3}
     keys |= {"training.steps_per_eval": 10_000, "training.steps_per_save": 10_000}
     flags = (f"--config.{name}={value}" for name, value in keys.items())
-    run = command("--config=pictures", f"--workdir={tmp_path}", *flags).result["workdir"]
+    run = long_command("--config=pictures", f"--workdir={tmp_path}", *flags).result["workdir"]
     assert judged(run)["eval_copy_rate"] > 0.5
 
 
 def test_a_style_is_learned_from_one_picture_and_prompts_still_count(styled_emoji, tmp_path):
     flags = (f"--workdir={tmp_path}", f"--config.data.path={styled_emoji}")
-    assert command("--config=emoji_vq", *flags, PYTHONPATH="").result["eval_codes_used"] > 0.9
-    base = command("--config=emoji_masked", *flags, PYTHONPATH="").result["workdir"]
+    assert long_command("--config=emoji_vq", *flags, PYTHONPATH="").result["eval_codes_used"] > 0.9
+    base = long_command("--config=emoji_masked", *flags, PYTHONPATH="").result["workdir"]
     flags = (base, f"--workdir={tmp_path}", f"--picture={tmp_path}/styles.png")
     found = json.loads(
         subprocess.check_output([sys.executable, ROOT / "scripts/style-study", *flags])
@@ -125,14 +135,14 @@ def test_a_style_is_learned_from_one_picture_and_prompts_still_count(styled_emoj
 
 def test_cifar10_small_lands_in_line_with_the_originals_code(cifar10, tmp_path):
     flags = ("--config=cifar10_small", "--config.weights=raw", f"--workdir={tmp_path}")
-    result = command(*flags, cifar10).result
+    result = long_command(*flags, cifar10).result
     assert (result["examples"], result["train_flops"]) == (1024, pytest.approx(20e12, rel=0.05))
     assert result["eval_bpd"] == pytest.approx(6.88, abs=0.2)
 
 
 def test_cifar10_fast_reaches_the_readmes_figure_within_its_flops(cifar10, tmp_path):
-    trained = command("--config=cifar10_fast", cifar10, f"--workdir={tmp_path}").result
-    result = command("--mode=eval", f"--checkpoint={trained['workdir']}").result
+    trained = long_command("--config=cifar10_fast", cifar10, f"--workdir={tmp_path}").result
+    result = long_command("--mode=eval", f"--checkpoint={trained['workdir']}").result
     assert trained["train_flops"] <= 100e12 and result["examples"] == 10_000
     assert result["eval_bpd"] == pytest.approx(3.12, abs=0.02)
 

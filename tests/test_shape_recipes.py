@@ -1,4 +1,4 @@
-"""The recipes for shapes, in full: about half an hour on two cores."""
+"""The recipes for shapes, in full."""
 
 import json
 import subprocess
@@ -8,7 +8,7 @@ import pytest
 from scipy import special, stats
 
 import vdm
-from tests.support import command, metrics, shared
+from tests.support import long_command, metrics, shared
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
 
@@ -56,7 +56,7 @@ def trained(tmp_path_factory):
     flags = (f"--config.data.path={shared('data/kenney-shapes')}",)
     flags += (f"--workdir={tmp_path_factory.mktemp('runs')}",)
     # Not offline, since they fetch their encoders.
-    return lambda recipe: command(f"--config={recipe}", *flags, PYTHONPATH="").result
+    return lambda recipe: long_command(f"--config={recipe}", *flags, PYTHONPATH="").result
 
 
 @pytest.mark.parametrize("recipe", ["shapes_text", "shapes_image"])
@@ -70,6 +70,6 @@ def test_the_second_stage_follows_its_conditions_and_sees_its_neighbours(recipe,
 def test_a_prompt_gives_files_that_pass_the_khronos_validator(trained, tmp_path):
     assert trained("shapes_structure")["eval_condition_gain"] > 0
     flags = (f"--checkpoint={trained('shapes_text')['workdir']}", "--config.sample.prompt=tree")
-    assert command("--mode=sample", *flags, f"--output={tmp_path}", PYTHONPATH="").code == 0
+    assert long_command("--mode=sample", *flags, f"--output={tmp_path}", PYTHONPATH="").code == 0
     found = khronos_issues(tmp_path.glob("*.glb"), tmp_path / "validator")
     assert [(issues["numErrors"], issues["numWarnings"]) for issues in found] == [(0, 0)] * 16

@@ -140,6 +140,11 @@ def command(*arguments, **environment):
     return finish(start(*arguments, **environment))
 
 
+def long_command(*arguments, **environment):
+    """Only a new interpreter tunes malloc, without which training takes up to 1.6 times as long."""
+    return finish(new_interpreter(*arguments, **environment))
+
+
 def wait_for(process, words):
     """Reads the process's log up to a line with `words`."""
     lines = []
