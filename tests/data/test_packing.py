@@ -44,3 +44,10 @@ def test_a_steps_examples_and_places_depend_on_no_layout_and_no_start():
     (second_host,) = batches(split, 4, [39], slice(8, 16))
     for name, x in again.items():
         np.testing.assert_array_equal(second_host[name], x[8:])
+
+
+def test_a_long_run_keeps_to_the_rehearsed_shapes():
+    sizes = examples(0, count=868).columns["sizes"]
+    for seed in range(5):
+        packer = Packer(Packing(("rows",), BLOCK), sizes, BATCH, 1, seed)
+        assert max(packer._arranged(step)[2] for step in range(2000)) <= packer._ladder[-2]

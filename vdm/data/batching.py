@@ -16,6 +16,8 @@ _ORDER, _AUGMENTATION, _DEALING, _CAPTIONS = 1, 2, 3, 4
 _MOST_STEPS_DEALT, _STEPS_REHEARSED = 32, 256
 # Each shape costs a compilation, so a smaller one must save this share of the rows.
 _LEAST_SAVING = 0.04
+# A long run meets larger batches than were rehearsed, and the shape that fits any is far larger.
+_HEADROOM = 1.08
 
 
 class _Stream:
@@ -54,7 +56,7 @@ class Packer:
         needs = [self._arranged(step)[2] for step in range(_STEPS_REHEARSED)]
         most = packing.arrange(sizes.max(keepdims=True), 1)[1]
         self._ladder = [most]
-        for rows in (1.02 * max(needs), *np.quantile(needs, (0.9, 0.5))):
+        for rows in (_HEADROOM * max(needs), *np.quantile(needs, (0.9, 0.5))):
             if rows < (1 - _LEAST_SAVING) * self._ladder[0]:
                 self._ladder.insert(0, packing.rounded(rows, self._room))
         taken = collections.Counter(map(self._rung, needs))
