@@ -62,6 +62,8 @@ def main() -> None:
     parser.add_argument("emoji", type=Path, help="OpenMoji's folder, with its metadata.jsonl")
     parser.add_argument("output", type=Path)
     options = parser.parse_args()
+    if any(options.output.glob("*")):
+        parser.error(f"{options.output} already holds files. Name a new folder.")
 
     lines = (options.emoji / "metadata.jsonl").read_text(encoding="utf-8").splitlines()
     files = {row["text"]: options.emoji / row["file_name"] for row in map(json.loads, lines)}
