@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support import ROOT, images, toy, train
+from tests.support import ROOT, command, images, toy, train
 from tests.support.data import encoded, photo, write_folder
 
 STORED = ROOT / "tests/formats/compressed-2"
@@ -60,8 +60,8 @@ def test_stored_files_of_trained_networks_decode_on_any_vector_units(units, thre
         "GLIBC_TUNABLES": f"glibc.cpu.hwcaps={libc}",
         "XDG_CACHE_HOME": str(tmp_path),
     }
-    command = [sys.executable, "-c", _PROGRAM, STORED, tmp_path, str(threads)]
-    subprocess.run(command, cwd=ROOT, env=environment, check=True)
+    program = [sys.executable, "-c", _PROGRAM, STORED, tmp_path, str(threads)]
+    subprocess.run(program, cwd=ROOT, env=environment, check=True)
     for name in ("gated", "unet"):
         assert np.array_equal(Image.open(tmp_path / name / "picture.png"), picture())
 
@@ -116,7 +116,7 @@ class Narrow(nn.Module):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gated", "unet"])
-def test_a_file_that_the_first_release_makes_here_still_decodes(name, main, tmp_path):
+def test_a_file_that_the_first_release_makes_here_still_decodes(name, optimised, tmp_path):
     packed = subprocess.run(
         ["git", "archive", f"--output={tmp_path}/release.tar", RELEASE], cwd=ROOT
     )
@@ -154,6 +154,7 @@ def test_a_file_that_the_first_release_makes_here_still_decodes(name, main, tmp_
     )
     assert file.read_bytes()[4] == 1
     assert (
-        main("--mode=decompress", model, f"--input={file}", f"--output={tmp_path}/back").code == 0
+        command("--mode=decompress", model, f"--input={file}", f"--output={tmp_path}/back").code
+        == 0
     )
     assert np.array_equal(Image.open(tmp_path / "back/0.png"), photo(0))

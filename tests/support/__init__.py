@@ -128,7 +128,7 @@ def new_interpreter(*arguments, **environment):
     )
 
 
-def finish(process, timeout=7200):
+def finish(process, timeout=3000):
     try:
         stdout, stderr = process.communicate(timeout=timeout)
     finally:
@@ -142,7 +142,7 @@ def command(*arguments, **environment):
 
 def long_command(*arguments, **environment):
     """Only a new interpreter tunes malloc, without which training takes up to 1.6 times as long."""
-    return finish(new_interpreter(*arguments, **environment))
+    return finish(new_interpreter(*arguments, **environment), timeout=7200)
 
 
 def wait_for(process, words):
