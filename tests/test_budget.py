@@ -76,8 +76,9 @@ def test_pictures_needs_only_a_folder_and_a_budget(folders, main, tmp_path):
     keys |= {"optimizer.learning_rate": 0.3, "training.batch_size_eval": 8}
     flags = ["--config=pictures", f"--workdir={tmp_path}"]
     flags += [f"--config.{key}={value}" for key, value in keys.items()]
-    result = command(*flags, f"--config.data.path={folders}/classes").result
-    config = stored(result)
+    first = command(*flags, f"--config.data.path={folders}/classes")
+    result, config = first.result, stored(first.result)
+    assert first.stderr.count(" Data: ") == 1
     assert config["model"]["conditions"] == ["class"] and config["model"]["classes"] == 2
     assert config["model"]["width"] == 8 and "model.width" not in config["training"]["chosen"]
     assert result["split"] == "validation" and 3e8 < result["train_flops"] <= 4e8

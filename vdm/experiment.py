@@ -40,8 +40,6 @@ from vdm.runtime.sharding import Sharding
 from vdm.tasks import build_task, find_task, keys_of
 from vdm.tasks.common import adapters
 from vdm.tasks.common.conditions import ConditionalTask
-from vdm.tasks.denoising import sizing
-from vdm.tasks.denoising.task import DenoisingTask
 from vdm.tasks.shapes.features import FIRST_STAGE, SparseFlowTask
 from vdm.tasks.task import Task, Variables, encoded
 from vdm.training import budget, planning, probes
@@ -95,7 +93,9 @@ class Experiment:
             config = LoadedConfig(resolved, task_class or find_task(resolved.task), *own)
         self._loaded = config
         self.config: ConfigDict = config.for_run(None).config
-        self.task = task if isinstance(task, Task) else build_task(self.config, config.task)
+        if not isinstance(task, Task):
+            task = build_task(self.config, config.task, config.source)
+        self.task: Task = task
         self.train_step = build_train_step(self.config, self.task)
         self._schema = keys_of(config.task)
 
@@ -355,8 +355,16 @@ class Experiment:
         )
 
     def _with(self, config: ConfigDict) -> "Experiment":
-        is_same = config.to_dict() == self.config.to_dict()
-        return self if is_same else Experiment(dataclasses.replace(self._loaded, config=config))
+        """Returns the experiment of another config, which shares the data if it reads the same."""
+        if config.to_dict() == self.config.to_dict():
+            return self
+        is_read = "dataset" in vars(self) and config.data.to_dict() == self.config.data.to_dict()
+        source = self.task.source if is_read else None
+        other = Experiment(dataclasses.replace(self._loaded, config=config, source=source))
+        if is_read and other.task.raw_example_spec() == self.task.raw_example_spec():
+            other._require_room_on_host()
+            other.dataset = self.dataset
+        return other
 
     def as_resumed(self, destination: Destination, checkpoint: Checkpoint | None) -> "Experiment":
         """Returns this experiment with its filled keys as the run that it resumes has them."""
@@ -385,7 +393,7 @@ class Experiment:
         new = self.with_keys(inherited)
         if not names:
             return new._fitted_to_data()
-        with logs.without_repeats():  # Each stage of the choice reads the data again.
+        with logs.without_repeats():  # Each stage of the choice plans the step again.
             return new._for_budget(names, destination, checkpoint)
 
     def _fitted_to_data(self) -> "Experiment":
@@ -394,28 +402,16 @@ class Experiment:
         return self.with_keys(self.task.conditions.fitted_keys(self.dataset.splits["train"]))
 
     def _keys_to_choose(self, has_model: bool = False) -> set[str]:
-        others = (*sizing.FOR_DATA, *sizing.FOR_MODEL) * isinstance(self.task, DenoisingTask)
-        values = flatten(self.config.to_dict(), self._schema)
-        names = budget.open_keys(values, self._schema, self._loaded.explicit, others)
+        names = budget.open_keys(self.config, self.task, self._loaded.explicit)
         return {name for name in names if not (has_model and name.startswith("model."))}
 
     def _for_budget(
         self, names: set[str], destination: Destination | None, checkpoint: Checkpoint | None
     ) -> "Experiment":
         """Returns it with those keys chosen. Without a `destination`, it reads and runs nothing."""
-        training, chosen = self.config.training, dict[str, Any]()
-        amount, stored = rules.budget(training.budget), checkpoint and checkpoint.config
+        training, amount = self.config.training, rules.budget(self.config.training.budget)
         flops = budget.expected_flops(amount)
-        if stored and stored["training"].get("budget") == training.budget:
-            chosen = filled_keys.chosen_in(stored, names, self._schema)
-        elif destination:
-            base = (self.config, destination, names & set(sizing.ARCHITECTURE))
-            chosen = hosts.from_process_0(lambda: filled_keys.of_starting_point(*base))
-        if wanted := names.intersection([*sizing.FOR_DATA, *sizing.FOR_MODEL]) - chosen.keys():
-            values = flatten(self.config.to_dict(), self._schema) | chosen
-            settled = {name: x for name, x in values.items() if name not in wanted}
-            splits = self.task.source.load() if destination else None
-            chosen |= sizing.choices(flops, self.task.source, splits, devices.count(), settled)
+        chosen = budget.sizes(self.config, self.task, names, flops, destination, checkpoint)
         sized = self.with_keys(chosen)
         sized = sized._fitted_to_data() if destination else sized
 

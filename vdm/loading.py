@@ -14,6 +14,7 @@ from vdm.config.files import ConfigLike
 from vdm.config.migration import as_originally
 from vdm.config.overrides import Overrides
 from vdm.config.schema import COMMON_KEYS
+from vdm.data.source import Source
 from vdm.errors import UserError
 from vdm.io.logs import log
 from vdm.tasks import TASKS, find_task, keys_of
@@ -117,6 +118,7 @@ class LoadedConfig:
     Attributes:
       explicit: The keys that the user set by name, and not through a file.
       file: The config's own file, if the user wrote one.
+      source: The source of `config.data`, if it has been built already.
     """
 
     config: ConfigDict
@@ -124,6 +126,7 @@ class LoadedConfig:
     explicit: frozenset[str] = frozenset()
     trust_code: bool = False
     file: Path | None = None
+    source: Source | None = None
 
     def for_run(
         self, destination: "Destination | None", checkpoint: "Checkpoint | None" = None

@@ -5,6 +5,7 @@ from ml_collections import ConfigDict
 from vdm.config import plugins
 from vdm.config.keys import Key
 from vdm.config.schema import COMMON_KEYS
+from vdm.data.source import Source
 from vdm.data.sources import build_source
 from vdm.errors import UserError
 from vdm.runtime import sizes
@@ -50,9 +51,11 @@ def keys_of(task: type[Task]) -> dict[str, Key]:
     return COMMON_KEYS | dict(task.keys)
 
 
-def build_task(config: ConfigDict, task: type[Task] | None = None) -> Task:
+def build_task(
+    config: ConfigDict, task: type[Task] | None = None, source: Source | None = None
+) -> Task:
     """Builds the config's task, or one of the class `task`, without reading any data."""
-    source = build_source(config.data)
+    source = build_source(config.data) if source is None else source
     sizes.require_possible(config, getattr(source, "image_shape", (0,)))
     for key in (key for key in _FOR_PICTURES if _is_set(config, key)):
         require_pictures(source, key, may_be_paired=key != "model.autoencoder")
