@@ -67,7 +67,7 @@ def is_a_servers_fault(error: BaseException) -> bool:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """' Did you mean X?' for the nearest known word, or '' if none is near."""
+    """Returns ' Did you mean X?' for the nearest known word, or '' if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 

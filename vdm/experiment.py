@@ -229,7 +229,7 @@ class Experiment:
         sizes.require_room(self.config, getattr(self.task.source, "image_shape", (0,)), room, whose)
 
     def build_parts(self) -> Parts:
-        """What can be the user's mistake shows here, before any directory is made."""
+        """Builds and checks what training needs, so that a user's mistake leaves no directory."""
         config, training, step = self.config, self.config.training, self.train_step
         self.check_batches()
         if rules.is_posthoc(config.weights):

@@ -157,7 +157,7 @@ class Model:
         seed: int = 0,
         timesteps: int | None = None,
     ) -> np.ndarray:
-        """The bound for each of [n, height, width, channels] images of whole-number levels.
+        """Returns the bound for each of [n, height, width, channels] images of whole-number levels.
 
         Each is the mean of `draws` evenly spread times. By default those are enough to compare
         single images. `timesteps` is T, 0 for continuous time, or by default the model's.
@@ -191,7 +191,7 @@ class Model:
         return Scores(*joined(found))
 
     def predict_noise(self, z: Any, gamma: Any, conditioning: Any = None) -> Any:
-        """ε̂ for z of shape [n, height, width, channels], without dropout.
+        """Returns ε̂ for z of shape [n, height, width, channels], without dropout.
 
         `gamma` and `conditioning` (1 for an augmented image, and 0 by default) are each one number,
         or one for each example. For a denoising model, `conditioning` is labels or prompts.
@@ -225,7 +225,7 @@ class Model:
         return task.schedule(self._variables.params)
 
     def gamma(self, t: Any) -> Any:
-        """γ = log(σ²/α²) at times in [0, 1], as a JAX array if they are one."""
+        """Returns γ = log(σ²/α²) at times in [0, 1], as a JAX array if they are one."""
         gamma = self.schedule(jnp.asarray(t, jnp.float32)).gamma
         return gamma if _has_jax(t) else np.array(gamma)
 

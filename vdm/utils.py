@@ -44,12 +44,12 @@ _Result = TypeVar("_Result")
 
 
 def batch_mul(a: Any, b: Any) -> jax.Array:
-    """a[i]·b[i] for each example i."""
+    """Returns a[i]·b[i] for each example i."""
     return jax.vmap(jnp.multiply)(a, b)
 
 
 def get_workdir() -> str:
-    """`<config name>/<time>-<overrides>` for this program's command line."""
+    """Returns `<config name>/<time>-<overrides>` for this program's command line."""
     overrides, others = split_overrides(sys.argv[1:])
     options = flags.FlagValues()
     config = flags.DEFINE_string("config", "digits", "", flag_values=options)
@@ -59,7 +59,7 @@ def get_workdir() -> str:
 
 
 def dist(fn: Callable[..., Any], accumulate: str, axis_name: str = "batch") -> Callable[..., Any]:
-    """`fn` under pmap, with its result on the host.
+    """Returns `fn` under pmap, with its result on the host.
 
     `accumulate` is 'concat' (the devices' results joined along their first axis), 'mean', or 'none'
     (the first device's).
@@ -81,12 +81,12 @@ def dist(fn: Callable[..., Any], accumulate: str, axis_name: str = "batch") -> C
 
 
 def allgather_and_reshape(x: jax.Array, axis_name: str = "batch") -> jax.Array:
-    """Inside pmap: every device's `x`, joined along the first axis."""
+    """Returns every device's `x`, joined along the first axis. It is called inside pmap."""
     return jax.lax.all_gather(x, axis_name, tiled=True)
 
 
 def generate_image_grids(images: Any) -> jax.Array:
-    """The largest square grid of the first images.
+    """Returns the largest square grid of the first images.
 
     As in the original, rows fill from the right, and one channel gives a 2D array.
     """
@@ -96,12 +96,12 @@ def generate_image_grids(images: Any) -> jax.Array:
 
 
 def global_norm(pytree: Any) -> jax.Array:
-    """The Euclidean norm of all leaves together."""
+    """Returns the Euclidean norm of all leaves together."""
     return optax.tree.norm(pytree)
 
 
 def apply_ema(decay: float, avg: Any, new: Any) -> Any:
-    """decay·avg + (1 − decay)·new, leaf by leaf."""
+    """Returns decay·avg + (1 − decay)·new, leaf by leaf."""
     return optax.incremental_update(new, avg, 1 - decay)
 
 
@@ -116,14 +116,14 @@ def stack_forest(forest: Sequence[Any]) -> Any:
 
 
 def average_appended_metrics(metrics: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Each metric's mean over a list of dicts."""
+    """Returns each metric's mean over a list of dicts."""
     return {name: np.mean([row[name] for row in metrics]) for name in metrics[0]}
 
 
 def create_custom_writer(
     logdir: str | os.PathLike[str], process_index: int, asynchronous: bool = True
 ) -> _clu.MetricWriter:
-    """A clu writer to the console and, in process 0, to TensorBoard."""
+    """Returns a clu writer to the console and, in process 0, to TensorBoard."""
     writers: list[Any] = [CustomLoggingWriter()]
     if process_index == 0:
         writers.append(TensorBoardWriter(logdir))
@@ -131,7 +131,7 @@ def create_custom_writer(
 
 
 def with_verbosity(level: int | str, fn: Callable[[], _Result]) -> _Result:
-    """`fn()`, with absl's verbosity at `level` while it runs."""
+    """Calls `fn` with absl's verbosity at `level`, and returns its result."""
     before = logging.get_verbosity()
     logging.set_verbosity(level)
     try:

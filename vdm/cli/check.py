@@ -142,7 +142,7 @@ class _Machine:
         return figures
 
     def memory(self) -> Figures:
-        """Training goes by an estimate, and this by the compiler's own figure."""
+        """Checks the step's memory by the compiler's own figure. Training uses an estimate."""
         experiment = self._experiment.as_resumed(self._destination, self._command.checkpoint)
         self._experiment, self._parts = experiment, experiment.build_parts()
         plan, room = self._parts.plan, memory.capacity_bytes()

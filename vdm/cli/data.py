@@ -91,7 +91,7 @@ def _describe(result: dict[str, Any]) -> None:
 
 
 def _examples(dataset: Dataset, source: Source) -> dict[str, np.ndarray]:
-    """The first of each split, which gets its share of the room, in the order of their names."""
+    """Returns the first examples of each split by name, so that each gets its share of the room."""
     fitting = max(len(dataset.splits), _MOST_VALUES // math.prod(source.image_shape))
     room, left, parts = min(_MOST_EXAMPLES, fitting), sum(map(len, dataset.splits.values())), []
     for name, split in sorted(dataset.splits.items(), key=lambda pair: len(pair[1])):

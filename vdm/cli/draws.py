@@ -24,7 +24,10 @@ _DEVIATION = "std.npy"  # It is written last, and removed before there are more 
 
 
 def write(model: Model, settings: dict[str, Any], parent: AnyPath, is_own: bool) -> dict[str, Any]:
-    """`settings` are all that the draws depend on, beside their input."""
+    """Writes several draws for each input of a paired model.
+
+    `settings` are all that the draws depend on, beside their input.
+    """
     config, layout = model.config, model._task.source.input_layout
     assert layout is not None
     if not config.sample.image:

@@ -26,7 +26,10 @@ _PICTURES_AT_ONCE = 64
 
 
 def run(command: Command, point: dict[str, Any] | None = None) -> dict[str, Any]:
-    """`point` has the values of `eval.grid` that the command has been given."""
+    """Runs `--mode=eval`.
+
+    `point` has the values of `eval.grid` that the command has been given.
+    """
     config, checkpoint = command.config, command.checkpoint
     if command.input:
         is_comparing = checkpoint is None or "distances.count" in command.overrides

@@ -39,7 +39,7 @@ class Targets:
 
 
 def find(options: FlagValues, overrides: Overrides) -> Targets:
-    """With `--config`, the runs are that sweep's trials."""
+    """Finds the finished runs to evaluate. With `--config`, they are that sweep's trials."""
     folder, found = storage.as_path(options.workdir or DEFAULT_WORKDIR), Targets({}, [])
     if not options.config:
         for run in sorted(finding.runs_in(folder), key=lambda run: str(run.run_dir)):
@@ -69,7 +69,7 @@ def find(options: FlagValues, overrides: Overrides) -> Targets:
 
 
 def run(first: Command, targets: Targets) -> dict[str, Any]:
-    """A run that can't be evaluated stops no other."""
+    """Evaluates each run. One that can't be evaluated stops no other."""
     results, skipped = [], list(targets.skipped)
     for number, (run_dir, overrides) in enumerate(targets.runs.items(), 1):
         log.info(f"Run {number} of {len(targets.runs)}: {run_dir}")

@@ -36,7 +36,10 @@ def join_hosts(options: FlagValues, is_cpu_enough: bool) -> None:
 
 
 def is_cpu_enough(options: FlagValues, overrides: Overrides) -> bool:
-    """A follower on a TPU's host is known before any config is read, since it mustn't join."""
+    """Whether the command should leave the accelerator alone.
+
+    A follower on a TPU's host is known before any config is read, since it mustn't join.
+    """
     is_following = options.mode == "eval" and overrides.get("eval.checkpoints") == "follow"
     is_beside_a_tpu = (found := accelerators.find()) is not None and found.platform == "tpu"
     if is_following and is_beside_a_tpu and not os.environ.get("JAX_PLATFORMS"):

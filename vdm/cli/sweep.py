@@ -22,7 +22,7 @@ _STOPPED = 75
 
 
 def describe(command: Command) -> dict[str, Any]:
-    """`--dry_run`: the first trial's size, and the list."""
+    """Returns the result of `--dry_run`: the first trial's size, and the list of trials."""
     trials = space.plan(command.config, command.config_with)
     listed = {"count": len(trials), "trials": [trial.overrides for trial in trials]}
     return Experiment(trials[0].config).dry_run() | listed

@@ -18,7 +18,10 @@ from vdm.training.trainer import ShouldStop
 def run(
     command: Command, should_stop: ShouldStop = None, passed_over: frozenset[str] = frozenset()
 ) -> dict[str, Any]:
-    """The last two arguments are a sweep's: see `Trainer.run` and `InWorkdir`."""
+    """Runs `--mode=train`.
+
+    The last two arguments are a sweep's: see `Trainer.run` and `InWorkdir`.
+    """
     checkpoint = command.checkpoint
     if space.is_named(command.config):
         log.warning(

@@ -104,7 +104,7 @@ class Trials:
             raise
 
     def with_its_data(self, trial: Trial, unless_invalid: bool = False) -> Experiment | None:
-        """One experiment stands for all trials that read the same."""
+        """Returns an experiment with the trial's data, shared by all trials that read the same."""
         config = trial.config
         key = repr((config.task, config.data.to_dict(), config.get("model", {}).get("conditions")))
         if key not in self._experiments:

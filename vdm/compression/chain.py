@@ -66,7 +66,7 @@ class Chain:
 
     @property
     def initial_bits(self) -> float:
-        """For each value: what the first two draws take, before any latent is pushed."""
+        """The bits per value that the first two draws take, before any latent is pushed."""
         return entropy(self._noise[0] / self._spacing[0]) + entropy(_FINENESS)
 
     def begin_batch(self, number: int) -> None:
@@ -116,7 +116,7 @@ class Chain:
         return self._on_lattice(np.zeros(count), 1 / self._alpha[-1], -1)
 
     def _candidates(self, latent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The first of the levels near each value, and the decoder's weights for them."""
+        """Returns the first of the levels near each value, and the decoder's weights for them."""
         decoder, deviation = self._decoder, self._noise[0]
         centre = self._denoised(latent, 0, 1) if decoder.denoises else latent * self._spacing[0]
         if not np.isfinite(centre).all():

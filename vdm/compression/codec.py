@@ -57,7 +57,7 @@ class Codec:
         return Archive(*facts, coded, rounding.middles, errors), growth
 
     def decompress(self, archive: Archive, title: str = "Decompressing") -> np.ndarray:
-        """The very tiles that were compressed, or a `UserError`."""
+        """Returns exactly the tiles that were compressed, or raises a `UserError`."""
         (weights, machine), theirs = archive.maker.described, archive.maker
         if theirs.weights != self._weights:
             raise UserError(

@@ -66,7 +66,10 @@ def to_bytes(archive: Archive) -> bytes:
 
 
 def read(path: storage.AnyPath) -> Archive:
-    """A local file is checked before it is loaded, since a wrong one may be larger than memory."""
+    """Reads a compressed file.
+
+    A local file is checked before it is loaded, since a wrong one may be larger than memory.
+    """
     if isinstance(path, Path):
         with path.open("rb") as file:
             _require_sound(file, str(path))

@@ -54,7 +54,7 @@ class Folder:
         self.tiles = np.concatenate(tiles)
 
     def rivals(self) -> dict[str, float]:
-        """The images' bytes in other formats, or NaN where one can't hold them."""
+        """Returns the images' bytes in other formats, or NaN where one can't hold them."""
         sizes = {"png": 0.0, "webp": 0.0}
         with progress("Measuring PNG and WebP", len(self.layouts), "images") as bar:
             for pixels in _each(self.layouts, self.tiles, self._tiling):
@@ -120,7 +120,7 @@ def _each(layouts: Sequence[Layout], tiles: np.ndarray, tiling: Tiling) -> Itera
 
 
 def _below(folder: Path, prefix: str = "") -> Iterator[tuple[str, Path]]:
-    """Unlike a glob, it overlooks nothing in silence."""
+    """Yields every file below `folder`. Unlike a glob, it overlooks nothing in silence."""
     for entry in sorted(folder.iterdir()):
         if entry.is_dir() and not (entry.is_symlink() or kinds.is_hidden(entry.name)):
             yield from _below(entry, f"{prefix}{entry.name}/")

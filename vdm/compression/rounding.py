@@ -42,7 +42,7 @@ class Rounding:
 
 
 def exp(x: float) -> float:
-    """Unlike the C library's, it gives the same last bit everywhere."""
+    """Returns exp(x) with the same last bit everywhere, which the C library doesn't promise."""
     return float(_DIGITS.exp(decimal.Decimal(x)))
 
 

@@ -34,7 +34,7 @@ class Stack:
         return self._coder.get_compressed()
 
     def draw(self, mean: np.ndarray, deviation: float) -> np.ndarray:
-        """A sample, whose random bits come off the stack."""
+        """Returns a sample, whose random bits come off the stack."""
         normal = _Normal(mean, deviation)
         self._scramble(len(mean) * entropy(deviation))
         return normal.centre + self._coder.decode(normal.model, normal.fraction)
@@ -62,7 +62,10 @@ class Stack:
         return normal.centre + offsets
 
     def push_among(self, values: np.ndarray, first: np.ndarray, weights: np.ndarray) -> None:
-        """Each value has a row of `weights`, for its `first` candidate and those after it."""
+        """Pushes values under categorical distributions.
+
+        Each value has a row of `weights`, for its `first` candidate and those after it.
+        """
         offsets, escape = values - first, weights.shape[1]
         is_far = (offsets < 0) | (offsets >= escape)
         self._push_plain(values[is_far])
@@ -76,7 +79,10 @@ class Stack:
         return values
 
     def _scramble(self, bits: float) -> None:
-        """Its own inverse. What was pushed under a poor model is no random source for a draw."""
+        """Scrambles the top `bits` of the stack, or unscrambles them, since it is its own inverse.
+
+        What was pushed under a poor model is not random enough for a draw.
+        """
         count, even = int(bits) // 16, _MODELS.Uniform(_PIECE)
         pieces = self._coder.decode(even, count) ^ (noise(count) % _PIECE).astype(np.int32)
         self._coder.encode_reverse(pieces, even)
@@ -92,17 +98,17 @@ class Stack:
 
 @functools.lru_cache(maxsize=16)
 def noise(count: int) -> np.ndarray:
-    """Pseudo-random words, the same everywhere."""
+    """Returns pseudo-random words, the same everywhere."""
     return np.frombuffer(hashlib.shake_256(b"vdm").digest(4 * count), "<u4")
 
 
 def entropy(deviation: float) -> float:
-    """The bits of one draw."""
+    """Returns the bits of one draw."""
     return math.log2(math.sqrt(2 * math.pi * math.e) * deviation)
 
 
 def window(deviation: float) -> int:
-    """How far it reaches on either side."""
+    """Returns how many symbols a coded normal distribution has on either side of its mean."""
     return math.ceil(_WINDOW_DEVIATIONS * deviation) + 2
 
 
@@ -118,5 +124,5 @@ class _Normal:
 
 
 def _categorical(weights: np.ndarray) -> tuple[object, np.ndarray]:
-    """The escape comes last, with the least probability."""
+    """Returns a categorical model, with an escape symbol that comes last and is least likely."""
     return _MODELS.Categorical(perfect=False), np.pad(weights, ((0, 0), (0, 1)))

@@ -38,12 +38,15 @@ class Stream(NamedTuple):
         return sum(self.batches) + bool(self.primer_bytes)
 
     def can_pay_for_batches(self, values: int) -> bool:
-        """Every real stream can. So a forged header can't ask for more memory than its file."""
+        """Whether the stream is long enough for its batches, as every real stream is.
+
+        A forged header therefore can't ask for more memory than its file takes.
+        """
         return (max(self.batches) - 1) * values <= 32 * len(self.words)
 
 
 def encode(chain: Chain, tiles: np.ndarray, largest_batch: int) -> tuple[Stream, int]:
-    """The stream, and the bits by which the model's tiles made the stack grow."""
+    """Returns the stream, and the bits by which the model's tiles made the stack grow."""
     values, primer = tiles[0].size, _primer(tiles)
     base = _base(values, primer)
     stack, done, batches = Stack(base), int(bool(primer)), list[int]()
@@ -108,7 +111,7 @@ def _base(values: int, primer: bytes) -> np.ndarray:
 
 
 def _floor(values: int) -> int:
-    """More words than the draws for one tile can take."""
+    """Returns more words than the draws for one tile can take."""
     return values + _SPARE_WORDS
 
 

@@ -32,7 +32,7 @@ class Tiling:
         return math.prod(self._grid(layout))
 
     def tiles(self, pixels: np.ndarray, layout: Layout) -> np.ndarray:
-        """Row by row. The last ones are filled by repeating the image's edge."""
+        """Cuts an image into tiles, row by row. The last ones are filled by repeating its edge."""
         height, width, channels = self.shape
         self._require_kind(layout)
         levels = np.rint(pixels * ((self.levels - 1) / (2**layout.bits - 1))).astype(np.uint16)

@@ -69,7 +69,7 @@ def _read_file(name: str) -> ConfigDict:
 
 
 def _read_stored(name: str) -> ConfigDict:
-    """The `config.json` of a run or of an export."""
+    """Returns the `config.json` of a run or of an export."""
     try:
         return ConfigDict(storage.read_json(storage.as_path(name)), type_safe=False)
     except (OSError, ValueError, AttributeError, TypeError) as error:

@@ -65,7 +65,7 @@ Setting = functools.partial(Key, changes_weights=False)
 
 
 def parse(key: Key, text: str) -> Any:
-    """The value that `text` from the command line stands for. `checked` judges it."""
+    """Returns the value that `text` from the command line stands for. `checked` judges it."""
     if isinstance(key.default, str):
         return text
     if isinstance(key.default, bool):
@@ -76,7 +76,7 @@ def parse(key: Key, text: str) -> Any:
 
 
 def parse_literal(text: str) -> Any:
-    """A Python literal, or else the text itself."""
+    """Returns a Python literal, or else the text itself."""
     if text in ("true", "false"):
         return text == "true"
     with contextlib.suppress(ValueError, SyntaxError):
@@ -85,7 +85,7 @@ def parse_literal(text: str) -> Any:
 
 
 def checked(name: str, key: Key, value: Any) -> Any:
-    """`value` in the key's own type, or a `UserError`."""
+    """Returns `value` in the key's own type, or a `UserError`."""
     kind = type(key.default)
     if kind is bool and isinstance(value, bool):
         return value
@@ -112,7 +112,7 @@ def checked(name: str, key: Key, value: Any) -> Any:
 
 
 def allowed_values(key: Key) -> str:
-    """The key's choices or range in words; '' if it has none."""
+    """Returns the key's choices or range in words; '' if it has none."""
     if key.choices:
         return "one of " + ", ".join(key.choices)
     limits = {
@@ -168,7 +168,7 @@ def _checked_text(name: str, key: Key, text: str) -> str:
 
 
 def nested(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """A name with dots, which a `ConfigDict` can't have, stands for dicts within dicts."""
+    """Returns the entries with dotted names as dicts within dicts, as a `ConfigDict` needs."""
     inner = {name: nested(x) if isinstance(x, dict) else x for name, x in entries.items()}
     return traverse_util.unflatten_dict(inner, sep=".")
 
@@ -181,7 +181,7 @@ def with_names_whole(named: Any) -> Any:
 
 
 def _storable(name: str, args: Mapping[str, Any]) -> dict[str, Any]:
-    """`args` as they will read back from a checkpoint, so that a part is built alike both times."""
+    """Returns `args` as a checkpoint gives them back, so that a part is built alike both times."""
     try:
         return _with_tuples(nested(json.loads(json.dumps(dict(args), allow_nan=False))))
     except (TypeError, ValueError) as error:

@@ -32,8 +32,11 @@ def upgraded(config: Mapping[str, Any], version: int) -> dict[str, Any]:
 
 
 def as_originally(model: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 1 and google-research/vdm gave the U-Net 32 groups at width 32 too, and kept γ(0)
-    whatever the levels."""
+    """Returns the model's keys with the meaning that they had in older checkpoints.
+
+    Format 1 and google-research/vdm gave the U-Net 32 groups at width 32 too, and kept γ(0)
+    whatever the levels.
+    """
     result = dict(model)
     if (model.get("network"), model.get("sm_n_embd")) == ("unet", 32):
         result["sm_norm_groups"] = 32

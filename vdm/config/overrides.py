@@ -16,7 +16,7 @@ Overrides = dict[str, str | None]
 
 
 def split_overrides(argv: Sequence[str]) -> tuple[Overrides, list[str]]:
-    """The overrides, of which the last for a key wins, and the other arguments."""
+    """Returns the overrides, of which the last for a key wins, and the other arguments."""
     overrides: Overrides = {}
     others = []
     remaining = list(argv)

@@ -21,13 +21,13 @@ def is_user_code(name: str) -> bool:
 
 
 def split(name: str) -> tuple[Path, str]:
-    """The file and the attribute of `my_file.py:Name`."""
+    """Returns the file and the attribute of `my_file.py:Name`."""
     file, _, attribute = name.rpartition(":")
     return Path(file), attribute
 
 
 def find(key: str, name: str, ours: Mapping[str, Any]) -> Any:
-    """The part that the config key `key` names."""
+    """Returns the part that the config key `key` names."""
     if not is_user_code(name):
         if name not in ours:
             listed = f"one of {', '.join(ours)}, or " if ours else ""
@@ -48,7 +48,7 @@ def find(key: str, name: str, ours: Mapping[str, Any]) -> Any:
 def bind(
     part: Callable[..., Any], args_key: str, args: Mapping[str, Any], **settings: Any
 ) -> Callable[..., Any]:
-    """`part` with the user's `args`, and with those of our `settings` that it has a name for."""
+    """Binds the user's `args` to `part`, and those of our `settings` that it has a name for."""
     parameters = inspect.signature(part).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     for name in args:
@@ -65,7 +65,7 @@ def bind(
 
 
 def build(part: Callable[..., Any], args_key: str, args: Mapping[str, Any], **settings: Any) -> Any:
-    """An instance of the class `part`, from the arguments that `bind` chooses."""
+    """Returns an instance of the class `part`, from the arguments that `bind` chooses."""
     bound = bind(part, args_key, args, **settings)
     try:
         inspect.signature(bound).bind()
@@ -112,7 +112,7 @@ def _offer_neighbours(folder: Path) -> None:
 
 
 def failure_in(path: Path, error: Exception) -> UserError:
-    """An exception from the user's file, as one message with the line."""
+    """Returns an exception from the user's file, as one message with the line."""
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if Path(frame.filename) == path.resolve()]
     where = f"{path}, line {lines[-1]}" if lines else str(path)

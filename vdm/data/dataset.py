@@ -49,7 +49,7 @@ class Split:
         return self.select(self.all_fields(indices))
 
     def column(self, name: str) -> Lazy:
-        """One field of these rows, whether or not it is in `spec`."""
+        """Returns one field of these rows, whether or not it is in `spec`."""
         column = self.columns[name]
         return Lazy(column.__getitem__, self.rows, column.shape[1:], column.dtype)
 
@@ -63,7 +63,7 @@ class Split:
         return dataclasses.replace(self, columns={**self.columns, **columns}, spec=spec)
 
     def with_swapped(self, names: Iterable[str]) -> "Split":
-        """Each example gets those fields from one other, which is always the same."""
+        """Returns the split with each example's `names` taken from one other, fixed example."""
         ring, slots = self.shuffled(len(self)).rows, np.arange(self.rows.max() + 1)
         slots[ring] = np.roll(ring, 1)
         whole = dataclasses.replace(self, rows=slots)
@@ -72,7 +72,10 @@ class Split:
     def all_fields(
         self, indices: np.ndarray | slice, uniforms: np.ndarray | None = None
     ) -> Columns:
-        """`uniforms` draw among each example's captions. Without them, the first counts."""
+        """Returns a batch with the fields outside `spec` too, unless they are read lazily.
+
+        `uniforms` draw among each example's captions. Without them, the first caption counts.
+        """
         rows = self.rows[indices]
         return {
             name: column.drawn(rows, uniforms)

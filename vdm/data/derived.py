@@ -32,7 +32,7 @@ def cached(
     compute: Callable[[np.ndarray], np.ndarray],
     choices: np.ndarray | None = None,
 ) -> Lazy:
-    """A column that stands beside the split's others.
+    """Returns a column that stands beside the split's others.
 
     Args:
       made_by: All that the numbers depend on beside the split, such as a hash of the weights.

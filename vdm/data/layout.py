@@ -41,7 +41,10 @@ class Layout:
 
     @property
     def column_dtype(self) -> np.dtype:
-        """That of a split's column. float32 would round a small change in a large value away."""
+        """The type of a split's column.
+
+        float32 would round a small change in a large value away.
+        """
         return np.min_scalar_type(self.levels - 1) if self.levels else np.dtype(np.float64)
 
     def with_size(self, size: Any) -> "Layout":

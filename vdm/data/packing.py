@@ -26,8 +26,8 @@ class Packing:
     block: int
 
     def arrange(self, sizes: np.ndarray, packs: int) -> tuple[np.ndarray, int]:
-        """The examples in an order whose `packs` consecutive parts are about equally full, and the
-        rows for each example that the fullest needs."""
+        """Returns the examples in an order whose `packs` consecutive parts are about equally full,
+        and the rows for each example that the fullest needs."""
         lengths, room = self._lengths(sizes), len(sizes) // packs
         members: list[list[int]] = [[] for _ in range(packs)]
         # The largest first, each into the emptiest pack that has room (Graham 1969).
@@ -45,7 +45,10 @@ class Packing:
         return math.ceil(rows / unit) * unit
 
     def pack(self, batch: Columns, places: np.ndarray, room: int, rows: int) -> Columns:
-        """`batch` is in the order that `arrange` gave, and `places` is that order."""
+        """Returns the batch with its examples' rows laid end to end.
+
+        `batch` is in the order that `arrange` gave, and `places` is that order.
+        """
         sizes = batch["sizes"]
         lengths = self._lengths(sizes).reshape(-1, room)
         starts = (lengths.cumsum(axis=1) - lengths).ravel()

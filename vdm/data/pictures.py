@@ -24,8 +24,10 @@ class Pictures(NamedTuple):
 def read(
     given: Any, shape: tuple[int, ...], levels: int, key: str, is_mask: bool = False
 ) -> Pictures:
-    """A file, a folder's images in the order of their names, or an array of levels. Each is brought
-    to `shape` as training data is, when it is asked for."""
+    """Reads a file, a folder's images in the order of their names, or an array of levels.
+
+    Each is brought to `shape` as training data is, when it is asked for.
+    """
     from vdm.data.ingest.conversion import Target
     from vdm.data.ingest.entries import Unusable
 
@@ -57,7 +59,8 @@ def read(
 def usable(
     path: Path, shape: tuple[int, ...], levels: int
 ) -> tuple[list[str], np.ndarray, list[dict[str, str]]]:
-    """The names within `path` and the levels of those that can be read, and why others can't."""
+    """Returns the names within `path` and the levels of those that can be read, and why others
+    can't."""
     found, names, images, skipped = read(path, shape, levels, "--input"), [], [], []
     for i, file in enumerate(map(Path, found.names)):
         name = file.relative_to(path if path.is_dir() else path.parent).as_posix()
@@ -82,7 +85,7 @@ def digest(path: str, key: str, only_pictures: bool = True) -> str:
 
 
 def is_image(file: Path) -> bool:
-    """One that can't be looked into counts, so that reading it says why."""
+    """Whether it is an image. One that can't be opened counts, so that reading it says why."""
     from vdm.data.ingest import kinds
 
     try:

@@ -214,7 +214,7 @@ def _narrowed(pictures: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def _matrices() -> tuple[np.ndarray, np.ndarray]:
-    """An orthonormal basis of quadratic surfaces times 2¹⁶, and the hash's directions."""
+    """Returns an orthonormal basis of quadratic surfaces times 2¹⁶, and the hash's directions."""
     y, x = np.mgrid[:_SIDE, :_SIDE].reshape(2, -1) - (_SIDE - 1) / 2
     bowl_x, bowl_y = x * x - np.mean(x * x), y * y - np.mean(y * y)
     smooth = np.column_stack([np.ones_like(x), x, y, x * y, bowl_x, bowl_y])

@@ -52,19 +52,25 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def load(self) -> Mapping[str, Columns]:
-        """The splits `train` and `test`, each a dict of arrays such as `images` and `labels`.
+        """Returns the splits `train` and `test`, each a dict of arrays such as `images`.
 
         There may be a `validation` split too.
         """
 
     def facts(self) -> Mapping[str, Any]:
-        """What `--mode=data` should add to its result, such as `skipped`. Called after `load`."""
+        """Returns what `--mode=data` should add to its result, such as `skipped`.
+
+        Called after `load`.
+        """
         return {}
 
     def previews(self, splits: Sequence[Mapping[str, Any]]) -> Mapping[str, np.ndarray]:
-        """Further pictures for `--mode=data`, by name. The training split comes first."""
+        """Returns further pictures for `--mode=data`, by name. The training split comes first."""
         return {}
 
     def augment(self, batch: Columns, uniforms: np.ndarray) -> Columns:
-        """A training batch, changed at random. `uniforms` is [n, 8], and the only randomness."""
+        """Returns a training batch, changed at random.
+
+        `uniforms` is [n, 8], and the only randomness.
+        """
         return batch

@@ -41,7 +41,7 @@ class VdmLevels:
         return 2 * (jnp.asarray(levels, float) + 0.5) / self.count - 1
 
     def log_prob(self, levels: jax.Array, eps: jax.Array, gamma_0: jax.Array | float) -> jax.Array:
-        """log p(levels | y) for each value, where y was drawn with the noise `eps`.
+        """Returns log p(levels | y) for each value, where y was drawn with the noise `eps`.
 
         A `gamma_0` that is a Python float spares compiling the form that it doesn't need.
         """
@@ -71,7 +71,7 @@ class VdmLevels:
         return np.exp(exponents - exponents.max(axis=-1, keepdims=True))
 
     def posterior_mean(self, mean: jax.Array, variance: jax.Array) -> jax.Array:
-        """The mean of the levels' values, each weighted by a normal density at it.
+        """Returns the mean of the levels' values, each weighted by a normal density at it.
 
         Where that density is wide, this is the density's own mean, held within the levels.
         """
@@ -118,7 +118,7 @@ class DdpmLevels:
         return levels.astype(np.min_scalar_type(self.count - 1))
 
     def log_prob(self, levels: jax.Array, eps: jax.Array, gamma_0: jax.Array | float) -> jax.Array:
-        """log p(levels | z₀) for each value, where x̂ is `eps` deviations above the truth."""
+        """Returns each value's log p(levels | z₀), where x̂ is `eps` deviations above the truth."""
         half = self.spacing / 2 * jnp.exp(-gamma_0 / 2)
         low = jnp.where(levels == 0, -jnp.inf, -eps - half)
         high = jnp.where(levels == self.count - 1, jnp.inf, half - eps)

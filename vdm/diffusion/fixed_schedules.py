@@ -34,7 +34,7 @@ class FixedSchedule(abc.ABC):
     def curve(self, t: jax.Array) -> Curve: ...
 
     def size(self, alpha: jax.Array, sigma: jax.Array) -> jax.Array:
-        """What a shift leaves as it is."""
+        """Returns the norm of (α, σ) that a shift of the schedule leaves unchanged."""
         return jnp.hypot(alpha, sigma)
 
     def __call__(self, t: jax.Array) -> NoiseLevel:
@@ -50,13 +50,13 @@ class FixedSchedule(abc.ABC):
         return jax.jvp(lambda t: self(t).gamma, (t,), (jnp.ones_like(t),))[1]
 
     def trained_time(self, t: jax.Array) -> jax.Array:
-        """The time that training uses for a draw from [0, 1]: never one without noise."""
+        """Returns the time that training uses for a draw from [0, 1]: never one without noise."""
         if self.steps:
             return jnp.clip(jnp.ceil(t * self.steps), 1, self.steps) / self.steps
         return jnp.clip(t, _EARLIEST, 1 - _EARLIEST)
 
     def network_time(self, t: jax.Array) -> jax.Array:
-        """What a network is told. Steps are counted from 0, as DDPM's networks expect."""
+        """Returns what a network is told. Steps are counted from 0, as DDPM's networks expect."""
         return t * self.steps - 1 if self.steps else 1000 * t
 
     def __post_init__(self) -> None:

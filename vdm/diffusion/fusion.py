@@ -17,7 +17,10 @@ def barrier(tree: _Tree) -> _Tree:
 
 @contextlib.contextmanager
 def barriers(are_on: bool) -> Iterator[None]:
-    """They change the rounding, so a compressed file of format 1 decodes only without them."""
+    """Turns the optimisation barriers on or off within the block.
+
+    They change the rounding, so a compressed file of format 1 decodes only without them.
+    """
     token = _has_barriers.set(are_on)
     try:
         yield

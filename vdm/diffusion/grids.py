@@ -18,7 +18,7 @@ def uniform_grid(schedule: Schedule, steps: int, start: float = 1.0) -> jax.Arra
 
 
 def leading_grid(schedule: Schedule, steps: int, start: float = 1.0) -> jax.Array:
-    """diffusers' default, which counts whole strides up from a discrete schedule's first step.
+    """diffusers' default grid, which counts whole strides up from a discrete schedule's first step.
 
     So it begins up to one stride before `start`. In continuous time it is `uniform`.
     """

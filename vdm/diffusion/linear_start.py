@@ -26,7 +26,7 @@ class FromLinearStart(Parametrisation):
         return self.target(self.schedule(t), *guess) + correction
 
     def linear(self, z: jax.Array, t: jax.Array) -> Prediction:
-        """The Gaussian's own denoiser."""
+        """Returns the Gaussian's own denoiser."""
         return self._guess(z, jnp.broadcast_to(t, z.shape[:1]))[0]
 
     def _guess(self, z: jax.Array, t: jax.Array) -> tuple[Prediction, jax.Array]:

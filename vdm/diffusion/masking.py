@@ -12,7 +12,7 @@ Logits = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 def random_mask(keys: jax.Array, uniforms: jax.Array, places: int) -> jax.Array:
-    """The share cos(πu/2) of the places, and at least one."""
+    """Returns a random mask of the share cos(πu/2) of the places, and of at least one."""
     count = jnp.maximum(jnp.round(places * jnp.cos(jnp.pi / 2 * uniforms)), 1)
     return _lowest(noise.normal(keys, (places,)), count)
 
@@ -26,7 +26,9 @@ def decode(
     temperature: float = 1.0,
     order_noise: float | None = 4.5,
 ) -> jax.Array:
-    """Each step draws every masked token, and masks the least sure of them again.
+    """Fills in the masked tokens by iterative parallel decoding.
+
+    Each step draws every masked token, and masks the least sure of them again.
 
     Gumbel noise of a size that falls from `order_noise` to 0 blurs the ranking. With None the order
     is random, which alone keeps the distribution, at one token a step.

@@ -8,19 +8,19 @@ from jax.typing import ArrayLike
 
 
 def normal(keys: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Standard normal noise of `shape` for each key."""
+    """Returns standard normal noise of `shape` for each key."""
     return jax.vmap(lambda key: jax.random.normal(key, shape))(keys)
 
 
 def fold_in(keys: jax.Array, number: int | jax.Array) -> jax.Array:
-    """An independent key from each key, for the use that `number` stands for."""
+    """Returns an independent key from each key, for the use that `number` stands for."""
     return jax.vmap(jax.random.fold_in, (0, None))(keys, number)
 
 
 def stratified(
     group_key: jax.Array, place: ArrayLike, group_size: ArrayLike
 ) -> tuple[jax.Array, jax.Array]:
-    """The key and the uniform number of the example at `place` in a group.
+    """Returns the key and the uniform number of the example at `place` in a group.
 
     The group's numbers are (u + place/size) mod 1: each is uniform, and together they are evenly
     spread (Kingma et al. 2021, appendix I.1).

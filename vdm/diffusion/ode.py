@@ -34,7 +34,7 @@ def log_likelihood(
     tolerance: float,
     is_exact: bool,
 ) -> Likelihood:
-    """Of one example, from `draws` importance draws.
+    """Returns the log-likelihood of one example, from `draws` importance draws.
 
     Unless the trace `is_exact`, it is estimated along one Rademacher vector, which the draws share.
     That leaves one draw's mean as it is, but flatters the logsumexp of several.
@@ -58,7 +58,10 @@ def log_likelihood(
 def log_density(
     density: Density, z: jax.Array, probe: jax.Array | None, tolerance: float
 ) -> Likelihood:
-    """log p(z₀) of one example. Without a `probe`, the trace takes a backward pass per value."""
+    """Returns log p(z₀) of one example.
+
+    Without a `probe`, the trace takes a backward pass per value.
+    """
     start, end = density.schedule(jnp.zeros(())), density.schedule(jnp.ones(()))
 
     def drift(gamma: Any, state: Any, _: Any) -> tuple[jax.Array, jax.Array]:

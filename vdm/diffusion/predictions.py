@@ -55,7 +55,10 @@ class Parametrisation:
         return a * eps + b * x
 
     def gain(self, level: NoiseLevel) -> jax.Array:
-        """An output that is off by gain·d has x̂ off by σ·d, and ε̂ by α·d the other way."""
+        """Returns how an error of the network's output carries over to its predictions.
+
+        An output that is off by gain·d has x̂ off by σ·d, and ε̂ by α·d the other way.
+        """
         a, b = self._mixture(level)
         return b * level.sigma - a * level.alpha
 
@@ -94,5 +97,8 @@ class Parametrisation:
 
 
 def spread(alpha: jax.Array, sigma: jax.Array) -> jax.Array:
-    """What z is divided by to keep its size near 1. It matters only where the noise explodes."""
+    """Returns what z is divided by to keep its size near 1.
+
+    It matters only where the noise explodes.
+    """
     return jnp.maximum(jnp.hypot(alpha, sigma), 1)

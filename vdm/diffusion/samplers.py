@@ -68,7 +68,7 @@ def _first_order(
     eta: float,
     is_large: bool = False,
 ) -> jax.Array:
-    """With c = −η²·expm1(γ_s − γ_t): z_s = α_s·x̂ + σ_s·(√(1 − c)·ε̂ + √c·ξ)."""
+    """Takes the steps z_s = α_s·x̂ + σ_s·(√(1 − c)·ε̂ + √c·ξ), with c = −η²·expm1(γ_s − γ_t)."""
 
     def step(i: jax.Array, z: jax.Array) -> jax.Array:
         now, then = schedule(times[i]), schedule(times[i + 1])
@@ -163,7 +163,7 @@ def heun(
 def rk4(
     denoiser: Denoiser, schedule: Schedule, times: jax.Array, z: jax.Array, keys: jax.Array
 ) -> jax.Array:
-    """The classical Runge-Kutta method. Four network calls a step."""
+    """The classical Runge-Kutta method, which calls the network four times a step."""
     nodes, weights = (0, 0.5, 0.5, 1), (1 / 6, 1 / 3, 1 / 3, 1 / 6)
     return _runge_kutta(nodes, weights, denoiser, schedule, times, z)
 

@@ -25,7 +25,7 @@ class NoiseLevel(NamedTuple):
     gamma: jax.Array
 
     def against(self, examples: jax.Array) -> "NoiseLevel":
-        """One level per example, shaped to broadcast over each example's values."""
+        """Returns one level per example, shaped to broadcast over each example's values."""
         axes = tuple(range(self.gamma.ndim, examples.ndim))
         return NoiseLevel(*(jnp.expand_dims(value, axes) for value in self))
 
@@ -45,13 +45,13 @@ class Schedule(Protocol):
 
     @property
     def steps(self) -> int:
-        """T, where a network knows only the times k/T. Else 0."""
+        """T, if a network knows only the times k/T, and otherwise 0."""
 
     def __call__(self, t: jax.Array) -> NoiseLevel:
-        """The level at each time, of any shape."""
+        """Returns the level at each time, of any shape."""
 
     def gamma_slope(self, t: jax.Array) -> jax.Array:
-        """dγ/dt."""
+        """Returns dγ/dt."""
 
 
 class Denoiser(Protocol):
@@ -87,7 +87,7 @@ class VariancePreserving:
 
 
 def time_of(schedule: Schedule, gamma: jax.Array) -> jax.Array:
-    """The t in (0, 1] whose γ is nearest, by bisection."""
+    """Returns the t in (0, 1] whose γ is nearest, by bisection."""
 
     def halve(_: jax.Array, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         low, high = ends
@@ -99,7 +99,7 @@ def time_of(schedule: Schedule, gamma: jax.Array) -> jax.Array:
 
 
 def differentiable_time_of(schedule: Schedule, gamma: jax.Array) -> jax.Array:
-    """The same with its derivative, 1/γ′, which a bisection doesn't have."""
+    """Returns `time_of` with its derivative, 1/γ′, which a bisection doesn't have."""
     t, finite = time_of(schedule, jax.lax.stop_gradient(gamma)), jnp.nan_to_num(gamma)
     rate = jnp.nan_to_num(1 / schedule.gamma_slope(t), posinf=0, neginf=0)
     return t + rate * (finite - jax.lax.stop_gradient(finite))

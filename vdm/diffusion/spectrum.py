@@ -68,7 +68,7 @@ def dct(planes: jax.Array, inverse: bool = False) -> jax.Array:
 
 
 def mix_channels(planes: jax.Array, matrix: jax.Array) -> jax.Array:
-    """`matrix` is [in, out]."""
+    """Multiplies the channels of [n, channels, height, width] by a `matrix` of [in, out]."""
     planes = barrier(planes)
     terms = [planes[:, i, None] * row[:, None, None] for i, row in enumerate(matrix)]
     return barrier(sum(terms[1:], terms[0]))

@@ -21,7 +21,10 @@ class Times(NamedTuple):
 
 
 def draw(uniforms: jax.Array, masses: jax.Array) -> Times:
-    """`masses` are the bins' shares, up to a factor. If all are zero, they are equal."""
+    """Draws times from a density over bins, with their importance weights.
+
+    `masses` are the bins' shares, up to a factor. If all are zero, they are equal.
+    """
     masses = jax.lax.stop_gradient(masses) + jnp.finfo(jnp.float32).tiny * BINS
     shares = (1 - _UNIFORM_SHARE) * (masses / masses.sum()) + _UNIFORM_SHARE / BINS
     starts = jnp.cumsum(shares) - shares
@@ -35,7 +38,7 @@ def edges() -> jax.Array:
 
 
 def bump(gamma_at_edges: jax.Array, centre: float, deviation: float) -> jax.Array:
-    """The masses of a normal density of γ."""
+    """Returns the masses of a normal density of γ."""
     middles = (gamma_at_edges[1:] + gamma_at_edges[:-1]) / 2
     density = jax.nn.softmax(-0.5 * ((middles - centre) / deviation) ** 2)
     return density * jnp.maximum(jnp.diff(gamma_at_edges), 0)

@@ -66,7 +66,8 @@ class EvaluationCache:
 
 
 def scored_by(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The config without the group `eval`, and without the keys of how the work is laid out."""
+    """Returns the config without the group `eval`, and without the keys of how the work is laid
+    out."""
     training = config["training"]
     examples = training["num_steps_eval"] * training["batch_size_eval"]
     draws = (examples, training["eval_seed"], training["eval_repeats"], training["eval_shuffled"])

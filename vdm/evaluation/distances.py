@@ -28,7 +28,9 @@ class Gaussian(NamedTuple):
 
 
 def frechet(a: np.ndarray, b: np.ndarray | Gaussian) -> float:
-    """The squared Wasserstein distance between Gaussians with their moments (Heusel et al. 2017).
+    """Returns the Fréchet distance of Heusel et al. (2017).
+
+    It is the squared Wasserstein distance between Gaussians with the two sets' moments.
 
     With covariances AᵀA and BᵀB, the trace of their product's root is the nuclear norm of A·Bᵀ.
     That needs no root of a matrix, and so holds with fewer examples than features too.
@@ -40,7 +42,10 @@ def frechet(a: np.ndarray, b: np.ndarray | Gaussian) -> float:
 
 
 def kernel(a: np.ndarray, b: np.ndarray) -> float:
-    """KID: the unbiased squared MMD with the kernel (x·y/width + 1)³ (Bińkowski et al. 2018)."""
+    """Returns KID, the unbiased squared MMD with the kernel (x·y/width + 1)³.
+
+    It is from Bińkowski et al. (2018).
+    """
     a, b, width = a.astype(float), b.astype(float), a.shape[1]
 
     def total(x: np.ndarray, y: np.ndarray) -> float:

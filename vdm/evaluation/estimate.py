@@ -31,8 +31,11 @@ class Estimate:
 
 
 def plan_draws(examples: int, repeats: int, each: int = 1, group_size: int = _GROUP_SIZE) -> Draws:
-    """Every example `each` times, and `repeats` more passes over whole groups, spaced evenly among
-    them. An example's times are evenly spread, and so are its group's."""
+    """Plans `each` draws of every example, and `repeats` more passes over whole groups.
+
+    Those groups are evenly spaced among all. An example's times are evenly spread, and so are its
+    group's.
+    """
     groups = np.array_split(np.arange(examples), math.ceil(examples / group_size))
     repeated = (2 * np.arange(repeats) + 1) * len(groups) // (2 * repeats)
     times = 1 + np.bincount(repeated, minlength=len(groups))
@@ -62,7 +65,10 @@ def plan_each(rows: np.ndarray, draws: int, sets: int = 1) -> Draws:
 
 @np.errstate(invalid="ignore")  # a loss that isn't finite shows in the result
 def estimate(scores: Mapping[str, Average], draws: Draws, loss_name: str) -> Estimate:
-    """Each example's draws are averaged first, so that every example counts equally."""
+    """Returns the metrics' means, and the loss's standard error.
+
+    Each example's draws are averaged first, so that every example counts equally.
+    """
     times = np.zeros(draws.group.max() + 1, int)
     np.maximum.at(times, draws.group, draws.repeat + 1)
     share = 1 / times[draws.group]
@@ -97,7 +103,7 @@ def paired_difference(first: Average, second: Average, draws: Draws) -> tuple[fl
 
 
 def mean(average: Average) -> np.ndarray:
-    """NaN where nothing was counted."""
+    """Returns total/count, or NaN where nothing was counted."""
     blank = np.full(np.shape(average.total), np.nan)
     return np.divide(average.total, average.count, out=blank, where=average.count != 0)
 

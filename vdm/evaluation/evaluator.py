@@ -137,7 +137,7 @@ class Evaluator:
         self._scorer.compile_ahead()
 
     def encode(self, variables: Variables) -> None:
-        """Must come before the first call. `variables` are on the host."""
+        """Encodes the split, as it must be before the first call. `variables` are on the host."""
         self._split = encoded(self._task, variables, self._split)
 
     def __call__(self, variables: Variables, cache: EvaluationCache | None = None) -> Evaluation:

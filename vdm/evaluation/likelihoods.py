@@ -35,7 +35,7 @@ class LikelihoodResults:
 
 
 def asked_for(settings: ConfigDict) -> str:
-    """The first key that asks for one, or ''."""
+    """Returns the first key that asks for a likelihood, or ''."""
     return next((f"eval.{key}" for key in ("timesteps", "ode", "per_image") if settings[key]), "")
 
 

@@ -20,7 +20,9 @@ def keep(
     contents: Mapping[str, bytes],
     series: AnyPath | None = None,
 ) -> dict[str, Any]:
-    """`NAME.json`, and a folder `NAME` of `contents`, which the returned result has as `output`.
+    """Stores an evaluation as `NAME.json`, with its `contents` in a folder `NAME`.
+
+    The result that is returned has that folder as `output`.
 
     TensorBoard's events go there too, or into the `series` that several steps share.
     """

@@ -37,8 +37,11 @@ class SampleWriter:
         self._is_indexed, self._indexed_at = True, -np.inf
 
     def open(self, folder: AnyPath, is_own: bool) -> list[Any]:
-        """Its folder and the number of samples there. Unless `folder` is its own, that is an
-        unfinished one in `folder/samples`, or a new one."""
+        """Opens the samples' folder, and returns its path and the number of samples in it.
+
+        That is `folder` itself if it `is_own`, and otherwise an unfinished or a new one in
+        `folder/samples`.
+        """
         self._folder = folder if is_own else self._among(folder / "samples")
         if (difference := self._difference(self._folder)) is not None:
             raise UserError(f"{folder} already holds samples{difference}. Choose another --output.")
@@ -82,7 +85,7 @@ class SampleWriter:
         return storage.new_dir(parent / name)
 
     def _difference(self, folder: AnyPath) -> str | None:
-        """How the samples there differ from these, in words that end a sentence."""
+        """Returns how the samples there differ from these, in words that end a sentence."""
         if not (folder / SAMPLING_FILE).is_file():
             names = [*storage.names_in(folder), *storage.names_in(folder / STEPS_FOLDER)]
             return "" if any(name == _INDEX or _NUMBERED.match(name) for name in names) else None

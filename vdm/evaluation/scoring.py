@@ -35,7 +35,7 @@ class Draws(NamedTuple):
 
 class Scorer:
     def __init__(self, training: ConfigDict, task: Task, shapes: Variables, wanted: int) -> None:
-        """Its batches fit the memory, and `wanted` draws fill them."""
+        """Chooses a batch size that fits the memory, and that `wanted` draws fill."""
         self._task, self._shapes, self._last_step = task, shapes, training.num_steps_train
         self._score = devices.Parallel(self._score_on_device, training.deterministic)
         budget = memory.budget_bytes(training.memory_gb)

@@ -50,7 +50,7 @@ def psnr(estimate: np.ndarray, truth: np.ndarray, spans: np.ndarray) -> float:
 
 
 def ssim(estimate: np.ndarray, truth: np.ndarray, spans: np.ndarray) -> float:
-    """The structural similarity of Wang et al. (2004), over the windows that have no gap."""
+    """Returns the SSIM of Wang et al. (2004), over the windows that have no gap."""
     size = [min(_SSIM_WINDOW, length - 1 + length % 2) for length in truth.shape[1:-1]]
     inner = (slice(None), *(slice(n // 2, -(n // 2) or None) for n in size))
 

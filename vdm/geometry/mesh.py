@@ -37,7 +37,7 @@ class Mesh:
     textures: tuple[Texture, ...] = ()
 
     def area_vectors(self) -> np.ndarray:
-        """Each face's normal, times its area."""
+        """Returns each face's normal, times its area."""
         first, second, third = self.corners.swapaxes(0, 1)
         return np.cross(second - first, third - first) / 2
 
@@ -57,7 +57,10 @@ class Mesh:
         return colours
 
     def points(self, spacing: float) -> Iterator[Points]:
-        """In rows along each face's longest edge, so that a sliver is covered from end to end."""
+        """Yields points on the surface, in rows along each face's longest edge.
+
+        A sliver is thus covered from end to end.
+        """
         opposite = np.roll(self.corners, 1, axis=1) - np.roll(self.corners, -1, axis=1)
         lengths = np.linalg.norm(opposite, axis=2)
         apex, base = lengths.argmax(axis=1), lengths.max(axis=1)

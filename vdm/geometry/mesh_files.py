@@ -47,7 +47,10 @@ class _Resolver(trimesh.resolvers.FilePathResolver):
 
 
 def read(path: Path, up_axis: str, root: Path | None = None) -> Opened:
-    """All of a scene, centred and scaled. Raises all sorts for a broken file, as trimesh does."""
+    """Returns all of a scene, centred and scaled.
+
+    Raises all sorts for a broken file, as trimesh does.
+    """
     resolver = _Resolver(path, Path(os.path.abspath(root or path.parent)))
     is_linear = path.suffix.lower() in _GLTF
     kind, data = path.suffix[1:].lower(), path.read_bytes()
@@ -108,7 +111,7 @@ def _fitted(corners: np.ndarray, up_axis: str) -> np.ndarray:
 
 
 def _paint(part: Any, faces: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:
-    """The tint, which broadcasts to the corners, and the texture's picture."""
+    """Returns the tint, which broadcasts to the corners, and the texture's picture."""
     visual = part.visual
     if visual.kind == "vertex":
         return visual.vertex_colors[faces, :3] / 255, None

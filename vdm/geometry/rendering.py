@@ -13,7 +13,7 @@ _FILLED_SHARE, _LARGEST_OVERSAMPLED = 0.92, 256
 
 
 def render(mesh: Mesh, size: int) -> np.ndarray:
-    """uint8 [size, size, 3], from the front, the right and above, on white."""
+    """Returns the mesh as uint8 [size, size, 3] on white, from the front, the right and above."""
     factor = 2 if size <= _LARGEST_OVERSAMPLED else 1
     side, seen = size * factor, mesh.corners @ _CAMERA.T
     low, high = seen.min(axis=(0, 1)), seen.max(axis=(0, 1))

@@ -42,7 +42,11 @@ def _sums(codes: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 def colours(voxels: Voxels, are_colours: bool) -> np.ndarray:
-    """Other features are shown by their first three, and none at all by the height."""
+    """Returns the colours to show voxels in.
+
+    Features that aren't colours are shown by their first three, and voxels without features by
+    their height.
+    """
     if are_colours and voxels.feats.size:
         return voxels.feats[:, :3].clip(0, 1)
     if not voxels.feats.size:

@@ -42,7 +42,7 @@ def stays_inside(name: str) -> bool:
 
 
 def flush_to_disk(path: Path) -> None:
-    """So that the file outlasts a power cut. On a mounted bucket, this is what uploads it."""
+    """Makes the file outlast a power cut. On a mounted bucket, this is what uploads it."""
     with path.open("ab") as file:
         os.fsync(file.fileno())
 
@@ -98,7 +98,7 @@ def _json_digest(content: Mapping[str, Any]) -> str:
 
 
 def json_line(row: Mapping[str, Any]) -> str:
-    """One line of strict JSON, in which a number that isn't finite is null."""
+    """Returns one line of strict JSON, in which a number that isn't finite is null."""
     return json.dumps(_finite(redacted(row)), allow_nan=False)
 
 

@@ -14,7 +14,7 @@ _MOST_MARKED_POINTS = 32
 
 
 def to_picture(images: np.ndarray, levels: int) -> np.ndarray:
-    """[n, height, width, channels] in 0…levels − 1 as uint8 with 1 or 3 channels.
+    """Returns [n, height, width, channels] in 0…levels − 1 as uint8 with 1 or 3 channels.
 
     Any other number of channels is laid side by side, in grey.
     """
@@ -34,7 +34,7 @@ def side_by_side(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def square_grid(images: Any) -> Any:
-    """The first k² of [n, height, width, channels] images, in k rows of k."""
+    """Returns the first k² of [n, height, width, channels] images, in k rows of k."""
     count, height, width, channels = images.shape
     side = math.isqrt(count)
     cells = images[: side**2].reshape(side, side, height, width, channels)
@@ -42,7 +42,7 @@ def square_grid(images: Any) -> Any:
 
 
 def contact_sheet(pictures: np.ndarray, captions: Sequence[str] = ()) -> np.ndarray:
-    """A square grid with gaps, enlarged here because a browser would blur it as it scales it."""
+    """Returns a square grid with gaps. It is enlarged here, since a browser would blur it."""
     cells = labelled_cells(pictures, captions)
     return square_grid(np.pad(cells, ((0, 0), (2, 2), (2, 2), (0, 0)), constant_values=128))
 
@@ -55,7 +55,7 @@ def whole_sheet(pictures: np.ndarray, captions: Sequence[str] = ()) -> np.ndarra
 
 
 def labelled_cells(pictures: np.ndarray, captions: Sequence[str]) -> np.ndarray:
-    """The pictures enlarged, each above the start of its caption."""
+    """Returns the pictures enlarged, each above the start of its caption."""
     longest = max(map(len, captions), default=0)
     least = _LEAST_CELL_PIXELS * (2 if longest * _LETTER_PIXELS > _LEAST_CELL_PIXELS else 1)
     factor = math.ceil(least / max(pictures.shape[1:3]))
@@ -84,7 +84,7 @@ def png_bytes(picture: np.ndarray) -> bytes:
 
 
 def resized(pictures: np.ndarray, size: int) -> np.ndarray:
-    """Square colour pictures, at another size."""
+    """Returns square colour pictures, at another size."""
     return np.array([Image.fromarray(picture).resize((size, size)) for picture in pictures])
 
 
@@ -98,7 +98,7 @@ def histogram(values: np.ndarray, x_label: str, y_label: str) -> np.ndarray:
 
 
 def plot(draw: Callable[[Any], Any], x_label: str, y_label: str) -> np.ndarray:
-    """A picture of what `draw` puts on matplotlib's axes."""
+    """Returns a picture of what `draw` puts on matplotlib's axes."""
     # Fixed margins, since fitting them takes longer than a small model's evaluation does.
     whole = figure(4.8, 3.6, layout=None)
     whole.subplots_adjust(left=0.16, right=0.96, bottom=0.14, top=0.94)

@@ -42,7 +42,7 @@ class _AboveProgressBar(logging.Handler):
 
 class _ToFile(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
-        """One line in place of a traceback for each. The next save reports a full disk in full."""
+        """Warns once in place of a traceback for each line. The next save reports a full disk."""
         self.addFilter(lambda _: False)
         log.warning(f"{Path(self.baseFilename).name} ends here: {sys.exception()}")
 
@@ -83,7 +83,7 @@ def console_level() -> int:
 
 
 def log_progress(line: str) -> None:
-    """A program that has left absl's verbosity alone hides our other lines, but sees these."""
+    """Logs a line that even a program which leaves absl's verbosity alone will show."""
     log.info(line)
     has_console = any(isinstance(handler, _AboveProgressBar) for handler in log.handlers)
     if not has_console and absl_logging.get_absl_logger().getEffectiveLevel() == logging.WARNING:

@@ -71,7 +71,7 @@ class Progress:
 def progress(
     title: str, total: int | None = None, unit: str = "", done: int = 0
 ) -> Iterator[Progress]:
-    """Without a `unit`, it shows only the time that has passed."""
+    """Shows a progress bar. Without a `unit`, it shows only the time that has passed."""
     with contextlib.closing(Progress(title, total, unit, done)) as bar:
         yield bar
 

@@ -33,7 +33,7 @@ def as_path(name: AnyPathLike) -> AnyPath:
 
 
 def writable_dir(name: AnyPathLike, flag: str) -> AnyPath:
-    """The folder, once a probe shows that it can be written. Creates nothing."""
+    """Returns the folder, once a probe shows that it can be written. Creates nothing."""
     folder = as_path(name)
     try:
         if isinstance(folder, Path):
@@ -78,7 +78,7 @@ def files_below(folder: AnyPath) -> list[str]:
 
 
 def write(path: AnyPath, data: bytes, durable: bool = True) -> None:
-    """The file gets all of `data`, or stays as it was. `durable` waits for the disk."""
+    """Writes all of `data`, or leaves the file as it was. `durable` waits for the disk."""
     if isinstance(path, BucketPath):
         path.write_bytes(data)
         return
@@ -122,7 +122,7 @@ def remove_dir(folder: AnyPath) -> None:
 
 
 def move_dir(source: AnyPath, target: AnyPath) -> None:
-    """Into `target`, which `new_dir` gave."""
+    """Moves the files of `source` into `target`, which `new_dir` gave."""
     if isinstance(source, Path) and isinstance(target, Path):
         for entry in source.iterdir():
             shutil.move(entry, target)
@@ -138,7 +138,7 @@ def copy(source: AnyPath, target: AnyPath) -> None:
 
 @contextlib.contextmanager
 def for_reading(folder: AnyPath, names: Collection[str] | None = None) -> Iterator[Path]:
-    """A local folder with the same files, or at least with those of `names` that exist."""
+    """Returns a local folder with the same files, or at least with those of `names` that exist."""
     if isinstance(folder, Path):
         yield folder
         return
@@ -153,7 +153,7 @@ def for_reading(folder: AnyPath, names: Collection[str] | None = None) -> Iterat
 
 @contextlib.contextmanager
 def for_writing(folder: AnyPath) -> Iterator[Path]:
-    """A local folder whose files are in `folder` once the block has ended."""
+    """Returns a local folder whose files are in `folder` once the block has ended."""
     if isinstance(folder, Path):
         folder.mkdir(parents=True, exist_ok=True)
         yield folder
@@ -165,7 +165,7 @@ def for_writing(folder: AnyPath) -> Iterator[Path]:
 
 
 def reason(error: BaseException) -> str:
-    """The first cause of a failure, in one line."""
+    """Returns the first cause of a failure, in one line."""
     while error.__cause__ is not None and not getattr(error, "strerror", None):
         error = error.__cause__
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__

@@ -51,7 +51,7 @@ _DOCUMENT = r"""\makeatletter
 
 
 def csv_bytes(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
-    """An apostrophe goes before text that a spreadsheet would run as a formula."""
+    """Returns a CSV file, with an apostrophe before text that a spreadsheet would run."""
 
     def cell(value: Any) -> Any:
         is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)

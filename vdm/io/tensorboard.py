@@ -36,7 +36,7 @@ class TensorBoardWriter:
         self._begin_file()
 
     def start_attempt(self, step: int) -> None:
-        """TensorBoard hides what an attempt started before this one wrote at `step` and later."""
+        """Makes TensorBoard hide what an earlier attempt wrote at `step` and later."""
         start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
         self._write(step=step, session_log=start)
 
@@ -45,7 +45,7 @@ class TensorBoardWriter:
             self._add(step, scalar_pb(tag, float(value)))
 
     def write_images(self, step: int, images: Mapping[str, Any]) -> None:
-        """Each is [height, width, channels] or a batch of those: uint8, or floats in 0…1."""
+        """Writes images of [height, width, channels], or batches, as uint8 or floats in 0…1."""
         for tag, value in images.items():
             batch = np.array(value, ndmin=4)
             if np.issubdtype(batch.dtype, np.floating):
@@ -85,7 +85,7 @@ class TensorBoardWriter:
     write_audios = write_videos = write_summaries
 
     def flush(self) -> None:
-        """Every event is handed to the system as it is written."""
+        """Does nothing, since every event is handed to the system as it is written."""
 
     def close(self) -> None:
         self._file.close()
@@ -109,5 +109,5 @@ class TensorBoardWriter:
 
 
 def _plain(value: Any) -> Any:
-    """A `ConfigDict` or a NumPy number, as JSON's types."""
+    """Returns a `ConfigDict` or a NumPy number, as JSON's types."""
     return value.to_dict() if hasattr(value, "to_dict") else np.asarray(value).tolist()

@@ -13,7 +13,7 @@ _TRANSFERS = 8
 
 
 def in_background(work: Callable[[], _Result]) -> concurrent.futures.Future[_Result]:
-    """The work may be given up, without delaying the exit as an executor's thread would."""
+    """Starts `work` in a thread that doesn't delay the exit, as an executor's would."""
     outcome: concurrent.futures.Future[_Result] = concurrent.futures.Future()
 
     def run() -> None:

@@ -62,7 +62,7 @@ class WandbWriter:
         self._run.config.update(dict(hparams), allow_val_change=True)
 
     def flush(self) -> None:
-        """A process of wandb's own does the sending."""
+        """Does nothing, since a process of wandb's own does the sending."""
 
     def close(self) -> None:
         self._run.finish()

@@ -66,7 +66,10 @@ def favor(
 
 @functools.cache
 def _orthogonal_normals(count: int, width: int) -> np.ndarray:
-    """Trained weights depend on these. NumPy promises never to change RandomState's stream."""
+    """Returns FAVOR's random directions.
+
+    Trained weights depend on these. NumPy promises never to change RandomState's stream.
+    """
     random = np.random.RandomState(0)
     bases, triangles = np.linalg.qr(random.normal(size=(math.ceil(count / width), width, width)))
     bases *= np.sign(np.diagonal(triangles, axis1=1, axis2=2))[:, None]

@@ -55,7 +55,7 @@ class Autoencoder(nn.Module):
         return self.decode(self.encode(images)[..., : self.latent_channels])
 
     def encode(self, images: jax.Array) -> jax.Array:
-        """The latents' means, and after them on the last axis their standard deviations."""
+        """Returns the latents' means, and after them on the last axis their standard deviations."""
         moments = self.encoder(to_patches(images.astype(self.dtype), self.patch_size))
         mean, log_variance = jnp.split(moments.astype(jnp.float32), 2, axis=-1)
         return jnp.concatenate([mean, jnp.exp(log_variance.clip(*_LOG_VARIANCE_RANGE) / 2)], -1)

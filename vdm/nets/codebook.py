@@ -65,7 +65,10 @@ def is_alive(use: jax.Array, least: float = _DEAD) -> jax.Array:
 
 
 def figures(book: Book) -> dict[str, jax.Array]:
-    """A code counts as used if it is above where reviving puts it."""
+    """Returns the share of the codes that are used, and their perplexity.
+
+    A code counts as used if it is above where reviving puts it.
+    """
     shares = book["use"] / jnp.maximum(book["use"].sum(), 1e-30)
     return {
         "codes_used": jnp.mean(is_alive(book["use"], _REVIVED), dtype=float),

@@ -97,7 +97,7 @@ def _with_neighbours(x: jax.Array, columns: int, along_rows: bool) -> jax.Array:
 
 
 def _from_neighbours(x: jax.Array, columns: int, along_rows: bool) -> jax.Array:
-    """The transpose of `_with_neighbours`."""
+    """Applies the transpose of `_with_neighbours`."""
     own, both, difference = jnp.split(x, 3, axis=3)
     before, after = (
         shifted(both + by * jnp.flip(difference, 1), by, columns, along_rows) for by in (1, -1)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 
 def gamma_features(gamma: jax.Array, gamma_min: float, gamma_max: float) -> jax.Array:
-    """Slow sines and cosines, which change smoothly between the γ of a small batch."""
+    """Returns slow sines and cosines, which change smoothly between the γ of a small batch."""
     angles = ((gamma - gamma_min) / (gamma_max - gamma_min))[:, None] * jnp.array([1.5, 3, 6, 12])
     return jnp.hstack([jnp.sin(angles), jnp.cos(angles)])
 

@@ -97,12 +97,12 @@ def _normalised(x: jax.Array) -> jax.Array:
 
 
 def _with_neighbours(x: jax.Array, columns: int, along_rows: bool) -> jax.Array:
-    """Each pixel's channels, between those of its two neighbours."""
+    """Returns each pixel's channels, between those of its two neighbours."""
     return jnp.concatenate([shifted(x, by, columns, along_rows) for by in (-1, 0, 1)], axis=1)
 
 
 def _from_neighbours(x: jax.Array, columns: int, along_rows: bool) -> jax.Array:
-    """The transpose of `_with_neighbours`."""
+    """Applies the transpose of `_with_neighbours`."""
     before, own, after = jnp.split(x, 3, axis=1)
     return shifted(before, 1, columns, along_rows) + own + shifted(after, -1, columns, along_rows)
 

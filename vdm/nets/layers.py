@@ -47,12 +47,12 @@ def everywhere(vector: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def dense(name: str, features: int, x: jax.Array, kernel_init: Any = _LECUN) -> jax.Array:
-    """A layer of the module that is being called."""
+    """Returns a layer of the module that is being called."""
     return nn.Dense(features, dtype=x.dtype, kernel_init=kernel_init, name=name)(x)
 
 
 def dropout(x: jax.Array, keys: jax.Array | None, rate: float) -> jax.Array:
-    """`keys` has one for each example, and is None outside training."""
+    """Applies dropout. `keys` has one key for each example, and is None outside training."""
     return kernels.drop(x, keys, rate) if keys is not None and rate else x
 
 
@@ -61,7 +61,7 @@ def keys_for(keys: jax.Array | None, block: int) -> jax.Array | None:
 
 
 def modulated(name: str, x: jax.Array, vector: jax.Array | None) -> tuple[jax.Array, Any]:
-    """The normalised x, and a gate for the branch's output."""
+    """Returns the normalised x, and a gate for the branch's output."""
     if vector is None:
         return nn.LayerNorm(dtype=x.dtype, name=f"{name}_norm")(x), 1
     h = nn.LayerNorm(dtype=x.dtype, use_bias=False, use_scale=False)(x)

@@ -35,7 +35,7 @@ class LinearStart(nn.Module):
 
     @nn.compact
     def __call__(self, y: jax.Array, gamma: jax.Array, spectrum: spectra.Spectrum) -> LinearGuess:
-        """y = z/α, as planes."""
+        """Returns the guess for y = z/α, of shape [n, channels, height, width]."""
         count, channels, height, width = y.shape
         noise = jnp.exp(gamma)[:, None, None, None]
         centred, power = y - spectrum["mean"][:, None, None], spectrum["power"]

@@ -21,8 +21,11 @@ class Sparse(NamedTuple):
     def of(
         cls, coords: jax.Array, sizes: jax.Array, rows: int, starts: jax.Array | None = None
     ) -> "Sparse":
-        """`coords` are [objects, any, 3]. Laid end to end, they have the objects at `starts`.
-        Without those, each object has its own entry."""
+        """Returns the layout of `coords`, which are [objects, any, 3].
+
+        Laid end to end, they have the objects at `starts`. Without those, each object has its own
+        entry.
+        """
         objects, each, _ = coords.shape
         firsts = (jnp.arange(objects) * each if starts is None else starts) // rows
         blocks = jnp.arange(objects * each // rows)
@@ -36,7 +39,7 @@ class Sparse(NamedTuple):
         return jnp.where(self.is_real[..., None], values.reshape(*self.is_real.shape, -1), 0)
 
     def sums(self, values: jax.Array) -> jax.Array:
-        """[objects, channels], over real voxels."""
+        """Returns each object's sum over its real voxels, as [objects, channels]."""
         by_block = self.in_blocks(values).sum(axis=1, dtype=jnp.float32)
         return jax.ops.segment_sum(by_block, self.owners, len(self.firsts), indices_are_sorted=True)
 
@@ -44,7 +47,7 @@ class Sparse(NamedTuple):
         return (self.sums(values) / self.sums(self.is_real)).astype(values.dtype)
 
     def noise(self, keys: jax.Array, channels: int) -> jax.Array:
-        """Normal noise that depends on an object's key and a voxel's coordinates alone."""
+        """Returns normal noise that depends on an object's key and a voxel's coordinates alone."""
 
         def draw(key: jax.Array, code: jax.Array) -> jax.Array:
             return jax.random.normal(jax.random.fold_in(key, code), (channels,))
@@ -52,15 +55,15 @@ class Sparse(NamedTuple):
         return jax.vmap(jax.vmap(draw, (None, 0)))(keys[self.owners], _z_curve(self.coords))
 
     def along_curve(self, turn: int, shift: int) -> jax.Array:
-        """An order of all rows, in which each object's voxels follow a Z-order curve whose axes are
-        turned and whose origin is shifted. Objects and padding stay where they are."""
+        """Returns an order of all rows, in which each object's voxels follow a Z-order curve whose
+        axes are turned and whose origin is shifted. Objects and padding stay where they are."""
         codes = _z_curve(jnp.roll(self.coords, turn, axis=-1) + shift)
         codes = jnp.where(self.is_real, codes, 2 ** (3 * _BITS))
         return jnp.lexsort((codes.ravel(), self.owners.repeat(self.is_real.shape[1])))
 
 
 def _z_curve(coords: jax.Array) -> jax.Array:
-    """The three coordinates' bits in turns (Morton 1966)."""
+    """Returns the three coordinates' bits in turns (Morton 1966)."""
     bits = jnp.arange(_BITS)
     spread = (coords[..., None] >> bits & 1) << 3 * bits + jnp.arange(3)[:, None]
     return spread.sum(axis=(-2, -1))

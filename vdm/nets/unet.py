@@ -83,7 +83,7 @@ class UNet(nn.Module):
     def _stages(
         self, path: str, skips: Sequence[Any], h: jax.Array, cond: jax.Array, keys: Any
     ) -> tuple[jax.Array, list[jax.Array]]:
-        """One stage for each skip. Gives the last one's output, and every one's."""
+        """Runs one stage for each skip, and returns the last output and the list of all."""
         attend = self.attention_everywhere
         may_scan = kernels.is_fast_in_loops(h) and not self.is_initializing()
         # Outside a loop, XLA on a CPU keeps every block's tiles, and remat would save nothing.
@@ -179,7 +179,7 @@ class _KeyAt(nn.Module):
 
 
 def _keys_of(block: str, keys: jax.Array | None) -> Any:
-    """From each example's key, the one that an `nn.Dropout` in that block would draw."""
+    """Returns, for each example's key, the key that an `nn.Dropout` in that block would draw."""
     layer = _KeyAt((block, "Dropout_0"), parent=None)
     return None if keys is None else jax.vmap(lambda k: layer.apply({}, rngs={"dropout": k}))(keys)
 

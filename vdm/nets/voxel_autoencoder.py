@@ -26,13 +26,13 @@ class VoxelAutoencoder(nn.Module):
         self.decoder = half(self.width, self.depth, self.patch_size**3)
 
     def encode(self, occupancy: jax.Array) -> jax.Array:
-        """The latents' means, and then their deviations."""
+        """Returns the latents' means, and then their deviations."""
         output = self.encoder(to_patches(occupancy[..., None].astype(self.dtype), self.patch_size))
         mean, log_variance = jnp.split(output.astype(jnp.float32), 2, axis=-1)
         return jnp.concatenate([mean, jnp.exp(jnp.clip(log_variance - 4, -30, 20) / 2)], axis=-1)
 
     def decode(self, latents: jax.Array) -> jax.Array:
-        """The logit of each voxel's being occupied."""
+        """Returns the logit of each voxel's being occupied."""
         logits = self.decoder(latents.astype(self.dtype)).astype(jnp.float32)
         return from_patches(logits, self.patch_size)[..., 0]
 

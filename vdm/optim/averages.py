@@ -17,10 +17,10 @@ class MovingAverage(abc.ABC):
 
     @abc.abstractmethod
     def share(self, step: jax.Array) -> jax.Array:
-        """`step` counts the updates before this one."""
+        """Returns the new parameters' share of the average. `step` counts the earlier updates."""
 
     def update(self, average: Any, params: Any, step: jax.Array, averaged: Any) -> Any:
-        """Where `averaged` is False, it copies."""
+        """Returns the average after this step. Where `averaged` is False, it is a copy."""
         share = self.share(step)
         return jax.tree.map(
             lambda old, new, blend: old + share * (new - old) if blend else new,
@@ -98,7 +98,7 @@ def _keeping(rule: MovingAverage) -> optax.GradientTransformation:
 
 
 def blend(steps: ArrayLike, widths: ArrayLike, step: int, width: float) -> tuple[np.ndarray, float]:
-    """The shares of stored power averages that come nearest to one of `width` at `step`.
+    """Returns the shares of stored power averages that come nearest to one of `width` at `step`.
 
     Also gives the error that is left, as a share of the wanted profile's norm.
     """
@@ -116,5 +116,5 @@ def blend(steps: ArrayLike, widths: ArrayLike, step: int, width: float) -> tuple
 
 
 def _exponent(width: float) -> float:
-    """g, from width² = (g + 1)/((g + 2)²·(g + 3))."""
+    """Returns g, from width² = (g + 1)/((g + 2)²·(g + 3))."""
     return float(np.roots([1, 7, 16 - width**-2, 12 - width**-2]).real.max())

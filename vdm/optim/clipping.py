@@ -26,7 +26,7 @@ class Clipper:
         return {"norms": jnp.full(self.history, -1.0)} if self.history else {}
 
     def update(self, grads: Any, state: Any) -> tuple[Any, Any, dict[str, jax.Array]]:
-        """The clipped gradient, the new state, and figures to log."""
+        """Returns the clipped gradient, the new state, and figures to log."""
         norm = optax.tree.norm(grads)
         figures = {"grad_norm": norm}
         if not (self.max_norm or self.history):
@@ -59,6 +59,6 @@ def adaptive_clip(
 
 
 def clip_by_global_norm(pytree: Any, clip_norm: float, use_norm: Any = None) -> tuple[Any, Any]:
-    """The tree scaled down to a norm of at most `clip_norm`, and its norm before that."""
+    """Returns the tree scaled down to a norm of at most `clip_norm`, and its norm before that."""
     norm = optax.tree.norm(pytree) if use_norm is None else use_norm
     return optax.tree.scale(clip_norm / jnp.maximum(norm, clip_norm), pytree), norm

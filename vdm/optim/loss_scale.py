@@ -17,7 +17,7 @@ def init(precision: str) -> Any:
 
 
 def factor(state: Any, batch_size: int) -> jax.Array:
-    """What the batch's summed loss is multiplied by: the scale is that of the mean."""
+    """Returns what the batch's summed loss is multiplied by: the scale is that of the mean."""
     return jnp.exp2(state["log2"]) / batch_size if state else jnp.ones(())
 
 

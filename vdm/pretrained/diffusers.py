@@ -67,7 +67,7 @@ class Imported(NamedTuple):
 
 
 def find(repository: Repository) -> Imported | None:
-    """The model of a pipeline, or a model alone. None if it isn't diffusers'."""
+    """Returns the model of a pipeline, or a model alone. None if it isn't diffusers'."""
     file = repository.first_of("config.json", "unet/config.json")
     if file and repository.json(file).get("_class_name") != "AutoencoderKL":
         _require_plain_pipeline(repository)

@@ -42,7 +42,10 @@ class ImageEncoder:
         self._encode = layers.compiled(self._forward)
 
     def __call__(self, pictures: np.ndarray) -> np.ndarray:
-        """From uint8 with 1 or 3 channels to [n, tokens, width]. The first token is the summary."""
+        """Returns [n, tokens, width] for uint8 pictures with 1 or 3 channels.
+
+        The first token is the summary.
+        """
         tokens = []
         for start in range(0, len(pictures), _PICTURES_AT_ONCE):
             pixels = [self.pixels(x) for x in pictures[start : start + _PICTURES_AT_ONCE]]

@@ -95,7 +95,7 @@ def _branches(block: Scope, name: str, x: jax.Array) -> list[jax.Array]:
 
 
 def _unit(own: Scope, x: jax.Array, padding: str = "SAME", stride: int = 1) -> jax.Array:
-    """A convolution, a frozen batch norm and a ReLU."""
+    """Applies a convolution, a frozen batch norm and a ReLU."""
     x = own.convolution("conv", x, stride, padding)
     return jax.nn.relu(own.batch_norm("bn", x, _NORM_EPSILON))
 

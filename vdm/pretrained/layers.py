@@ -50,7 +50,7 @@ class Scope:
         return unit * self[f"{name}.weight"] + self[f"{name}.bias"]
 
     def convolution(self, name: str, x: jax.Array, stride: int, padding: Any) -> jax.Array:
-        """Without a bias, on x of [n, height, width, channels]."""
+        """Convolves x of [n, height, width, channels], without a bias."""
         layout, kernel = ("NHWC", "HWIO", "NHWC"), self[f"{name}.weight"].transpose(2, 3, 1, 0)
         strides = (stride, stride)
         return jax.lax.conv_general_dilated(x, kernel, strides, padding, None, None, layout)
@@ -66,7 +66,7 @@ class Scope:
     def attention(
         self, names: tuple[str, ...], x: jax.Array, heads: int, **options: Any
     ) -> jax.Array:
-        """`names` are those of the queries', keys' and values' layers."""
+        """Applies self-attention. `names` are those of the queries', keys' and values' layers."""
         q, k, v = (self.linear(name, x).reshape(*x.shape[:2], heads, -1) for name in names)
         return jax.nn.dot_product_attention(q, k, v, **options).reshape(*x.shape[:2], -1)
 

@@ -14,7 +14,7 @@ _FILE_NAME = re.compile(r"ckpt-(\d+)\.flax")
 
 
 def find(path: AnyPath) -> AnyPath | None:
-    """The file that `path` is, or the newest in it or in its `checkpoints-0`."""
+    """Returns the file that `path` is, or the newest in it or in its `checkpoints-0`."""
     if not path.is_dir():
         file = path.parent / f"{path.name.removesuffix('.flax')}.flax"
         return file if file.is_file() else None
@@ -24,7 +24,7 @@ def find(path: AnyPath) -> AnyPath | None:
 
 
 def read_arrays(data: bytes, file: AnyPath) -> dict[tuple[str, ...], Any]:
-    """The arrays in the file's `data`, by their paths in our state."""
+    """Returns the arrays in the file's `data`, by their paths in our state."""
     try:
         stored = serialization.msgpack_restore(data)
         tree = {

@@ -25,7 +25,7 @@ class PerceptualDistance:
         self._repository = repository
 
     def __call__(self, first: jax.Array, second: jax.Array) -> jax.Array:
-        """From pictures in [−1, 1] to each pair's mean distance² between unit features."""
+        """Returns each pair's mean distance² between unit features, for pictures in [−1, 1]."""
         model = Scope(self._weights)
         pairs = zip(*(features(model, _pixels(x)) for x in (first, second)), strict=True)
         each = [jnp.sum((_unit(a) - _unit(b)) ** 2, axis=-1).mean(axis=(1, 2)) for a, b in pairs]

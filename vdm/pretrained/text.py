@@ -47,8 +47,11 @@ def _t5(config: Config, model: Scope, ids: jax.Array, is_real: jax.Array) -> jax
 
 
 def _distance_buckets(length: int, buckets: int, reach: int) -> np.ndarray:
-    """[query, key]. Each direction has half of the buckets: half of those for single distances,
-    and the rest spaced logarithmically up to `reach`."""
+    """Returns T5's bucket of each relative position, as [query, key].
+
+    Each direction has half of the buckets: half of those for single distances, and the rest spaced
+    logarithmically up to `reach`.
+    """
     offsets = np.arange(length) - np.arange(length)[:, None]
     half, exact, distance = buckets // 2, buckets // 4, np.abs(offsets)
     share = np.log(np.maximum(distance, exact) / exact) / math.log(reach / exact)

@@ -48,7 +48,7 @@ def by_heading(table: Comparison) -> dict[str, list[Chart]]:
 
 
 def _of_training(table: Comparison) -> Iterator[Chart]:
-    """Each loss in evaluation and in training, against steps, FLOPs and time."""
+    """Yields charts of each loss in evaluation and in training, against steps, FLOPs and time."""
     runs = [(row.number, run) for row in table.rows for run in row.runs]
     losses = sorted({run.record.facts.get("loss_name", "loss") for _, run in runs})
     for name in (f"{stage}_{loss}" for loss in losses for stage in ("eval", "train")):
@@ -67,7 +67,7 @@ def _of_other_metrics(table: Comparison) -> Iterator[Chart]:
 
 
 def _of_evaluations(table: Comparison) -> Iterator[Chart]:
-    """The tasks' own curves, of the evaluations in the table."""
+    """Returns the tasks' own curves, of the evaluations in the table."""
     lines = collections.defaultdict(list)
     for row in table.rows:
         for run in row.runs:

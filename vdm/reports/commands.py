@@ -15,7 +15,10 @@ from vdm.runs.record import Record
 
 
 def reproducing(run: Record) -> str:
-    """A recipe and what differs from it today, where the run is of one. Else its stored config."""
+    """Returns a recipe and what differs from it today, where the run is of one.
+
+    Else its stored config.
+    """
     recipe, flags = run.run_dir.parent.name, [f"--config={run.run_dir / 'config.json'}"]
     schema = schema_of(run.config)
     own = {name: key.default for name, key in schema.items()}

@@ -134,7 +134,10 @@ def _differing(values: list[dict[str, str]]) -> list[str]:
 
 
 def schema_of(config: Mapping[str, Any]) -> Mapping[str, Key]:
-    """A user's own task isn't run for a report, so only the common keys of it are known."""
+    """Returns the keys of the config's task.
+
+    A user's own task isn't run for a report, so only the common keys of it are known.
+    """
     return keys_of(TASKS[config["task"]]) if config["task"] in TASKS else COMMON_KEYS
 
 
@@ -199,7 +202,7 @@ def _row(
 
 
 def _label(figure: Figure, runs: Sequence[Run]) -> str:
-    """Also names the settings in which it differs from other figures of the same label."""
+    """Returns the figure's label, with the settings that tell it from others of that label."""
     others = [
         run.figure.settings for run in runs if run.figure and run.figure.label == figure.label
     ]
@@ -224,7 +227,7 @@ def _mean(values: Sequence[float | None]) -> float | None:
 
 
 def _as_number(text: str) -> Any:
-    """So that a negative one isn't taken for a formula."""
+    """Returns the number that the text is, so that a negative one isn't taken for a formula."""
     is_number = re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?(e[-+]\d+)?", text)
     return json.loads(text) if is_number and json.dumps(json.loads(text)) == text else text
 

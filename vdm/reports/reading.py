@@ -97,7 +97,7 @@ class Run:
         }
 
     def series(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """The steps that have that metric, and its values."""
+        """Returns the steps that have that metric, and its values."""
         pairs = [(row["step"], row[name]) for row in self.rows if name in row]
         steps, values = np.array(pairs, float).reshape(-1, 2).T
         return steps, values

@@ -60,7 +60,9 @@ class CheckpointManager:
         is_sound: bool,
         of_other_hosts: Callable[[], Listing],
     ) -> None:
-        """A state that isn't sound, being amid bad steps, displaces no other.
+        """Saves a checkpoint in the background, once the last one is written.
+
+        A state that isn't sound, being amid bad steps, displaces no other.
 
         `of_other_hosts` waits for their shards, and returns those files.
         """

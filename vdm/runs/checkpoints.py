@@ -47,7 +47,7 @@ def arrays_of(state: Any) -> Arrays:
 
 
 def fitting(stored: Arrays, wanted: Arrays) -> Arrays:
-    """The stored arrays that have a wanted one's path and shape, in its type."""
+    """Returns the stored arrays that have a wanted one's path and shape, in its type."""
     return {
         path: stored[path].astype(spec.dtype)
         for path, spec in wanted.items()
@@ -64,7 +64,7 @@ def require_not_past(where: str, step: int, last_step: int) -> None:
 
 
 def filled(target: Any, arrays: Arrays) -> Any:
-    """`target` with the arrays at these paths replaced."""
+    """Returns `target` with the arrays at these paths replaced."""
     tree = serialization.to_state_dict(target)
     merged = traverse_util.flatten_dict(tree, keep_empty_nodes=True) | arrays
     return serialization.from_state_dict(target, traverse_util.unflatten_dict(merged))
@@ -77,8 +77,11 @@ def write(
     facts: Mapping[str, Any],
     before_commit: Callable[[], Listing],
 ) -> None:
-    """`record` is the training record of `data.held_out`. `before_commit` returns the files that
-    other hosts have written."""
+    """Writes one checkpoint.
+
+    `record` is the training record of `data.held_out`. `before_commit` returns the files that other
+    hosts have written.
+    """
     with storage.for_writing(step_dir) as local, _orbax() as writer:
         tree = traverse_util.unflatten_dict(part.whole)
         arguments = ocp.args.PyTreeSave(tree, ocdbt_target_data_file_size=shards.FILE_BYTES)
@@ -116,7 +119,7 @@ def saved_steps(folder: AnyPath) -> list[int]:
 
 
 def copy(step_dir: AnyPath, target: AnyPath) -> None:
-    """The copy too is whole or absent."""
+    """Copies a checkpoint, so that the copy too is whole or absent."""
     for name in (*read_description(step_dir)["files"], _DESCRIPTION):
         storage.copy(step_dir / name, target / name)
 
@@ -240,8 +243,10 @@ def read_reports(folder: AnyPath, steps: list[int]) -> dict[int, Report]:
 
 
 def best_steps(reports: Mapping[int, Report]) -> list[int]:
-    """The best on validation data for each way of evaluating, whose scores can't be compared. The
-    last is of the newest way."""
+    """Returns the best step on validation data for each way of evaluating.
+
+    Scores of different ways can't be compared. The last step is that of the newest way.
+    """
     best: dict[str, int] = {}
     for step, report in sorted(reports.items()):
         if report.get("score") is not None:

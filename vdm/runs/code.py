@@ -117,7 +117,7 @@ def _imported_names(source: bytes, package: str) -> list[str]:
 
 
 def _own_modules(name: str, folders: list[str]) -> list[tuple[Path, str]]:
-    """The file and the package of each module along a dotted name, without importing any."""
+    """Finds the file and the package of each module along a dotted name, and imports none."""
     modules, parts = [], name.split(".")
     for depth, part in enumerate(parts):
         spec = importlib.machinery.PathFinder.find_spec(part, folders)

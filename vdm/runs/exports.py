@@ -78,7 +78,7 @@ def unpacked(text: str | None) -> np.ndarray | None:
 
 
 def find(path: AnyPath) -> Checkpoint | None:
-    """The export that `path` is the folder of, or the weights of."""
+    """Returns the export that `path` is the folder of, or the weights of."""
     folder = path.parent if path.name == _WEIGHTS else path
     if not (folder / _WEIGHTS).is_file():
         return None
@@ -121,7 +121,10 @@ def find(path: AnyPath) -> Checkpoint | None:
 
 
 def metadata(data: bytes, entry: str) -> Any:
-    """The library reads it from files alone. The format begins with the header's length."""
+    """Returns an entry of the metadata in the bytes of a safetensors file.
+
+    The library reads it from files alone. The format begins with the header's length.
+    """
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
     return json.loads(header["__metadata__"][entry])
 

@@ -47,7 +47,7 @@ class InDirectory:
 
     @property
     def beside(self) -> AnyPath:
-        """Where other runs are."""
+        """The folder that holds other runs."""
         return self.path.parent
 
     def candidates(self) -> list[Record]:
@@ -191,8 +191,11 @@ def _after_a_correction(run: Record, identity: Identity, changes: list[Differenc
 
 
 def _meant(matches: list[tuple[Record, int]], last_step: int) -> Record:
-    """The newest run of this very length. Or else the furthest, so that extending passes over a
-    short trial; but none from before a --fresh. Of a run and its copy, the further."""
+    """Returns the newest run of this very length.
+
+    Or else the furthest, so that extending passes over a short trial; but none from before a
+    --fresh. Of a run and its copy, the further.
+    """
     if same := [m for m in matches if m[0].config["training"]["num_steps_train"] == last_step]:
         return max(same, key=lambda match: (match[0].started, match[1]))[0]
     fresh = [run.started for run, _ in matches if run.is_fresh]

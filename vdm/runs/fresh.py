@@ -34,7 +34,10 @@ class Marker:
 
     @contextlib.contextmanager
     def placed(self) -> Iterator[None]:
-        """A mistake ends the command for good, and so takes the marker away."""
+        """Writes the marker before the block.
+
+        A mistake ends the command for good, and so takes the marker away.
+        """
         storage.writable_dir(self.path.parent, "--workdir")
         storage.write(self.path, b"")
         try:

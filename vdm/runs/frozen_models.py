@@ -137,7 +137,10 @@ def pinned(
 
 
 def pin_if_trained(config: ConfigDict, part: str, run_dir: AnyPath, workdir: AnyPath) -> None:
-    """The part may yet be trained, so its absence is no mistake."""
+    """Copies a frozen part into the run, if it exists.
+
+    The part may yet be trained, so its absence is no mistake.
+    """
     try:
         if config.model[part]:
             pinned(config, part, run_dir, workdir)
@@ -171,7 +174,7 @@ def _untrained(config: ConfigDict, part: str, workdir: AnyPath) -> UserError:
 
 
 def _earlier_run(config: ConfigDict, task: type[Task], destination: finding.Destination) -> Any:
-    """The config of the newest one that differs only in what the program fills in."""
+    """Returns the config of the newest run that differs only in keys that the program fills in."""
     schema = keys_of(task)
     ours, known = Identity(config.to_dict(), schema, {}, None), schema.keys()
     for run in destination.candidates():
@@ -225,7 +228,7 @@ def run_of_recipe(name: str, user: ConfigDict, workdir: AnyPath | None) -> Check
         return is_on_its_data, run.config["training"]["num_steps_train"], run.started
 
     def is_derived(config: Any) -> bool:
-        """What starts from such a run is filed beside it."""
+        """Whether a run only started from the recipe's run, and is therefore filed beside it."""
         has_other_adapter = adapters.is_in(config) != adapters.is_in(read(name).to_dict())
         return has_other_adapter or config["training"].get("init_from") == name
 

@@ -101,7 +101,10 @@ class Identity:
 
 
 def deciding(config: Mapping[str, Any], schema: Mapping[str, Key]) -> dict[str, Any]:
-    """The values that decide the weights. A key that came after `config` has its default."""
+    """Returns the values that decide the weights.
+
+    A key that came after `config` has its default.
+    """
     given = flatten(config, schema, skip_unknown=True)
     values: dict[str, Any] = {}
     for name, key in schema.items():

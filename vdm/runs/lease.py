@@ -51,7 +51,10 @@ class Lease:
         self._is_lost = False
 
     def check(self) -> None:
-        """Cheap, unless this job has been silent for so long that it may be taken for dead."""
+        """Makes sure that this job still holds the lease.
+
+        Cheap, unless this job has been silent for so long that it may be taken for dead.
+        """
         if self._is_lost or time.time() - self._renewed > self._seconds / 2:
             self.verify()
 
@@ -196,7 +199,7 @@ def _read(file: AnyPath) -> bytes | None:
 
 
 def _start_of(pid: int) -> float | None:
-    """When that process of this machine started, unless it has ended."""
+    """Returns when that process of this machine started, unless it has ended."""
     try:
         process = psutil.Process(pid)
         return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time()

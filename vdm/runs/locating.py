@@ -25,8 +25,10 @@ from vdm.tasks import TASKS, keys_of
 
 
 def find_checkpoint(name: Checkpoint | AnyPathLike, for_training: bool = False) -> Checkpoint:
-    """A run (as `training.result` says), `RUN@STEP`, `RUN@best`, a step's directory, an export,
-    google-research/vdm's files, or a model of diffusers as a folder or `hf://owner/name`.
+    """Returns the checkpoint that a user's name stands for.
+
+    That is a run (as `training.result` says), `RUN@STEP`, `RUN@best`, a step's directory, an
+    export, google-research/vdm's files, or a model of diffusers as a folder or `hf://owner/name`.
 
     `for_training` overlooks what resuming can do without: a run's newest step being damaged, or
     the step that a branch started from being gone.

@@ -57,7 +57,7 @@ class Checkpoint:
     parts: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def variables(self, shapes: Variables, weights: str) -> tuple[Variables, int]:
-        """The model with its raw or averaged weights, and the step, on every host."""
+        """Returns the model with its raw or averaged weights, and the step, on every host."""
 
         def read() -> dict[str, Any]:
             try:
@@ -73,7 +73,7 @@ class Checkpoint:
         return serialization.from_state_dict(shapes, found["variables"]), found["step"]
 
     def model(self, weights: str) -> tuple[Arrays, int]:
-        """The arrays of the model with those weights, and the step."""
+        """Returns the arrays of the model with those weights, and the step."""
         stored = self.read()
         if weights == rules.POSTHOC:
             raise UserError(

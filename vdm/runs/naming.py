@@ -17,7 +17,10 @@ _HASH_LENGTH, STAMP_LENGTH = 8, 15
 
 
 def run_name(config_name: str, overrides: Overrides, exp_name: str) -> Path:
-    """A relative path of two safe parts. A hash stands for whatever had to be cut or replaced."""
+    """Returns a relative path of two safe parts.
+
+    A hash stands for whatever had to be cut or replaced.
+    """
     folder = _safe(config_name)[:_LONGEST_NAME].strip(".") or "config"
     return Path(folder, time.strftime("%Y%m%d-%H%M%S") + label(overrides, exp_name))
 

@@ -85,7 +85,9 @@ def open_run(
     for_reports: dict[str, Any],
     users_files: list[Path],
 ) -> Opened:
-    """Every host calls it. The run stays open as long as `stack`.
+    """Resumes a run or starts one.
+
+    Every host calls it. The run stays open as long as `stack`.
 
     Args:
       wanted: The shapes and shardings of the state and of its metrics.

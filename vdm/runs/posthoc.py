@@ -18,7 +18,7 @@ _LARGEST_QUIET_ERROR = 0.1
 
 
 def averages(step_dir: AnyPath, last: Arrays, widths: Sequence[float]) -> Arrays:
-    """`emas/posthoc_WIDTH` for the checkpoint `last`, reading each earlier checkpoint once."""
+    """Returns `emas/posthoc_WIDTH` for the checkpoint `last`. Each earlier one is read once."""
     tracked = sorted({path[1] for path in last if path[0] == "emas" and rules.POWER in path[1]})
     step, folder = int(last["step",]), step_dir.parent
     if not (tracked and step):
@@ -46,7 +46,7 @@ def averages(step_dir: AnyPath, last: Arrays, widths: Sequence[float]) -> Arrays
 
 
 def _shares(steps: list[int], tracked: list[str], width: float) -> np.ndarray:
-    """[step, tracked average]."""
+    """Returns each stored average's share of the wanted one, as [step, tracked average]."""
     widths = [float(name.removeprefix(rules.POWER)) for name in tracked]
     shares, error = blend(
         np.repeat(steps, len(widths)), np.tile(widths, len(steps)), steps[-1], width

@@ -51,7 +51,10 @@ class Record:
         return max(checkpoints.saved_steps(self.run_dir / "checkpoints"), default=0)
 
     def is_finished(self) -> bool:
-        """A run that diverged may have its last checkpoint too, but not that step's report."""
+        """Whether the run has trained and evaluated its last step.
+
+        A run that diverged may have its last checkpoint too, but not that step's report.
+        """
         last = self.config["training"]["num_steps_train"]
         reports = checkpoints.read_reports(self.run_dir / "checkpoints", [last])
         return self.newest_step() == last > 0 and reports.get(last, {}).get("is_final", False)
@@ -78,7 +81,10 @@ def read(run_dir: AnyPath) -> Record | None:
 
 
 def create(run_dir: AnyPath, identity: Identity, more: Mapping[str, Any]) -> Record:
-    """`more` has `started_from`, `is_fresh`, and whatever else the run should remember."""
+    """Writes a new run's record.
+
+    `more` has `started_from`, `is_fresh`, and whatever else the run should remember.
+    """
     facts = {
         "id": uuid.uuid4().hex,
         "started": datetime.datetime.now().astimezone().isoformat(),

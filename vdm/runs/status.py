@@ -69,7 +69,7 @@ def status_of(run: Record) -> Status:
 
 
 def _in_format_1(log: AnyPath) -> Status:
-    """Such a run says how it ended only in the last entry of its log."""
+    """Returns the status of a run of format 1, which only the last entry of its log gives."""
     text = log.read_bytes().decode(errors="replace") if log.is_file() else ""
     _, *entries = re.split(r"(?m)^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d ", text)
     if not (entries and entries[-1].startswith("Ended: ")):

@@ -106,7 +106,10 @@ def allow_the_cpu_too() -> None:
 
 
 def claim_tpu(environment: Mapping[str, str]) -> None:
-    """A slice's coordinator would abort its job if a second one joined as the same host."""
+    """Refuses to start if another job of vdm is using this host's TPU.
+
+    A slice's coordinator would abort its job if a second one joined as the same host.
+    """
     global _claim
     if not ((found := wanted(environment)) and found.platform == "tpu"):
         return

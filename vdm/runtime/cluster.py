@@ -26,7 +26,7 @@ _watch: "_Watch | None" = None
 def settings(
     address: str | None, count: int | None, index: int | None, environment: Mapping[str, str]
 ) -> dict[str, Any] | None:
-    """The arguments of `jax.distributed.initialize`, or None for a job of one process.
+    """Returns the arguments of `jax.distributed.initialize`, or None for a job of one process.
 
     JAX's own detection asks cloud metadata addresses, so only `auto`, a scheduler and a TPU turn it
     on.

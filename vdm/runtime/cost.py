@@ -27,7 +27,9 @@ def once_in(steps: int) -> contextlib.AbstractContextManager[Any]:
 
 
 def flops(jaxpr: Any) -> int:
-    """Two per multiply-add of a product or convolution (padding included), and one per other op.
+    """Counts two FLOPs per multiply-add of a product or convolution, and one per other op.
+
+    A convolution's padding is included.
 
     A `scan`'s body counts once per turn. A `while`'s counts once, since its turns aren't known.
     """
@@ -35,7 +37,7 @@ def flops(jaxpr: Any) -> int:
 
 
 def peak_bytes(jaxpr: Any) -> int:
-    """The most that intermediate arrays hold at once, if each is freed after its last use.
+    """Returns the most that intermediate arrays hold at once, if each is freed after its last use.
 
     XLA fuses some of them away and adds scratch space, so this is an estimate.
     """
@@ -55,7 +57,7 @@ def peak_bytes(jaxpr: Any) -> int:
 
 
 def dtypes(jaxpr: Any) -> set[str]:
-    """The names of the types that anything is computed in."""
+    """Returns the names of the types that anything is computed in."""
     found = set()
     for equation in jaxpr.eqns:
         found |= {str(var.aval.dtype) for var in equation.outvars if hasattr(var.aval, "dtype")}

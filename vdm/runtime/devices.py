@@ -105,7 +105,7 @@ class Compiled:
         self._compiling = threading.Lock()
 
     def executable(self, *arguments: Any, is_awaited: bool = True) -> Any:
-        """The arguments may be shapes with their shardings."""
+        """Returns the program compiled for these arguments, which may be shapes with shardings."""
         leaves, structure = jax.tree.flatten(arguments)
         key = (structure, *((x.shape, x.dtype) for x in leaves))
         if key not in self._executables:
@@ -170,7 +170,7 @@ def on_one(function: Callable[..., Any], is_tuned: bool = False) -> Any:
 
 
 def index() -> jax.Array:
-    """Inside `shard_map`: this device's number."""
+    """Returns this device's number. It is called inside `shard_map`."""
     return jax.lax.axis_index(AXES)
 
 

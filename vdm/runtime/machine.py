@@ -46,7 +46,10 @@ def restart_tuned_for_cpu() -> None:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what other threads have freed, which after compiling can be a gigabyte."""
+    """Gives freed memory back to the system.
+
+    glibc keeps what other threads have freed, which after compiling can be a gigabyte.
+    """
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

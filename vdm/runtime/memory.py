@@ -20,9 +20,11 @@ _MOST_OF_THE_POOL = 0.93  # The rest is lost to fragmentation.
 
 
 def budget_bytes(memory_gb: float) -> float:
-    """What one device's arrays may take. It follows the machine's size and not its load, so that
-    the same command gives the same layout, and with it the same bits. Hosts must share a layout, so
-    the smallest counts."""
+    """Returns what one device's arrays may take.
+
+    It follows the machine's size and not its load, so that the same command gives the same layout,
+    and with it the same bits. Hosts must share a layout, so the smallest counts.
+    """
     return memory_gb * GB or -1e6 * hosts.maximum([-int(_own_budget_bytes() / 1e6)])[0]
 
 
@@ -64,7 +66,7 @@ def fitting_batch_size(
 
 
 def host_bytes() -> int:
-    """The machine's memory, or less where a container, Slurm or `ulimit -v` sets a limit."""
+    """Returns the machine's memory, or a lower limit from a container, Slurm or `ulimit -v`."""
     limits = [psutil.virtual_memory().total, resource.getrlimit(resource.RLIMIT_AS)[0]]
     limits += [int(text) for file in _cgroup_limit_files() if (text := file.read_text()) != "max\n"]
     return min(limit for limit in limits if limit > 0)

@@ -68,7 +68,7 @@ def abandon() -> None:
 
 
 def watched(work: Callable[[], _Result], on_signal: Callable[[], None] = abandon) -> _Result:
-    """`work()`, in a thread, since Python hears no signal while XLA compiles or computes.
+    """Runs `work` in a thread, since Python hears no signal while XLA compiles or computes.
 
     A signal calls `on_signal` once. If that raises, the work is left to end by itself.
     """

@@ -29,7 +29,7 @@ class _Need(NamedTuple):
 
 
 def require_possible(config: ConfigDict, shape: tuple[int, ...]) -> None:
-    """`shape` is that of one image."""
+    """Refuses sizes that no machine could run. `shape` is that of one image."""
     require_room(config, shape, MOST_BYTES_ANYWHERE, "any machine has")
     limits = {f"model.{key}": _MOST_DEPTH for key in _DEPTHS} | dict.fromkeys(
         _REPEATS, _MOST_REPEATS

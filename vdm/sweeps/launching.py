@@ -63,7 +63,9 @@ def run_all(
     claim: Callable[[int], Claim],
     on_end: Callable[[int, int], None],
 ) -> None:
-    """Each trial's flags and id, in turn. A signal is passed on, and no further trial starts.
+    """Runs the trials in turn, given each one's flags and id.
+
+    A signal is passed on, and no further trial starts.
 
     A trial that is taken is asked for again, since its worker may die. `on_end` is given the trial
     and its exit code.
@@ -89,7 +91,7 @@ def run_all(
 
 
 def stop_with_the_parent() -> None:
-    """In a trial: saves and stops if the sweep that started it is killed."""
+    """Makes a trial save and stop if the sweep that started it is killed."""
 
     def watch(parent: int) -> None:
         while os.getppid() == parent:

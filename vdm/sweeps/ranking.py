@@ -74,7 +74,7 @@ def why_incomparable(trials: Sequence[Trial], entries: Sequence[Entry]) -> str:
 def ranking(
     config: ConfigDict, trials: Sequence[Trial], entries: Sequence[Entry]
 ) -> list[dict[str, Any]]:
-    """The settings all of whose seeds have finished, the best mean first."""
+    """Returns the settings all of whose seeds have finished, the best mean first."""
     entries = _comparable(metric_of(config), entries)
     metric, by_setting = metric_of(config), dict[str, list[tuple[Trial, Entry]]]()
     for trial, entry in zip(trials, entries, strict=True):

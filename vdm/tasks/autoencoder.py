@@ -126,7 +126,7 @@ class AutoencoderTask(Task):
         return Loss(error + penalty, metrics=metrics, stats=sums)
 
     def _rounded(self, book: Tree, moments: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The latents on the unit sphere, and their tokens."""
+        """Returns the latents on the unit sphere, and their tokens."""
         exact = codebook.unit(moments[..., : self._network.latent_channels])
         return exact, codebook.nearest(book, exact)
 

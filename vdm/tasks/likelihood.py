@@ -23,7 +23,7 @@ def has_density(task: Task) -> bool:
 
 
 def with_density(task: Task, wanted: str) -> WithDensity:
-    """`wanted` names what needs it."""
+    """Returns the task, or refuses one that has no likelihood. `wanted` names what needs it."""
     if not has_density(task):
         kind = f"of the task {task.config.task}"
         if isinstance(task, DenoisingTask):

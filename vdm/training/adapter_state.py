@@ -30,8 +30,10 @@ _FREE = (
 
 
 def inherit(config: ConfigDict, base: Checkpoint, overridden: Collection[str]) -> None:
-    """Where a base's own config serves for its adapter: keeps its pictures' shape, and leaves out
-    what was meant for its data."""
+    """Adjusts a base's own config that serves for its adapter.
+
+    It keeps the shape of the base's pictures, and leaves out what was meant for the base's data.
+    """
     if base.config is None or adapters.is_in(base.config) or not adapters.is_in(config.to_dict()):
         return
     keys: dict[str, object] = {

@@ -38,7 +38,7 @@ class Optimizer:
     def update(
         self, grads: Tree, state: Any, params: Tree, step: jax.Array, labels: Tree
     ) -> tuple[Tree, Any]:
-        """What to add to the parameters, and the new state."""
+        """Returns what to add to the parameters, and the new state."""
         updates, state = self._at(self.rate(step), labels).update(grads, state, params)
         return where_trained(updates, labels), state
 

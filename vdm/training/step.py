@@ -41,7 +41,7 @@ class TrainState(struct.PyTreeNode):
     health: Health
 
     def variables(self, weights: str = "raw") -> Variables:
-        """The model, with the raw parameters or with the EMA of that name."""
+        """Returns the model, with the raw parameters or with the EMA of that name."""
         params = self.params if weights == "raw" else self.emas[weights]
         return Variables(params, self.frozen, self.stats)
 
@@ -129,7 +129,7 @@ class TrainStep:
         return traverse_util.path_aware_map(label, params)
 
     def sums(self, state: TrainState, batch: Batch, first_place: Any, remat: bool) -> Sums:
-        """The sums over `batch`, whose examples start at `first_place` in the global batch."""
+        """Returns the sums over `batch`, which starts at `first_place` in the global batch."""
         step_key = jax.random.fold_in(stream_key(self.seed, RandomStream.TRAINING), state.step)
         places = batch.get(PLACES, first_place + jnp.arange(len(next(iter(batch.values())))))
         keys, uniforms = jax.vmap(noise.stratified, (None, 0, None))(
@@ -143,7 +143,7 @@ class TrainStep:
         return Sums(where_trained(grads, self.labels), metrics, loss.stats)
 
     def update(self, state: TrainState, sums: Sums) -> tuple[TrainState, dict[str, Average]]:
-        """The state after a step with the global batch's `sums`, and that step's metrics.
+        """Returns the state after a step with the global batch's `sums`, and that step's metrics.
 
         A step that isn't finite moves only the step, the loss scale and the health.
         """
@@ -165,7 +165,7 @@ class TrainStep:
         return kept.replace(step=state.step + 1, loss_scale=scale, health=health), metrics
 
     def _stepped(self, state: TrainState, sums: Sums) -> tuple[TrainState, dict[str, jax.Array]]:
-        """The state if the step counts, and figures to log."""
+        """Returns the state if the step counts, and figures to log."""
         weight = sums.metrics[self.task.loss_name].count
         divisor = weight * loss_scale.factor(state.loss_scale, self.batch_size)
         grads = optax.tree.scale(jnp.where(weight > 0, 1 / divisor, 0), sums.grads)

@@ -239,8 +239,11 @@ class Trainer:
             raise StoppedEarly(self._result())
 
     def _interruptibly(self, work: Callable[[], _Result]) -> _Result:
-        """Several hosts finish the batch, so as to stop together. Process 0 saves at once, if it
-        holds the whole state."""
+        """Does the work so that a signal can stop it.
+
+        Several hosts finish the batch, so as to stop together. Process 0 saves at once, if it holds
+        the whole state.
+        """
         if self.dispatcher.sharding.spans_hosts:
             return work()
         return signals.watched(work, signals.abandon if hosts.count() == 1 else self._save)

@@ -17,7 +17,10 @@ class Axes(NamedTuple):
 def infer(
     name: str, shape: tuple[int, ...], dims: int = 0, channel_axis: str = "auto", channels: int = 0
 ) -> Axes:
-    """The last three are what is known, from the config or from the format."""
+    """Infers what an array's axes mean.
+
+    The last three arguments are what is known already, from the config or from the format.
+    """
     dims, what = dims or _clear_dims(name, shape, channels), f"{name} is {shape}"
     has_axis, further = channel_axis in ("first", "last"), len(shape) - dims
     if not has_axis <= further <= 2 - (channel_axis == "none"):

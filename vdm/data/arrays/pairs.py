@@ -48,7 +48,10 @@ def _rows_by_name(examples: Examples, is_one_file: bool) -> dict[str, np.ndarray
 
 
 def require_no_pairs(path: Path, way_out: str = "") -> None:
-    """Read as one data set, inputs and targets would be mixed, and pairs torn across the splits."""
+    """Refuses a folder that looks like one of inputs and targets.
+
+    Read as one data set, inputs and targets would be mixed, and pairs torn across the splits.
+    """
     for folder in (path, *(path / name for name in ("train", "training"))):
         by_name = {name.lower(): folder / name for name in storage.names_in(folder)}
         for names in (names for names in _USUAL_FOLDERS if by_name.keys() >= {*names}):

@@ -43,7 +43,7 @@ class Collection:
         return Regions.whole(np.arange(len(self.targets)), self.targets.sizes)
 
     def split(self, how: splitting.Splitting, has_eval_path: bool) -> dict[str, Regions]:
-        """A split of `None` is left out."""
+        """Returns each split's regions. A split of `None` is left out."""
         of_arrays = self._marks() if how.use_splits else [None] * len(self.targets.arrays)
         marks = np.array(of_arrays, object)[self.targets.array_numbers]
         meanings = splitting.meanings(collections.Counter(marks.tolist()), has_eval_path)

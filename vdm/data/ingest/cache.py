@@ -35,7 +35,7 @@ class CacheBuilder(Protocol):
     def columns(
         self, folder: Path, summary: Any, table: columns.Table, split: str, slots: np.ndarray
     ) -> dict[str, Any]:
-        """A split's own fields, beside its names, labels and captions."""
+        """Returns a split's own fields, beside its names, labels and captions."""
 
 
 def cache_folder(cache_dir: str, name: str) -> Path:
@@ -61,7 +61,7 @@ class Cache:
         read: Callable[[Path], Sequence[Found]],
         is_stale: Callable[[dict[str, Any], Path], bool],
     ) -> tuple[dict[str, Columns], dict[str, Any]]:
-        """The splits and their summary.
+        """Returns the splits and their summary.
 
         Args:
           name: Says where the data is. A cache of the same name and builder is replaced.

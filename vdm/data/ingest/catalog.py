@@ -88,7 +88,10 @@ class Catalog:
         self.database.execute("INSERT OR IGNORE INTO unusable VALUES (?,?,?)", values)
 
     def add_row(self, part: int, row: Row) -> Skipped | None:
-        """Several rows for one file give it several captions. Returns any other repetition."""
+        """Adds a table's row.
+
+        Several rows for one file give it several captions, and any other repetition is returned.
+        """
         self._scopes[part, composed(row.scope)] = row.table
         key, facts = (part, _folded(row.name), row.name), self._read(row.facts)
         values = (*key, json.dumps(facts), row.table)

@@ -132,7 +132,10 @@ class Reading:
     as_format_1: bool = False  # A stored run's data is never refused.
 
     def columns(self, names: Iterable[str], where: str = "") -> dict[str, str]:
-        """Which of `names` plays each role. With `where`, one that was asked for must exist."""
+        """Returns which of `names` plays each role.
+
+        With `where`, one that was asked for must exist.
+        """
         known = {plain(name): name for name in reversed(list(names))}
         chosen = {
             "image": self.image_column,
@@ -157,7 +160,10 @@ class Reading:
 
 
 def facts_in(record: Mapping[str, Any], roles: Mapping[str, str]) -> dict[str, Any]:
-    """Every record goes through here, so that none of its columns is dropped in silence."""
+    """Returns a record's values by their roles.
+
+    Every record goes through here, so that none of its columns is dropped in silence.
+    """
     facts: dict[str, Any] = {}
     for role, column in roles.items():
         value = record.get(column)
@@ -195,7 +201,7 @@ def _text(value: Any) -> str:
 
 
 def plain(name: str) -> str:
-    """A column's name, whatever its letter case and spacing."""
+    """Returns a column's name, whatever its letter case and spacing."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
@@ -204,7 +210,7 @@ def words(name: str) -> list[str]:
 
 
 def split_in(name: str) -> dict[str, str]:
-    """The split that the name of a file of many images gives, as in train-00001.parquet."""
+    """Returns the split that the name of a file of many images gives, as in train-00001.parquet."""
     named = [SPLIT_WORDS[word] for word in words(name) if word in SPLIT_WORDS]
     if named[-2:] == ["train", "validation"] and re.search(r"train[-_+ ]val", name.lower()):
         return {"split": "train"}

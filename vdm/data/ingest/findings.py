@@ -52,7 +52,7 @@ class Findings:
             self._notes[found] += 1
 
     def note_used(self, files: Iterable[str]) -> None:
-        """These turned out to be used, as a mesh's textures are."""
+        """Notes files that turned out to be used, as a mesh's textures are."""
         self._used.update(files)
 
     def warn(self, text: str) -> None:
@@ -72,7 +72,7 @@ class Findings:
             self.require_few_damaged(0)
 
     def excuse(self, files: set[str]) -> None:
-        """They stay reported, but no longer count as damaged."""
+        """Stops counting those files as damaged. They are still reported."""
         self._skipped = [
             s._replace(is_damaged=False) if s.file in files else s for s in self._skipped
         ]
@@ -87,7 +87,7 @@ class Findings:
         self.count(prepared.events + ["clipped"] * (least < low - slack or most > high + slack))
 
     def count(self, events: list[str]) -> None:
-        """One usable example, and what happened to it."""
+        """Counts one usable example, and the events that happened to it."""
         self._events.update(events)
         self._images += 1
 
@@ -105,7 +105,10 @@ class Findings:
         )
 
     def require_known_depth(self) -> None:
-        """A 12-bit scan looks just like a dark 16-bit picture, and would keep 17 of 256 levels."""
+        """Refuses 16-bit pictures whose real bit depth is unclear.
+
+        A 12-bit scan looks just like a dark 16-bit picture, and would keep 17 of 256 levels.
+        """
         counts = np.cumsum(self._high_bytes)
         highest = int(np.searchsorted(counts, (1 - _HOT_PIXELS) * counts[-1]))
         if counts[-1] and highest < 256 * _LITTLE_OF_A_RANGE:

@@ -80,7 +80,7 @@ def _rows(
     options: Splitting,
     findings: Findings,
 ) -> Iterable[Sequence[Any]]:
-    """Also enters each example's group into its signature."""
+    """Yields the index's rows, and enters each example's group into its signature."""
     if options.split_by or options.on_prepared or not len(by_slot):
         keys = by_slot[:, signatures.GROUP if options.split_by else signatures.PREPARED]
     else:

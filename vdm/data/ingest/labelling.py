@@ -49,7 +49,10 @@ def is_number(label: str) -> bool:
 
 
 def numbered(marks: Marks, names: Sequence[str], reading: Reading, are_folders: bool) -> Numbering:
-    """`names` are those that the data has for its class numbers."""
+    """Returns each label's class number, and the names of the classes.
+
+    `names` are those that the data has for its class numbers.
+    """
     # NA is a gap among numbers, but among names it may be North America.
     given = [label for label in marks if are_folders or label not in MISSING]
     if not all(map(is_number, given)):

@@ -53,7 +53,10 @@ class ImageCacheBuilder:
     max_damaged: float
 
     def prepare(self, parts: Sequence[Found], folder: Path, most_bytes: float) -> dict[str, Any]:
-        """Past `most_bytes`, no pixels are kept, and the data will be streamed."""
+        """Writes the cache into `folder`, and returns its summary.
+
+        Past `most_bytes`, no pixels are kept, and the data will be streamed.
+        """
         findings = Findings(self.max_damaged)
         with (
             catalog_in(folder, self) as catalog,

@@ -81,7 +81,10 @@ class ShapeCacheBuilder:
     def columns(
         self, folder: Path, summary: dict[str, Any], table: Table, split: str, slots: np.ndarray
     ) -> dict[str, Any]:
-        """`coords` and `feats` are padded with zeros beyond each shape's entry in `sizes`."""
+        """Returns one split's columns.
+
+        `coords` and `feats` are padded with zeros beyond each shape's entry in `sizes`.
+        """
         grid, ends = self.grid, np.load(folder / _ENDS)
         fingerprint = hashlib.sha256(np.load(folder / _DIGESTS)[slots].tobytes()).hexdigest()
 

@@ -32,7 +32,7 @@ def keys_of_copies(rows: np.ndarray) -> np.ndarray:
 
 
 def held_out_below(share: float) -> int:
-    """An example whose key is below this is held out. That depends on no other example."""
+    """Returns the key below which an example is held out. That depends on no other example."""
     return min(int(share * _HASHES), _HASHES - 1)
 
 
@@ -63,8 +63,11 @@ class FolderSplits:
 
 
 def _split_folders(paths: Iterable[str]) -> dict[str, str]:
-    """The names of folders that are splits. A name such as train2017 or training_set is one only if
-    another is the same but for its split, since bullet_train is a class."""
+    """Returns the names of folders that are splits.
+
+    A name such as train2017 or training_set is one only if another is the same but for its split,
+    since bullet_train is a class.
+    """
     families = collections.defaultdict[tuple[str, ...], dict[str, str]](dict)
     for name in {name for path in paths for name in path.split("/")}:
         if marks := [SPLIT_WORDS[word] for word in words(name) if word in SPLIT_WORDS]:
@@ -88,7 +91,7 @@ def split_named(mark: str, example: str) -> str:
 
 
 def meanings(counts: Mapping[str | None, int], has_eval_path: bool) -> dict[str | None, str | None]:
-    """What becomes of the examples with each mark: a split, `hash`, or None for left out."""
+    """Returns where the examples of each mark go: a split, `hash`, or None for left out."""
     marked = {mark for mark in counts if mark}
     unmarked, rest = counts.get(None, 0), "train" if has_eval_path else "hash"
     if "train" in marked and unmarked > counts["train"] / 4:

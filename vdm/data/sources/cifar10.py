@@ -78,7 +78,8 @@ class Cifar10AugmentedWithChannels(Cifar10):
 
 
 def read(path: Path) -> dict[str, Columns]:
-    """The splits in the official archive, in the folder that it unpacks to, or in the one above."""
+    """Returns the splits in the official archive, in the folder that it unpacks to, or in the one
+    above."""
     if not path.exists():
         raise UserError(f"data.path is {path}, which doesn't exist.")
     try:

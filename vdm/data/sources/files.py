@@ -79,7 +79,10 @@ class Files(Source):
         (name, signature), frozen = self._whereabouts(), self._frozen_links()
 
         def is_stale(summary: dict[str, Any], scratch: Path) -> bool:
-            """A new run tries dead links again, and a resumed one keeps to its own list."""
+            """Whether the cache has other dead links than this run should have.
+
+            A new run tries dead links again, and a resumed one keeps to its own list.
+            """
             if set(summary["dead_links"]) == frozen - {UNFETCHED}:
                 return False
             found = itertools.chain.from_iterable(self._read(scratch))
@@ -139,7 +142,7 @@ class Files(Source):
         }
 
     def _whereabouts(self) -> tuple[str, str]:
-        """A name for the data, and a signature that changes when it does."""
+        """Returns a name for the data, and a signature that changes when it does."""
         from vdm.data.ingest.formats import folders, reading
 
         names, signatures = [], []

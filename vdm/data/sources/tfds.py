@@ -40,7 +40,10 @@ class Tfds(Files):
 
     @functools.cached_property
     def _data_dir(self) -> str | None:
-        """Of a bucket's, only the named set is copied, which must be prepared there."""
+        """Returns TFDS's local data_dir.
+
+        From a bucket, only the named set is copied, and it must have been prepared there.
+        """
         data = self._data
         if "://" not in data.path:
             return data.path or None

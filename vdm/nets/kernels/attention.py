@@ -13,7 +13,7 @@ _WIDEST_FUSED_HEAD = 128
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """One head, on [n, places, width]."""
+    """Returns attention with one head, for arrays of [n, places, width]."""
     if _suits_cudnn(q):
         heads = (x[:, :, None] for x in (q, k, v))
         return jax.nn.dot_product_attention(*heads, implementation="cudnn")[:, :, 0]
@@ -68,7 +68,7 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Any]:
 
 
 def _backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, ...]:
-    """As in FlashAttention (Dao et al. 2022, appendix B)."""
+    """Returns the gradients as FlashAttention does (Dao et al. 2022, appendix B)."""
     q, k, v, out, log_total = saved
 
     def one(*arrays: jax.Array) -> tuple[jax.Array, ...]:

@@ -11,7 +11,7 @@ _forced: contextvars.ContextVar[str | None] = contextvars.ContextVar("backend", 
 
 
 def backend() -> str:
-    """`cpu`, `gpu`, `tpu`, or `plain`."""
+    """Returns `cpu`, `gpu`, `tpu`, or `plain`."""
     return _forced.get() or jax.default_backend()
 
 
@@ -22,7 +22,10 @@ def widened(x: jax.Array) -> jax.Array:
 
 @contextlib.contextmanager
 def traced_for(name: str) -> Iterator[None]:
-    """`jit` doesn't know of this choice, so trace a function that it hasn't seen."""
+    """Chooses the kernels of the backend `name` within the block.
+
+    `jit` doesn't know of this choice, so trace a function that it hasn't seen.
+    """
     token = _forced.set(name)
     try:
         yield

@@ -31,7 +31,7 @@ _GG = np.kron(_evaluation(3), _evaluation(3)).astype(np.float32)
 
 
 def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """x is [n, …, in], and the kernel [3, …, in, out], with one to three spatial axes."""
+    """Convolves x of [n, …, in] with a kernel of [3, …, in, out], over one to three axes."""
     if x.ndim != 4:
         return _of_a_series_or_a_volume(x, kernel)
     _, height, width, _ = x.shape
@@ -58,7 +58,10 @@ def _of_a_series_or_a_volume(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def is_fast_in_loops(x: jax.Array) -> bool:
-    """On a CPU, the backward pass of XLA's own convolution is 30 times slower inside a loop."""
+    """Whether a convolution of x keeps its speed inside a loop.
+
+    On a CPU, the backward pass of XLA's own convolution is 30 times slower inside a loop.
+    """
     return backend() in ("gpu", "tpu") or (x.ndim == 4 and _suits_winograd(x, x.shape[-1]))
 
 
@@ -93,7 +96,7 @@ def _turned(kernel: jax.Array) -> jax.Array:
 
 @jax.jit
 def _tiles(x: jax.Array) -> jax.Array:
-    """Bᵀ·d·B of every tile: [36, tiles, channels]."""
+    """Returns Bᵀ·d·B of every tile: [36, tiles, channels]."""
     _, height, width, channels = x.shape
     x = jax.lax.optimization_barrier(jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))))
     x = _mixed(_BT, [_every_block(x, j, width, axis=2) for j in range(_TILE)], axis=0)
@@ -103,7 +106,7 @@ def _tiles(x: jax.Array) -> jax.Array:
 
 @jax.jit
 def _blocks(x: jax.Array) -> jax.Array:
-    """A·b·Aᵀ of every 4×4 block: [36, tiles, channels]."""
+    """Returns A·b·Aᵀ of every 4×4 block: [36, tiles, channels]."""
     _, height, width, channels = x.shape
     x = _mixed(_A, [_every_block(x, j, width, axis=2) for j in range(_BLOCK)], axis=0)
     x = _mixed(_A, [_every_block(x, i, height, axis=2) for i in range(_BLOCK)], axis=0)
@@ -125,7 +128,10 @@ def _every_block(x: jax.Array, first: int, length: int, axis: int) -> jax.Array:
 
 
 def _mixed(matrix: np.ndarray, parts: Sequence[jax.Array], axis: int) -> jax.Array:
-    """`matrix` times the parts. Without the barrier XLA would compute it anew for each reader."""
+    """Returns `matrix` times the parts.
+
+    Without the barrier XLA would compute it anew for each reader.
+    """
     rows = [
         sum(float(entry) * part for entry, part in zip(row, parts, strict=True) if entry)
         for row in matrix

@@ -31,7 +31,9 @@ def _is_threefry(keys: jax.Array) -> bool:
 
 @jax.jit(static_argnums=1)
 def _threefry_bits(key: jax.Array, count: int) -> jax.Array:
-    """`jax.random.bits`: Threefry-2×32 of Salmon et al. (2011), in one pass.
+    """Returns what `jax.random.bits` does, in one pass.
+
+    That is Threefry-2×32, of Salmon et al. (2011).
 
     On a CPU JAX runs it as a loop, each turn of which goes through memory.
     """

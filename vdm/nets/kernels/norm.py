@@ -29,7 +29,7 @@ def norm_and_swish(
 
 
 def _moments(x: jax.Array, groups: int, epsilon: float) -> tuple[jax.Array, jax.Array]:
-    """Each group's mean and 1/deviation."""
+    """Returns each group's mean and 1/deviation."""
     mean, square = (_group_mean(_pixel_mean(power), groups) for power in (x, x * x))
     return mean, jax.lax.rsqrt(jnp.maximum(square - mean**2, 0) + epsilon)
 

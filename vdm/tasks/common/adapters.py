@@ -96,7 +96,8 @@ def styled(
     guided: Callable[[], Any],
     strength: Any = 1.0,
 ) -> Any:
-    """guided + style·(with the adapters − without), where the adapters' predictions are mixed.
+    """Returns guided + style·(with the adapters − without), where the adapters' predictions are
+    mixed.
 
     Args:
       predict: The conditional prediction, with an adapter or with None.

@@ -228,7 +228,7 @@ class Conditions:
         return {name: self._of_nothing(name) for name in self.blank_stats()}
 
     def _of_nothing(self, stat: str) -> np.ndarray:
-        """What an encoder makes of the empty prompt, or of a black picture."""
+        """Returns what an encoder makes of the empty prompt, or of a black picture."""
         field, black = stat.removeprefix("empty_"), np.zeros((1, *self._source.image_shape))
         found = (self._embed([""]) if field == "text" else self._look_at(black))[0]
         if found.shape != (wanted := self.spec()[field].shape):

@@ -24,7 +24,10 @@ _EARLIEST = 1e-6
 def density(
     denoiser: Denoiser, schedule: FixedSchedule, levels: int, sample: ConfigDict, timesteps: int
 ) -> Density:
-    """The decoder's call of the network counts as one of the `timesteps`, as in DDPM."""
+    """Returns the denoiser as a model with a variational bound.
+
+    The decoder's call of the network counts as one of the `timesteps`, as in DDPM.
+    """
     if timesteps == 1 or 0 < schedule.steps < timesteps:
         most = f" and at most its own {schedule.steps}" if schedule.steps else ""
         raise UserError(f"T is {timesteps}, but must be at least 2{most} for this model.")

@@ -95,7 +95,10 @@ class GridConditions:
         return stats
 
     def fitted_stats(self, variables: Variables, train: Split) -> Tree:
-        """`variables` have the statistics of the space already."""
+        """Returns the statistics of the gaps and the inputs, fitted to the training data.
+
+        `variables` have the statistics of the space already.
+        """
         stats = {}
         if self._has_places:
             count, total = np.zeros((2, *self._layout.shape))

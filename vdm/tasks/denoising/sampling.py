@@ -75,7 +75,7 @@ class Sampling:
     def __call__(
         self, variables: Variables, keys: jax.Array, steps: int, asked: Batch, kept: int = 0
     ) -> tuple[jax.Array, jax.Array | None]:
-        """The samples, and with `kept` a picture of that many steps of each: z above x̂."""
+        """Returns the samples, and with `kept` a picture of that many steps of each: z above x̂."""
         space, schedule = self._model.space, self._model.schedule
         times = jax.lax.optimization_barrier(self._times(steps))
         (shape, grid), run = self._shape_and_grid(variables, asked, len(keys)), self._sampler.run

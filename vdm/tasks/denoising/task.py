@@ -98,7 +98,7 @@ class DenoisingTask(conditions.ConditionalTask):
         return self.model.grid.spec() if self.model.grid else {}
 
     def image_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """The fields that `density` needs."""
+        """Returns the fields that `density` needs."""
         return self.model.space.spec()
 
     def encoded_fields(self, variables: Variables, split: Split) -> dict[str, Any]:
@@ -210,8 +210,11 @@ class DenoisingTask(conditions.ConditionalTask):
         return self.denoiser(variables, asked)(z, t).eps
 
     def density(self, variables: Variables, batch: Batch, timesteps: int) -> Density:
-        """Given the batch's class and text if it has them, and without guidance. Never given its
-        `reference`, which is made of the image itself."""
+        """Returns the model's density, without guidance.
+
+        It is given the batch's class and text if it has them, but never its `reference`, which is
+        made of the image itself.
+        """
         model, stats = self.model, variables.stats
         condition = absent = model.conditions.absent(stats, len(batch["images"]))
         if absent.keys() <= batch.keys():
@@ -221,7 +224,7 @@ class DenoisingTask(conditions.ConditionalTask):
         return density(denoiser, model.schedule, self.source.levels, self.config.sample, timesteps)
 
     def describe_density(self, fields: Collection[str]) -> dict[str, Any]:
-        """What a reader needs to know beside its likelihood, of examples with those fields."""
+        """Returns what a reader needs to know beside the likelihood of such examples."""
         sample, kinds = self.config.sample, {"labels": "class", "text": "text"}
         return {
             "bound_given": [kind for field, kind in kinds.items() if field in fields],

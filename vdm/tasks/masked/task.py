@@ -106,7 +106,7 @@ class MaskedTask(conditions.ConditionalTask):
         return adapters.label(path, super().label(path))
 
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
-        """The cross-entropy of a masked token, in nats."""
+        """Returns the cross-entropy of a masked token, in nats."""
         keys, training = context.keys, context.training
         truth = self.tokens.of_batch(variables.frozen, batch).reshape(len(keys), -1)
         is_masked = masking.random_mask(noise.fold_in(keys, _MASK), context.uniforms, self._places)

@@ -51,7 +51,7 @@ class ShapeTask(Task):
         self.grid = source.grid
 
     def most_likely(self, scores: jax.Array) -> Samples:
-        """The voxels with a score above 0: at least one, and at most as many as fit."""
+        """Returns the voxels with a score above 0: at least one, and at most as many as fit."""
         flat, most = scores.reshape(len(scores), -1), self.grid.most_voxels
         _, codes = jax.lax.top_k(flat, min(most, flat.shape[1]))
         codes = jnp.pad(codes, ((0, 0), (0, most - codes.shape[1])))
@@ -67,7 +67,7 @@ class ShapeTask(Task):
         return list(map(self._files, _unpadded(samples), samples["occupied"].tolist()))
 
     def snapshot(self, samples: Samples, asked: Columns) -> np.ndarray:
-        """The truth, the sample, and the picture that it was given."""
+        """Returns the truth, the sample, and the picture that it was given."""
         truth = {name: asked[f"true_{name}"] for name in ("coords", "sizes")}
         truth["feats"] = asked.get("true_feats", samples["feats"])
         columns = [

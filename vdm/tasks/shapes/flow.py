@@ -126,7 +126,7 @@ class FlowTask(base.ShapeTask, conditions.ConditionalTask):
     def _flow_loss(
         self, variables: Variables, sparse: Sparse, x: jax.Array, batch: Batch, context: Context
     ) -> Loss:
-        """The mean squared error of a value, over all real voxels."""
+        """Returns the mean squared error of a value, over all real voxels."""
         x = sparse.in_blocks((x - variables.stats["mean"]) / variables.stats["scale"])
         eps = sparse.noise(noise.fold_in(context.keys, _NOISE), x.shape[-1])
         t, schedule = self._objective.times(context.uniforms), self._flow.schedule
@@ -158,7 +158,7 @@ class FlowTask(base.ShapeTask, conditions.ConditionalTask):
         steps: int,
         asked: Batch,
     ) -> jax.Array:
-        """[n, most, channels] values for `coords`, in the data's units."""
+        """Returns [n, most, channels] values for `coords`, in the data's units."""
         sample, schedule = self.config.sample, self._flow.schedule
         sparse = Sparse.of(coords, sizes, self.layout.rows)
 

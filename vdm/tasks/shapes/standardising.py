@@ -13,7 +13,7 @@ _CONSTANT = 1e-4
 
 
 def fitted(train: Split, values_of: Callable[[Columns], np.ndarray]) -> dict[str, np.ndarray]:
-    """`values_of` gives a batch's [any, channels]."""
+    """Returns each channel's mean and scale. `values_of` gives a batch's [any, channels]."""
     chosen, count, total, squares = train.shuffled(_EXAMPLES), 0, np.zeros(()), np.zeros(())
     for start in range(0, len(chosen), _AT_ONCE):
         values = np.asarray(values_of(chosen[start : start + _AT_ONCE]), float)

@@ -87,7 +87,7 @@ class StructureTask(flow.FlowTask):
         return self.most_likely(self.scores(variables, keys, steps, asked))
 
     def scores(self, variables: Variables, keys: jax.Array, steps: int, asked: Batch) -> jax.Array:
-        """[n, x, y, z], and above 0 where occupied."""
+        """Returns scores of shape [n, x, y, z], which are above 0 where a cell is occupied."""
         x = self._drawn(variables, *self._every_cell(len(keys)), keys, steps, asked)
         x = x.reshape(len(x), *[self.layout.resolution] * 3, -1)
         if self._autoencoder:

@@ -138,7 +138,7 @@ class Predictor:
         start: LinearGuess | None,
         output: jax.Array,
     ) -> jax.Array:
-        """ε̂ from the network's output. All are planes."""
+        """Returns ε̂ from the network's output. All are planes."""
         if self._is_axial:
             change, output = jnp.split(output, [z.shape[1]], axis=1)
         correction, log_odds = jnp.split(output, [z.shape[1]], axis=1)

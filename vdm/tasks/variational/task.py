@@ -77,7 +77,7 @@ class VariationalTask(Task):
         }
 
     def image_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """The fields that `density` needs."""
+        """Returns the fields that `density` needs."""
         return self.example_spec()
 
     def init(self, key: jax.Array) -> Variables:
@@ -106,7 +106,7 @@ class VariationalTask(Task):
         return self._loss(variables, batch, context, drawn, self._shaped(variables.params, drawn.t))
 
     def evaluated_loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
-        """It is always the bound. A subclass's own loss is reported beside it, as `objective`."""
+        """Returns the bound. A subclass's own loss is reported beside it, as `objective`."""
         bound = VariationalTask.loss(self, variables, batch, context)
         if type(self).loss is VariationalTask.loss:
             return bound
@@ -228,7 +228,7 @@ class VariationalTask(Task):
         eps_0: jax.Array,
         context: Context | None = None,
     ) -> Bound:
-        """The bound's terms for given noise, and times that `_shaped` has moved."""
+        """Returns the bound's terms for given noise, and times that `_shaped` has moved."""
         model, schedule = self.config.model, self._after_shape(variables.params)
         predict = functools.partial(
             self.predict_noise, variables, conditioning=batch["conditioning"], context=context
@@ -337,7 +337,7 @@ def bound_noise(keys: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, jax
 
 
 def _binned_by_time(t: jax.Array, gamma: jax.Array, density: jax.Array) -> dict[str, Average]:
-    """γ and ½‖ε − ε̂‖², whose integral over γ is the diffusion term, in bins of t."""
+    """Returns γ and ½‖ε − ε̂‖², whose integral over γ is the diffusion term, in bins of t."""
     member = times.in_bins(t, _TIME_BINS)
     return {
         "gamma_by_time": Average(member * gamma[:, None], member),

@@ -56,7 +56,7 @@ def _found_in(file: File, reading: Reading, prefix: str) -> Found:
 
 
 def first_kinds(path: Path) -> list[str]:
-    """What the first members that are data are."""
+    """Returns the kinds of the archive's first members that hold data."""
     found: list[str] = []
     with _members(path) as members:
         for stored in members:

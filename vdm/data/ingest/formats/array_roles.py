@@ -98,7 +98,10 @@ def _one_of(role: str, candidates: list[Array], images: Array, count: int) -> Ar
 
 
 def _misfit_words(array: Array, count: int) -> set[str]:
-    """The words of its name if it hasn't one entry for each image, as a list of classes hasn't."""
+    """Returns the words of an array's name, unless it has one entry for each image.
+
+    A list of classes, for instance, hasn't.
+    """
     return set() if (array.shape or (1,)) in ((count,), (count, 1)) else set(words(array.key))
 
 

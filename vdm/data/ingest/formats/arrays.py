@@ -131,7 +131,10 @@ def _channels_last(values: np.ndarray, is_first: bool) -> np.ndarray:
 
 
 def _window(arrays: Sequence[Array], value_range: tuple[float, ...]) -> Window | None:
-    """The one usual range whose 256 levels explain every value. None leaves it to the type."""
+    """Returns the one usual range whose 256 levels explain every value.
+
+    None leaves it to the type.
+    """
     types = {array.dtype.name for array in arrays}
     if value_range:
         return value_range[0], value_range[1]

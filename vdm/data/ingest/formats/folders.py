@@ -75,7 +75,7 @@ def files_in(path: Path) -> Iterator[File]:
 
 
 def signature(path: Path, key: str) -> str:
-    """It changes when a file is added, removed, renamed or written to."""
+    """Returns a hash that changes when a file is added, removed, renamed or written to."""
     digest = hashlib.sha256()
     for name, file in listing(path, key):
         try:

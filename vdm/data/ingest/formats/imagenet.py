@@ -20,7 +20,8 @@ def name_of_archive(file_name: str) -> str | None:
 
 
 def unflattened(arrays: Sequence[Array]) -> tuple[list[Array], str | None]:
-    """The arrays with Chrabaszcz et al.'s images in their shape, and its name if they are that."""
+    """Returns the arrays with Chrabaszcz et al.'s images in their shape, and its name if they are
+    that."""
     result, name = [], None
     for array in arrays:
         side = math.isqrt(array.shape[-1] // 3) if len(array.shape) == 2 else 0

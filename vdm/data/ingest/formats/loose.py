@@ -46,7 +46,10 @@ def found_in(
     prefix: str = "",
     facts: Facts | None = None,
 ) -> Found:
-    """`root` is the folder that the names start from, and `prefix` the archive's own name."""
+    """Yields what one file of a folder or an archive holds.
+
+    `root` is the folder that the names start from, and `prefix` the archive's own name.
+    """
     name, path = prefix + member.name, PurePosixPath(member.name)
     if member.kind == "image":
         if member.size > kinds.MOST_BYTES_PER_IMAGE:
@@ -93,7 +96,10 @@ def unknown(name: str) -> Ignored:
 
 
 def rows_of(table: str, found: tables.TableRecords, root: Path | None) -> Found:
-    """A row only ever picks among the files that were listed, so none can reach outside."""
+    """Yields the rows of a table of metadata.
+
+    A row only ever picks among the files that were listed, so none can reach outside.
+    """
     scope, record = posixpath.dirname(table), None
     for record in found:
         if isinstance(record, Ignored):

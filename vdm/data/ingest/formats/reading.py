@@ -44,7 +44,10 @@ class Reader:
     scratch: Path
 
     def read(self, path: Path, depth: int = 0) -> Found:
-        """A folder holds one kind of data, its commonest. Files of other kinds are reported."""
+        """Yields everything that is found at `path`.
+
+        A folder holds one kind of data, its commonest. Files of other kinds are reported.
+        """
         if table := lone_table(path):
             yield from self._table(table)
             return
@@ -142,7 +145,7 @@ class Reader:
 
 
 def lone_table(path: Path) -> Path | None:
-    """The table that `path` is, or is all that it holds."""
+    """Returns the table that `path` is, or is all that it holds."""
     found = [file.path for file in itertools.islice(folders.files_in(path), 2)]
     if [file.name.lower() for file in found] == ["metadata.parquet"]:
         return found[0]

@@ -63,7 +63,10 @@ class _Located(NamedTuple):
 
 
 def found_in(path: Path, reading: Reading, features: int) -> Found:
-    """A row may leave out the file's folder and ending, as TRELLIS's do."""
+    """Yields the shapes at `path`, with what their table says of them.
+
+    A row may leave out the file's folder and ending, as TRELLIS's do.
+    """
     table, endings = lone_table(path), _ARRAYS if features else _MESHES
     listed = list(folders.files_in(table.parent if table else path))
     shapes = [file for file in listed if file.path.suffix.lower() in endings]

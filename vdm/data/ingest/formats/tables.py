@@ -49,7 +49,10 @@ def records(file: IO[bytes], name: str, reading: Reading) -> TableRecords:
 
 
 def of_dicts(rows: Iterable[tuple[int, Mapping]], name: str, reading: Reading) -> TableRecords:
-    """Each row comes with its line. The first must have the columns that the config names."""
+    """Yields the records of rows that each come with their line's number.
+
+    The first row must have the columns that the config names.
+    """
     for count, (line, record) in enumerate(rows):
         roles = reading.columns(record.keys(), "" if count else name)
         if not count and "image" not in roles:
@@ -190,7 +193,7 @@ def _header(head: list[str], name: str, reading: Reading) -> tuple[int, str, lis
 
 
 def _columns_by_content(line: str) -> tuple[str, list[str]] | None:
-    """The delimiter and the columns, if the line is a URL, alone or with a caption."""
+    """Returns the delimiter and the columns, if the line is a URL, alone or with a caption."""
     if is_url(line) and len(line.split()) == 1:  # a comma may be part of it
         return "\t", ["url"]
     cells = line.split("\t") if "\t" in line else next(csv.reader([line]), [])
