@@ -12,7 +12,7 @@ def get_config() -> ConfigDict:
     config.training.num_steps_train = 250
     config.training.batch_size_train = 16
     config.training.batch_size_eval = 16
-    config.training.num_steps_eval = 64  # the first 1,024 test images
+    config.training.num_steps_eval = 64  # Those are the first 1,024 test images.
     config.training.cpu_devices = 4
     config.training.steps_per_logging = 10
     return config

@@ -10,7 +10,7 @@ def get_config() -> ConfigDict:
     config.data.resolution = 16
     config.data.max_voxels = 2048
     config.model.conditions = ("text", "image")
-    config.model.condition_drop = 0.4  # so that it often has only one of the two
+    config.model.condition_drop = 0.4  # It then often has only one of the two.
     config.model.text_width = 384
     config.model.image_encoder_size = 70
     config.model.image_tokens = (26, 384)

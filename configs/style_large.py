@@ -10,7 +10,7 @@ def get_config() -> ConfigDict:
     config.data.dataset = "files"
     config.data.image_size = 256
     config.data.test_share = 0.0
-    config.model.autoencoder = "tokeniser"  # the base brings its own copy
+    config.model.autoencoder = "tokeniser"  # The base brings its own copy.
     config.model.autoencoder_args = {
         "codebook_size": 1024,
         "latent_channels": 256,

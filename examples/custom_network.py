@@ -16,7 +16,7 @@ class Perceptron(nn.Module):
 
     width: int
     depth: int
-    outputs: int  # with this field, the closed-form parts can be used
+    outputs: int  # With this field, the closed-form parts can be used.
     expansion: int = 2
 
     @nn.compact

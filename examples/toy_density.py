@@ -19,7 +19,7 @@ _PLOT_PIXELS, _POINTS_PER_SAMPLE = 96, 512
 
 
 class Moons(vdm.Source):
-    image_shape = (_PLOT_PIXELS, _PLOT_PIXELS, 1)  # every source has one
+    image_shape = (_PLOT_PIXELS, _PLOT_PIXELS, 1)  # Every source has one.
 
     def load(self) -> dict[str, Any]:
         def split(count: int, seed: int) -> dict[str, np.ndarray]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 class Warped(nn.Module):
     """A line with a learned start, bent by a learned `warp` while its ends stay in place."""
 
-    gamma_min: float  # these two names receive the config's values
+    gamma_min: float  # These two names receive the config's values.
     gamma_max: float
     warp: float = 0.0
 

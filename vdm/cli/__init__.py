@@ -52,7 +52,7 @@ def run() -> NoReturn:
         except Exception as error:
             if not cluster.is_joined():
                 raise
-            if type(error).__name__ == "JaxRuntimeError":  # how a lost host often shows first
+            if type(error).__name__ == "JaxRuntimeError":  # A lost host often shows first as this.
                 _report(f"error: The devices, or the links between them, failed: {error}", _FAILED)
             else:
                 traceback.print_exc()
@@ -93,7 +93,7 @@ def main(arguments: Sequence[str]) -> int:
             reason = f"Can't use {where}: {storage.reason(error)}"
             return _report(f"error: {reason}. Mend that, or choose another --output.", _MISTAKE)
         except Stopped as stop:
-            with contextlib.suppress(OSError):  # the same signal may have ended our reader
+            with contextlib.suppress(OSError):  # The same signal may have ended our reader.
                 _print_result(stop.result)
             return _report(str(stop), _STOPPED)
         except KeyboardInterrupt as stop:
@@ -116,7 +116,7 @@ def _run_mode(options: FlagValues, overrides: Overrides) -> dict[str, Any]:
         return signals.watched(lambda: _report_on(options))
     command, mode = signals.watched(lambda: _set_up(options, overrides))
     if options.mode in _TRAINING and not options.dry_run:
-        return mode(command)  # it has something to save before it stops
+        return mode(command)  # It has something to save before it stops.
     return signals.watched(lambda: mode(command))
 
 
@@ -193,6 +193,6 @@ def _show_unraisable(event: Any) -> None:
 
 def _report(message: str, exit_code: int) -> int:
     log.debug(traceback.format_exc())
-    with contextlib.suppress(BrokenPipeError):  # a signal may have ended our reader
+    with contextlib.suppress(BrokenPipeError):  # A signal may have ended our reader.
         print(redacted(message), file=sys.stderr, flush=True)
     return exit_code

@@ -113,7 +113,8 @@ def _rates(folder: Folder, codec: Codec, size: int, growth: int, is_primed: bool
     rates = {"bytes": size, "bpd": 8 * size / values, "net_bpd": net}
     # What the file costs once, over the values of a mean image.
     once = (rates["bpd"] - net) * len(folder.layouts)
-    fewest = 1 if codec.tiling.count(first) > 1 or not is_primed else 2  # a lone tile has no primer
+    # A lone tile has no primer.
+    fewest = 1 if codec.tiling.count(first) > 1 or not is_primed else 2
     for name, rival in folder.rivals().items():
         rates[f"{name}_bpd"] = rate = 8 * rival / values
         wins_from = max(math.floor(once / (rate - net)) + 1, fewest) if rate > net else math.nan

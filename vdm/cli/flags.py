@@ -88,7 +88,7 @@ def parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, Overrides]:
     if strays:
         raise UserError(f"{strays[0]} belongs to no flag. Write flags as --name=value.")
     for name in _STRINGS:
-        if options[name].value == "":  # such as an unset shell variable
+        if options[name].value == "":  # An unset shell variable gives this.
             raise UserError(f"--{name} is empty. Give it a value, or leave it out.")
     if not options.help:
         _check_mode(options, overrides)

@@ -29,7 +29,7 @@ def run(
         )
     named = checkpoint.run_dir if checkpoint and checkpoint.is_whole_run else None
     if named and command.workdir and not is_inside(named, storage.as_path(command.workdir)):
-        named = None  # a workdir that the user gave is never written outside of
+        named = None  # A workdir that the user gave is never written outside of.
     name = run_name(command.config_name, command.overrides, command.config.exp_name)
     workdir = command.writable_workdir()
     marker, launch_id = command.marker, fresh.launch_id()

@@ -145,7 +145,7 @@ def _read(name: str, file: Path) -> tuple[np.ndarray, Layout]:
     ending = PurePosixPath(name).suffix.lower()
     is_plain = pixels.dtype == np.uint8 and pixels.shape[-1] in (1, 3)
     if not (ending == ".png" or (is_plain and _LOSSLESS.get(ending) == image.format)):
-        name += ".png"  # its own format might not give the same pixels again
+        name += ".png"  # Its own format might not give the same pixels again.
     if len(os.fsencode(PurePosixPath(name).name)) > _LONGEST_NAME:
         raise Unusable("its name is too long to end in .png as well")
     if image.getexif().get(_ORIENTATION, 1) != 1:

@@ -17,7 +17,7 @@ from vdm.config import plugins
 from vdm.config.files import is_recipe
 from vdm.errors import UserError, suggestion
 
-INT32_MAX = 2**31 - 1  # steps and seeds are such on the device
+INT32_MAX = 2**31 - 1  # Steps and seeds are int32 on the device.
 DOT_IN_A_NAME = "\N{ONE DOT LEADER}"
 _TRUTH = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 

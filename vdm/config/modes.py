@@ -2,7 +2,7 @@
 
 from vdm.config.keys import INT32_MAX, Setting
 
-_MOST_TIMESTEPS = 100_000  # beyond which float32 can't tell one step's γ from the next
+_MOST_TIMESTEPS = 100_000  # Beyond it, float32 can't tell one step's γ from the next.
 
 MODE_KEYS = {
     "eval.draws": Setting(

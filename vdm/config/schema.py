@@ -343,7 +343,7 @@ COMMON_KEYS: dict[str, Key] = {
         "Widths of power averages to keep, such as `0.05,0.1`, as shares of the steps so far. Any "
         "other width can be rebuilt from the checkpoints of `training.keep_every`.",
         at_least=0.001,
-        at_most=0.28,  # equal weights for all steps have 0.289
+        at_most=0.28,  # Equal weights for all steps have 0.289.
     ),
     "optimizer.ema_warmup": Key(
         True, "Hold each decay under (1 + step)/(10 + step), to forget the initial weights."

@@ -208,7 +208,7 @@ def _check_levels(what: str, images: np.ndarray, levels: int) -> None:
         raise UserError(f"{what} has images of type {images.dtype}, but they must be {wanted}.")
     limits = np.iinfo(images.dtype)
     if limits.min == 0 and limits.max < levels:
-        return  # without reading what may be gigabytes on disk
+        return  # The type settles it, without reading what may be gigabytes on disk.
     if images.min() < 0 or images.max() >= levels:
         raise UserError(
             f"{what} has values from {images.min()} to {images.max()}, but they must be {wanted}."
@@ -221,7 +221,7 @@ def _with_validation(train: Split, size: int) -> dict[str, Split]:
             f"data.validation_size is {size}, which leaves none of the {len(train)} training "
             "examples to train on."
         )
-    if "groups" in train.columns:  # copies of an image, or a patient's images, stay together
+    if "groups" in train.columns:  # Copies of an image, or a patient's images, stay together.
         chosen = _first_groups(train.columns["groups"], size)
         if chosen.all():
             raise UserError(f"data.validation_size is {size}, which takes every group of examples.")

@@ -8,7 +8,7 @@ import numpy as np
 
 from vdm.data.layout import Layout
 
-Columns = Mapping[str, np.ndarray]  # the first axis is the example
+Columns = Mapping[str, np.ndarray]  # The first axis is the example.
 
 # Uniform numbers per example that `Source.augment` is given.
 AUGMENT_DRAWS = 8

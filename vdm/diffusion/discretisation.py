@@ -31,7 +31,7 @@ class VdmLevels:
     """
 
     count: int
-    denoises: ClassVar[bool] = False  # it decodes y itself, and not the network's x̂
+    denoises: ClassVar[bool] = False  # It decodes y itself, and not the network's x̂.
 
     @property
     def spacing(self) -> float:

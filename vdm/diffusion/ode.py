@@ -91,7 +91,7 @@ def log_density(
         0.1,
         (z, jnp.zeros(())),
         stepsize_controller=diffrax.PIDController(tolerance, tolerance),
-        adjoint=diffrax.ForwardMode(),  # a plain loop: nothing differentiates it
+        adjoint=diffrax.ForwardMode(),  # A plain loop will do, since nothing differentiates it.
         max_steps=MOST_STEPS,
         throw=False,
     )

@@ -116,7 +116,7 @@ def noise_denoiser(
     def denoise(z: jax.Array, t: jax.Array) -> Prediction:
         level = schedule(jnp.broadcast_to(t, z.shape[:1]))
         eps = predict_noise(z, level.gamma)
-        if eps.shape != z.shape:  # it might broadcast, and give a wrong bound in silence
+        if eps.shape != z.shape:  # It might broadcast, and give a wrong bound in silence.
             raise UserError(f"The network returned shape {eps.shape} for z of shape {z.shape}.")
         alpha, sigma, _ = level.against(z)
         return Prediction((z - sigma * eps) / alpha, eps)

@@ -63,7 +63,7 @@ def plan_each(rows: np.ndarray, draws: int, sets: int = 1) -> Draws:
     return Draws(row, row, repeat, place, np.full_like(row, draws))
 
 
-@np.errstate(invalid="ignore")  # a loss that isn't finite shows in the result
+@np.errstate(invalid="ignore")  # A loss that isn't finite shows in the result.
 def estimate(scores: Mapping[str, Average], draws: Draws, loss_name: str) -> Estimate:
     """Returns the metrics' means, and the loss's standard error.
 

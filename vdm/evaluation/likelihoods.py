@@ -50,7 +50,7 @@ class Likelihoods:
         scorer = functools.partial(Scorer, self._config.training, shapes=shapes)
         self._scorer = functools.cache(scorer)
         self._ode = OdeTask(task, self._config.eval) if self._config.eval.ode else None
-        for steps in self._timesteps:  # a T that doesn't suit the model shows before any work
+        for steps in self._timesteps:  # A T that doesn't suit the model shows before any work.
             self._scorer(self._bound_task(steps), wanted=1)
 
     def __call__(

@@ -151,4 +151,4 @@ def snapshot_size(config: ConfigDict, task: Task) -> tuple[int, int]:
     count = min(config.sample.count, most)  # A plot takes far more room than a picture.
     steps = min(sample_steps(config, task), max(_SNAPSHOT_LEAST_STEPS, passes // max(count, 1)))
     count = min(count, max(_SNAPSHOT_LEAST_COUNT, passes // steps))
-    return int(np.sqrt(count)) ** 2, steps  # a grid shows only a square number
+    return int(np.sqrt(count)) ** 2, steps  # A grid shows only a square number.

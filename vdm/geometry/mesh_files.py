@@ -127,7 +127,7 @@ def _paint(part: Any, faces: np.ndarray) -> tuple[np.ndarray | None, np.ndarray 
         tint, image = material.diffuse[:3] / 255, None
     elif material.image.format:
         tint, image = np.ones(3), material.image
-    else:  # trimesh's own stand-in, for a mesh with coordinates and no texture
+    else:  # This is trimesh's stand-in for a missing texture.
         tint = image = None
     own = {**part.vertex_attributes, **visual.vertex_attributes}.get("color")
     if own is not None and len(own) == len(part.vertices):

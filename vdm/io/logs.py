@@ -50,7 +50,7 @@ class _ToFile(logging.FileHandler):
         try:
             super().close()
         except OSError:
-            if not self.filters:  # or it is the same failure again
+            if not self.filters:  # With a filter, it is the same failure again.
                 raise
 
 

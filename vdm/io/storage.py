@@ -169,6 +169,7 @@ def reason(error: BaseException) -> str:
     while error.__cause__ is not None and not getattr(error, "strerror", None):
         error = error.__cause__
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    if code := re.search(r"os_error_code='(\d+)'", text):  # in one of tensorstore's long messages
+    if code := re.search(r"os_error_code='(\d+)'", text):
+        # tensorstore's long messages hold the code.
         return os.strerror(int(code[1]))
     return text.splitlines()[0].rstrip(".")

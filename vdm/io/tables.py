@@ -16,7 +16,7 @@ _SIGNS = {"−": "-", "λ": r"\lambda", "Λ": r"\Lambda", "≤": r"\le", "≥": 
 _SIGNS |= {"≈": r"\approx", "∞": r"\infty", "√": r"\surd", "′": "'"}
 _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "&%$#_{}"}
-    | {sign: f"{{{sign}}}" for sign in "[]*-`'"}  # which would join with what comes before
+    | {sign: f"{{{sign}}}" for sign in "[]*-`'"}  # These would join with what comes before.
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}
     | dict.fromkeys(map(chr, range(32)), " ")

@@ -41,7 +41,7 @@ class LogPosition(NamedTuple):
     def has(self, row: Mapping[str, Any]) -> bool:
         if row["step"] != self.step or self.is_complete:
             return row["step"] <= self.step
-        is_of_training = "epoch" in row  # an evaluation's row has none
+        is_of_training = "epoch" in row  # An evaluation's row has none.
         return is_of_training and self.logged_step == self.step
 
     def cut(self, metrics: bytes) -> Cut:

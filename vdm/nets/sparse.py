@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-MOST_RESOLUTION = 512  # three coordinates, shifted, fill a 30-bit code
+MOST_RESOLUTION = 512  # Three coordinates, shifted, fill a 30-bit code.
 _BITS = 10
 
 

@@ -194,7 +194,8 @@ class TokenUViT(_Transformer):
         table = nn.Embed(
             self.choices + 1, self.width, self.dtype, embedding_init=_UNIT, name="tokens"
         )
-        masked_share = jnp.mean(tokens == self.choices, axis=(1, 2))  # in place of a time
+        # It takes the place of a time.
+        masked_share = jnp.mean(tokens == self.choices, axis=(1, 2))
         inputs = self._placed(table(tokens), masked_share, condition)
         h = self._with_long_skips(*inputs, keys, adapter)
         return dense("logits", self.choices, h, ZEROS).astype(jnp.float32)

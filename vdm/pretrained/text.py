@@ -177,7 +177,7 @@ class TextEncoder:
         return jax.device_put(
             {
                 name.removeprefix(family.prefix)
-                .replace("LayerNorm.gamma", "LayerNorm.weight")  # as the first BERTs have it
+                .replace("LayerNorm.gamma", "LayerNorm.weight")  # The first BERTs have that name.
                 .replace("LayerNorm.beta", "LayerNorm.bias"): x
                 for name, x in self.repository.weights().items()
                 if not name.startswith(family.unused)
@@ -191,7 +191,7 @@ class TextEncoder:
         path = self.repository.file("tokenizer.json")
         try:
             tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # it raises no narrower type
+        except Exception as error:  # It raises no narrower type.
             raise UserError(f"{path} is damaged: {error}.") from error
         tokenizer.no_padding()
         tokenizer.enable_truncation(self._length)

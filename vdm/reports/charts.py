@@ -120,7 +120,7 @@ def _chart(title: str, lines: list[Line], *labels_and_scale: str) -> Iterator[Ch
 
 
 def svg(chart: Chart) -> str:
-    figure = images.figure(4.4, 3.2, layout=None)  # which would draw everything twice
+    figure = images.figure(4.4, 3.2, layout=None)  # A layout would draw everything twice.
     figure.subplots_adjust(left=0.16, right=0.96, bottom=0.16, top=0.96)
     axes = images.labelled_axes(figure, chart.x_label, chart.y_label)
     for i, (number, x, y) in enumerate(chart.lines):

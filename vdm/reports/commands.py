@@ -39,12 +39,13 @@ def reproducing(run: Record) -> str:
     elif ".py:" in json.dumps(run.config):
         flags.append("--trust_code")
     flags += [f"--config.{name}={x}" for name, x in pinned.items() if is_recipe(own[name])]
-    if run.origin:  # the very step, since a run moves on
+    if run.origin:  # The step is named, since a run moves on.
         flag = f"--config.{run.origin.how}" if run.origin.how in STARTING_POINTS else run.origin.how
         flags.append(f"{flag}={run.started_from or run.origin.name}")
     named = (name for name, key in schema.items() if key.is_checkpoint and name not in pinned)
     if any(is_recipe(own[name]) for name in named):
-        flags += [f"--workdir={run.run_dir.parent.parent}", "--fresh"]  # where that recipe's run is
+        # That recipe's run is in this workdir.
+        flags += [f"--workdir={run.run_dir.parent.parent}", "--fresh"]
     if run.config["task"].startswith("<"):
         flags.append(f"--config.task=YOUR_FILE.py:{run.config['task'].strip('<>')}")
     return shlex.join(["vdm", *flags])

@@ -157,7 +157,8 @@ def _values(run: Run) -> dict[str, str]:
     for name, digest in run.record.code.items():
         if name in values:
             values[name] = f"{Path(values[name]).name} ({digest[:6]})"
-    del values["ckpt_restore_dir"], values["training.init_from"]  # which name what may move on
+    # These name runs that may move on.
+    del values["ckpt_restore_dir"], values["training.init_from"]
     start = run.record.started_from or ""
     values |= {f"{part} from": x for part, x in run.record.facts.get("parts", {}).items()}
     return values | {"data": run.record.data_fingerprint, "started from": start}

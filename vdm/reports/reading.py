@@ -19,7 +19,7 @@ from vdm.runs.record import Record
 from vdm.runs.status import Status, status_of
 from vdm.sweeps.trial_store import TrialStore
 
-_SPLITS = ("train", "validation", "test")  # the last is preferred
+_SPLITS = ("train", "validation", "test")  # The last is preferred.
 _NO_SETTINGS = (
     "checkpoint",
     "output",

@@ -66,7 +66,7 @@ class CheckpointManager:
 
         `of_other_hosts` waits for their shards, and returns those files.
         """
-        self.wait()  # so that only one copy of the state is ever in memory
+        self.wait()  # Only one copy of the state is ever in memory.
         self.newest_begun, self._may_prune = step, is_sound
         self._jobs.append(self._thread.submit(self._write, step, part, facts, of_other_hosts))
 
@@ -115,8 +115,8 @@ class CheckpointManager:
         except OutageError as error:  # The next attempt removes what has arrived.
             raise self.failure(f"save step {step}", error) from error
         except MachineError:
-            raise  # the lease is lost, and the folder may be another job's by now
-        except Exception as error:  # tensorstore reports a full disk as a ValueError
+            raise  # The lease is lost, and the folder may be another job's by now.
+        except Exception as error:  # tensorstore reports a full disk as a ValueError.
             time.sleep(_SECONDS_TO_SETTLE)
             try:
                 self._lease.verify()

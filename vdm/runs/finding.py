@@ -224,7 +224,7 @@ def is_inside(path: AnyPath, folder: AnyPath) -> bool:
 
 def _entries(folder: AnyPath) -> list[AnyPath]:
     if isinstance(folder, Path) and not os.access(folder, os.R_OK | os.X_OK):
-        return []  # such as lost+found
+        return []  # A folder such as lost+found can't be read.
     return [folder / name for name in storage.names_in(folder) if not TRIAL_FILE.fullmatch(name)]
 
 

@@ -115,11 +115,11 @@ def deciding(config: Mapping[str, Any], schema: Mapping[str, Key]) -> dict[str, 
             entries = {part: member.default for part, member in key.members.items()} | value
             values |= {f"{name}.{part}": entry for part, entry in entries.items()}
         elif key.is_part and plugins.is_user_code(value):
-            values[name] = f"….py:{plugins.split(value)[1]}"  # the file counts by its content
+            values[name] = f"….py:{plugins.split(value)[1]}"  # The file counts by its content.
         else:
             values[name] = value
     course = rules.lr_schedule(values["optimizer.lr_schedule"], values.pop("optimizer.lr_decay"))
     values["optimizer.lr_schedule"] = course
     if course == "constant":
         del values["training.num_steps_train"]
-    return json.loads(json.dumps(redacted(values)))  # as it reads back from a file
+    return json.loads(json.dumps(redacted(values)))  # It must equal what a file gives back.

@@ -60,7 +60,7 @@ class Lease:
 
     def verify(self) -> None:
         if not (self._is_lost or self._is_alone()):
-            time.sleep(_SECONDS_BETWEEN_LOOKS)  # a job that started along with us gives way
+            time.sleep(_SECONDS_BETWEEN_LOOKS)  # A job that started along with us gives way.
             self._is_lost = not self._is_alone()
         if self._is_lost:
             raise MachineError(
@@ -109,7 +109,7 @@ class Lease:
             return False
         try:
             holder = json.loads(content)
-        except ValueError:  # a power cut left it empty
+        except ValueError:  # A power cut left it empty.
             holder = {"machine": None, "host": "some machine", "pid": "?", "seconds": self._seconds}
         who = f"process {holder['pid']} on {holder['host']}"
         is_alive = self._is_known_alive(holder)
@@ -146,7 +146,7 @@ class Lease:
             except (OSError, OutageError) as error:
                 log.warning(f"Couldn't renew the run's lease: {storage.reason(error)}.")
             except MachineError:
-                return  # the next `check` raises it again
+                return  # The next `check` raises it again.
 
 
 @contextlib.contextmanager
@@ -162,7 +162,7 @@ def held(run_dir: AnyPath, seconds: float) -> Iterator[Lease]:
         thread.join()
         try:
             lease._release()
-        except (OSError, OutageError) as error:  # the next job will find it dead
+        except (OSError, OutageError) as error:  # The next job will find it dead.
             log.warning(f"Couldn't give up the run's lease: {storage.reason(error)}.")
 
 
@@ -170,7 +170,7 @@ def seems_held(run_dir: AnyPath, by_another_machine: bool = False) -> bool:
     """Guesses at once whether a job holds the run. This alone compares two machines' clocks."""
     onlooker = Lease(run_dir, 0)
     for name in storage.names_in(run_dir / "lease"):
-        if content := _read(run_dir / "lease" / name):  # a power cut may have left it empty
+        if content := _read(run_dir / "lease" / name):  # A power cut may have left it empty.
             holder = json.loads(content)
             if by_another_machine and holder["host"] == onlooker._holder["host"]:
                 continue

@@ -34,7 +34,7 @@ class Mirror:
             return
         with self._lock:
             for name in storage.files_below(self.local):
-                if Path(name).name.startswith("."):  # on its way to replacing another
+                if Path(name).name.startswith("."):  # It is on its way to replacing another file.
                     continue
                 status = (self.local / name).stat()
                 if self._uploaded.get(name) != (version := (status.st_size, status.st_mtime_ns)):
@@ -44,14 +44,14 @@ class Mirror:
     def _sync_at_the_end(self) -> None:
         try:
             self.sync()
-        except (OSError, OutageError) as error:  # each checkpoint's curves went up before it did
+        except (OSError, OutageError) as error:  # Each checkpoint's curves went up before it did.
             log.warning(f"Couldn't upload the end of the log: {storage.reason(error)}.")
 
     def _keep_in_sync(self, closed: threading.Event) -> None:
         while not closed.wait(_SECONDS_BETWEEN_UPLOADS):
             try:
                 self.sync()
-            except (OSError, MachineError) as error:  # if it lasts, the next save raises it
+            except (OSError, MachineError) as error:  # If it lasts, the next save raises it.
                 log.warning(f"Couldn't upload the curves: {storage.reason(error)}.")
 
 
@@ -70,7 +70,7 @@ def mirrored(run_dir: AnyPath, lease: Lease) -> Iterator[Mirror]:
         try:
             yield mirror
         except MachineError:
-            closed.set()  # one more upload would only fail again, and hide this
+            closed.set()  # One more upload would only fail again, and hide this.
             raise
         finally:
             is_reachable = not closed.is_set()

@@ -64,7 +64,7 @@ class Checkpoint:
                 stored, step = self.model(weights)
             except UserError:
                 raise
-            except (OSError, ValueError) as error:  # as when a live run deletes it just now
+            except (OSError, ValueError) as error:  # A live run may be deleting it just now.
                 raise blamed(error, f"Can't read {self.location}: {reason(error)}.") from error
             variables = filled(shapes, self.matching(stored, arrays_of(shapes), strict=True))
             return {"variables": serialization.to_state_dict(variables), "step": step}
@@ -87,7 +87,7 @@ class Checkpoint:
         raw = self.only_weights or "raw"
         prefixes = {path[1]: path[:2] for path in stored if path[0] == "emas"} | {raw: ("params",)}
         if not any(path[0] == "params" for path in stored):
-            prefixes[weights] = ("params",)  # a model without parameters has no averages either
+            prefixes[weights] = ("params",)  # A model without parameters has no averages either.
         if weights not in prefixes:
             raise UserError(
                 f"{self.location} has no weights {weights!r}, only {', '.join(prefixes)}."
@@ -121,7 +121,7 @@ class Checkpoint:
         """
         if self.config is None:
             return []
-        fingerprint = self.data_fingerprint or identity.data_fingerprint  # unknown for an import
+        fingerprint = self.data_fingerprint or identity.data_fingerprint  # An import has none.
         differences = identity.differences(
             self.trained_config or self.config, self.code, fingerprint
         )

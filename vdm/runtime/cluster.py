@@ -43,7 +43,7 @@ def settings(
             raise UserError(f"--coordinator_address is {address}, but must be HOST:PORT or auto.")
         found["coordinator_address"] = address
         if host in _LOOPBACK:
-            found["coordinator_bind_address"] = address  # by default it listens everywhere
+            found["coordinator_bind_address"] = address  # By default it listens everywhere.
     if in_slurm:
         found |= {"cluster_detection_method": "slurm", "local_device_ids": _own_gpus(environment)}
     elif address == "auto":
@@ -130,7 +130,7 @@ class _Watch(threading.Thread):
         try:
             self._store.key_value_set(f"{_SIGNS}/{self._index}", ours, allow_overwrite=True)
             signs = self._store.key_value_dir_get(_SIGNS)
-        except RuntimeError:  # the store is in process 0
+        except RuntimeError:  # The store is in process 0.
             self._lost(0, "its coordinator doesn't answer")
         for key, sign in signs:
             if sign != self._seen[other := int(key.rpartition("/")[2])][0]:
@@ -150,7 +150,7 @@ class _Watch(threading.Thread):
             "the same command again to carry on, with these hosts or with others."
         )
         if self._index == 0:
-            time.sleep(2 * _SECONDS_BETWEEN_SIGNS)  # for the others to say the same
+            time.sleep(2 * _SECONDS_BETWEEN_SIGNS)  # The others need time to say the same.
         os._exit(_FAILED)
 
 

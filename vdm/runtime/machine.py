@@ -37,7 +37,7 @@ def cores() -> list[int]:
 def restart_tuned_for_cpu() -> None:
     """Starts this process again with settings that are read only at a start. A GLIBC_TUNABLES of
     the user's own, even an empty one, prevents that."""
-    is_plain_start = sys.orig_argv[1:] == sys.argv  # and not by a debugger or a profiler
+    is_plain_start = sys.orig_argv[1:] == sys.argv  # A debugger or a profiler adds arguments.
     may_tune = sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ
     if is_plain_start and may_tune and not accelerators.find():
         # After each small eigendecomposition, OpenBLAS's threads would spin on XLA's cores.
@@ -63,7 +63,7 @@ def divide_cpu(most: int, batch_sizes: Iterable[int]) -> None:
 def make_cpu_devices(count: int) -> None:
     """Has JAX make that many, unless their number is settled already."""
     import jax
-    from jax._src import xla_bridge  # whether JAX has started has no public name
+    from jax._src import xla_bridge  # Whether JAX has started has no public name.
 
     is_chosen = jax.config.values["jax_num_cpu_devices"] >= 0
     is_chosen |= "device_count" in os.environ.get("XLA_FLAGS", "")

@@ -31,7 +31,7 @@ def handled() -> Iterator[list[int]]:
     # Python delivers signals to the main thread alone.
     is_main = threading.current_thread() is threading.main_thread()
     previous = {number: signal.getsignal(number) for number in _SIGNALS if is_main}
-    if previous.get(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+    if previous.get(signal.SIGHUP) == signal.SIG_IGN:  # The job runs under nohup.
         del previous[signal.SIGHUP]
 
     def receive(number: int, _: Any) -> None:
@@ -57,7 +57,7 @@ def is_requested() -> bool:
 
 def check() -> None:
     """Raises `Interrupted` on every host if any of them has had a signal."""
-    from vdm.runtime import hosts  # not before the command line needs JAX
+    from vdm.runtime import hosts  # It imports JAX, which the command line may not need.
 
     if _received.get() is not None and hosts.maximum([is_requested()])[0]:
         raise Interrupted

@@ -184,7 +184,7 @@ def _settings(sweep: ConfigDict, schema: Mapping[str, Key]) -> list[Setting]:
     spaces = {kind: traverse_util.flatten_dict(sweep[kind].to_dict(), sep=".") for kind in _SPACES}
     names = [name for space in spaces.values() for name in space] + [_SEED] * bool(sweep.seeds)
     for name in names:
-        flatten(keys.nested({name: None}), schema)  # refuses a key that doesn't exist
+        flatten(keys.nested({name: None}), schema)  # This refuses a key that doesn't exist.
         if name.startswith("sweep.") or names.count(name) > 1:
             raise UserError(f"The sweep names {name} twice, or it is one of the sweep's own keys.")
     grid = {name: listed(name, x, schema) for name, x in spaces["grid"].items()}
@@ -219,7 +219,8 @@ def _draws(
         if name in schema and type(schema[name].default) is int:
             return round(drawn)
         ends = spaces["uniform"].get(name) or spaces["log_uniform"][name]
-        more = max(0, int(np.log10(max(map(abs, ends)) / (ends[1] - ends[0]))))  # a narrow range
+        # A narrow range needs more digits.
+        more = max(0, int(np.log10(max(map(abs, ends)) / (ends[1] - ends[0]))))
         return float(np.clip(float(f"{drawn:.{_DIGITS + more}g}"), *ends))
 
     drawn = ParameterSampler(laws, sweep.draws, random_state=sweep.draw_seed)
@@ -227,7 +228,7 @@ def _draws(
 
 
 def listed(name: str, values: Any, schema: Mapping[str, Key]) -> list[Any]:
-    if isinstance(values, str):  # `adamw,soap` on the command line
+    if isinstance(values, str):  # The command line gives `adamw,soap` as text.
         texts = [text.strip() for text in values.split(",")]
         values = [
             keys.parse(schema[name], x) if name in schema else keys.parse_literal(x) for x in texts

@@ -88,7 +88,7 @@ class OdeTask(_Likelihood):
         self._how = (settings.ode_draws, settings.ode_tolerance, settings.ode_trace == "exact")
 
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
-        from vdm.diffusion import ode  # diffrax is slow to import
+        from vdm.diffusion import ode  # diffrax is slow to import.
 
         def one(example: Batch, key: jax.Array) -> ode.Likelihood:
             density = self._task.density(variables, jax.tree.map(lambda x: x[None], example), 0)

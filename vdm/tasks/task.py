@@ -21,7 +21,7 @@ from vdm.errors import UserError
 from vdm.io.images import png_bytes, side_by_side
 
 Tree = Any  # nested dicts of arrays
-Batch = Mapping[str, jax.Array]  # the first axis is the example
+Batch = Mapping[str, jax.Array]  # The first axis is the example.
 _ASKING = ("label", "prompt", "prompt_file", "reference")  # These are keys of `sample`.
 
 

@@ -25,7 +25,7 @@ _FREE = (
     *("adapter_rank", "adapter_shared"),
     *("dropout", "condition_drop", "label_smoothing", "objective"),
     *("objective_args", "error", "error_args", "huber_delta", "cache_latents", "autoencoder"),
-    *("text_encoder", "image_encoder"),  # which are known by their output
+    *("text_encoder", "image_encoder"),  # These are known by their output.
 )
 
 

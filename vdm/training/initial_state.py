@@ -82,7 +82,7 @@ class Initializer:
         how, name = self._named
         saved = Path(self.config.training.get("init_adapter", ""))
         adapter = f"+{files.digest(saved)}" if saved.is_file() else ""
-        if how == _FINE_TUNE and is_recipe(name):  # as with a frozen part, only --fresh looks anew
+        if how == _FINE_TUNE and is_recipe(name):  # As with a frozen part, only --fresh looks anew.
             return Origin(how, name, name + adapter)
         try:
             return Origin(how, self._source.name, self._source.id + adapter)

@@ -216,7 +216,7 @@ class MicroBatchCalls(Program):
     def __call__(self, carry: Carry, staged: Any) -> tuple[Carry, jax.Array]:
         sums = self._scatter(_zeros(self._for_each(devices.local_count())))
         for piece in staged:
-            signals.check()  # such a step can take minutes, and the carry is still whole
+            signals.check()  # Such a step can take minutes, and the carry is still whole.
             # Calls that queue up would each hold their own activations.
             sums = jax.block_until_ready(self._add(sums, carry.state, *piece))
         return self._finish(carry, sums)

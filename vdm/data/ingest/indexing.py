@@ -132,7 +132,7 @@ def _assign_splits(database: sqlite3.Connection, options: Splitting, findings: F
         return True
     limit = splitting.held_out_below(options.test_share)
     if not _count(database, f"split = 'hash' AND key >= {limit}"):
-        limit = 0  # so few that none would be left to train on
+        limit = 0  # There are so few that none would be left to train on.
     database.execute(
         f"UPDATE examples SET split = CASE WHEN key < {limit} THEN 'test' ELSE 'train' END "
         "WHERE split = 'hash'"

@@ -85,7 +85,7 @@ def of_file(path: Path) -> str | None:
         names = archive.namelist()
     if names and all(name.endswith(".npy") and "/" not in name for name in names):
         return "NumPy"
-    if "[Content_Types].xml" in names or "mimetype" in names:  # an office document
+    if "[Content_Types].xml" in names or "mimetype" in names:  # It is an office document.
         return None
     return "pickle" if any(name.endswith("/data.pkl") for name in names) else kind
 

@@ -23,7 +23,8 @@ def of_folders(paths: Sequence[tuple[int, str]]) -> dict[tuple[int, str], str]:
     parts = {key: key[1].split("/") if key[1] else [] for key in paths}
     own = [folders for (part, _), folders in parts.items() if part == 0 and folders]
     above = {tuple(folders[:depth]) for folders in own for depth in range(len(folders))}
-    own = [folders for folders in own if tuple(folders) not in above]  # not a stray cover picture
+    # A stray cover picture makes no class.
+    own = [folders for folders in own if tuple(folders) not in above]
     shared = len(
         list(itertools.takewhile(lambda level: len({*level}) == 1, zip(*own, strict=False)))
     )

@@ -99,7 +99,7 @@ def meanings(counts: Mapping[str | None, int], has_eval_path: bool) -> dict[str 
             f"{counts['train']:,} images are in a train split, and {unmarked:,} in no split. Move "
             "those into one; or, if train is a label, set --config.data.use_splits=False."
         )
-    if "train" not in marked and not unmarked:  # such as a lone test.npz
+    if "train" not in marked and not unmarked:  # A lone test.npz is such a case.
         if len(marked) > 1:
             raise UserError(
                 "The data has a validation and a test split, but none to train on. To pool them, "

@@ -42,7 +42,7 @@ class StreamedImages:
         try:
             content = fetch(*arguments)
             image = self._target.prepare(name, content, window and tuple(window), page).image
-        except Exception as error:  # whatever its format's reader raises
+        except Exception as error:  # Each format's reader raises its own types.
             raise UserError(f"{name} can no longer be read: {error}. {mend}") from error
         if signatures.digest(image.tobytes()) != digest:
             raise UserError(f"{name} has changed. {mend}")

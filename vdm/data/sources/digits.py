@@ -12,7 +12,7 @@ class Digits(Source):
     has_official_test = True
 
     def load(self) -> dict[str, Columns]:
-        from sklearn.datasets import load_digits  # a second to import, so only when it is used
+        from sklearn.datasets import load_digits  # scikit-learn is slow to import.
 
         digits = load_digits()
         images = digits.images.astype(np.uint8)[..., None]

@@ -147,7 +147,8 @@ class Files(Source):
 
         names, signatures = [], []
         for key, path in self._paths().items():
-            next(folders.listing(path, key), None)  # which names the key if the path is wrong
+            # If the path is wrong, this error names the key.
+            next(folders.listing(path, key), None)
             table = reading.lone_table(path)
             if table and reading.lists_urls(table, self._reading()):
                 # By content, so that a copy of the list has the same cache.

@@ -17,7 +17,7 @@ from vdm.errors import UserError
 # In continuous time the chain starts where σ/α is this share of the levels' spacing. Below that
 # a network must know the levels to pay no more bits, and few do.
 _LEAST_NOISE = 1 / 3
-_MOST_GAMMA = 12.0  # z then holds under 1e-5 bits of a value
+_MOST_GAMMA = 12.0  # z then holds under 1e-5 bits of a value.
 _EARLIEST = 1e-6
 
 

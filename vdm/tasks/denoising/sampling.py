@@ -103,7 +103,7 @@ class Sampling:
 
         x = run(denoiser, schedule, times, z, noise.fold_in(keys, _SAMPLER))
         samples = space.decode(variables, grid.restored(x) if grid else x)
-        if "mask" in asked:  # an autoencoder would blur what is known
+        if "mask" in asked:  # An autoencoder would blur what is known.
             samples = jnp.where(inpainting.is_white(asked["mask"]), samples, asked["image"])
         return samples, self._strips(variables, frames[...], shown) if kept else None
 

@@ -165,7 +165,7 @@ class MaskedTask(conditions.ConditionalTask):
             *(sample.temperature, order_noise),
         )
         images = self.tokens.decode(frozen, drawn.reshape(tokens.shape))
-        if "mask" in asked:  # an autoencoder would blur what is known
+        if "mask" in asked:  # An autoencoder would blur what is known.
             return jnp.where(inpainting.is_white(asked["mask"]), images, asked["image"])
         return images
 

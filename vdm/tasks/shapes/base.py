@@ -79,7 +79,7 @@ class ShapeTask(Task):
         return np.concatenate(columns, axis=2)
 
     def _files(self, shape: Voxels, occupied: int) -> SampleFiles:
-        from vdm.geometry.mesh_files import glb_bytes  # trimesh is slow to import
+        from vdm.geometry.mesh_files import glb_bytes  # trimesh is slow to import.
 
         if self.grid.features and shape.feats.size:
             buffer = io.BytesIO()

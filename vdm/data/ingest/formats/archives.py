@@ -51,7 +51,7 @@ def _found_in(file: File, reading: Reading, prefix: str) -> Found:
                     yield from loose.found_in(member, reading, None, prefix, facts)
             except (zipfile.BadZipFile, zlib.error) as error:
                 if not (stored.address and stored.address[0] == "zip"):
-                    raise  # a tar can't be read on past its damage
+                    raise  # A tar can't be read on past its damage.
                 yield Skipped(prefix + stored.name, f"it is damaged ({error})")
 
 
@@ -129,7 +129,7 @@ def _members(path: Path) -> Iterator[Iterator[_Stored]]:
             yield members
     except _DAMAGE as error:
         if getattr(error, "errno", None):
-            raise  # the disk's fault, and not the archive's
+            raise  # The disk is at fault, and not the archive.
         reason = str(error).splitlines()[0].rstrip(":")
         raise UserError(f"{path} is cut off or damaged ({reason}). Fetch it again.") from error
     except NotImplementedError as error:

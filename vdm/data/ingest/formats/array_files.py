@@ -44,7 +44,7 @@ class Array:
                 if len(data) < wanted:
                     raise UserError(f"{self.name} is cut off: it should have {count:,} rows.")
                 yield np.frombuffer(data, self.dtype).reshape(-1, *shape)
-            stream.read(1)  # a checksum is tested at the end
+            stream.read(1)  # A checksum is tested at the end.
 
     def whole(self) -> np.ndarray:
         return np.concatenate(list(self.chunks()))

@@ -83,7 +83,7 @@ def signature(path: Path, key: str) -> str:
             digest.update(
                 f"{name} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\n".encode()
             )
-        except OSError as error:  # such as a broken link, which reading reports
+        except OSError as error:  # Reading reports it, as for a broken link.
             digest.update(f"{name} {error.errno}\n".encode())
     return digest.hexdigest()
 

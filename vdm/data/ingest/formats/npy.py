@@ -50,7 +50,7 @@ def _array(name: str, key: str, opener: Callable[[], Any], path: Path | None) ->
     def values() -> Iterator[IO[bytes]]:
         with _reading(name), opener() as stream:
             stream.seek(offset)
-            if is_fortran:  # as numpy.save writes a transposed array; no image is in one piece
+            if is_fortran:  # numpy.save writes a transposed array so, with no image in one piece.
                 flat = np.frombuffer(stream.read(), dtype, math.prod(shape))
                 yield io.BytesIO(flat.reshape(shape, order="F").tobytes())
             else:

@@ -124,7 +124,7 @@ class Reader:
             yield from self._images(path.parent, with_tables=False)
 
     def _parquet(self, file: File) -> Found:
-        from vdm.data.ingest.formats import parquet  # pyarrow is slow to import
+        from vdm.data.ingest.formats import parquet  # pyarrow is slow to import.
 
         if parquet.has_images(file):
             return parquet.read(file, self.reading)

@@ -141,18 +141,18 @@ class Grid:
     def picture(self, shape: Voxels, size: int) -> np.ndarray:
         tints = voxels.colours(shape, are_colours=not self.features)
         x, y, z = shape.coords.T
-        is_lying = self.features and self.up_axis == "z"  # only meshes were turned
+        is_lying = self.features and self.up_axis == "z"  # Only meshes were turned.
         coords = np.stack([x, z, self.resolution - 1 - y], axis=1) if is_lying else shape.coords
         return render(voxels.cubes(coords, tints, self.resolution), size)
 
     def _from_mesh(self, path: Path, root: Path) -> Shape:
-        from vdm.geometry import mesh_files  # trimesh is slow to import
+        from vdm.geometry import mesh_files  # trimesh is slow to import.
 
         try:
             mesh, has_colour, missing, used = mesh_files.read(path, self.up_axis, root)
         except MemoryError:
             raise
-        except Exception as error:  # trimesh's readers raise all sorts for a broken file
+        except Exception as error:  # trimesh's readers raise many types for a broken file.
             raise Unusable(f"it is broken ({str(error) or type(error).__name__})") from error
         view = render(mesh, self.view_size)
         shape = outline = voxels.voxelised(mesh, self.resolution)

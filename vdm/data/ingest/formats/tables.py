@@ -194,7 +194,7 @@ def _header(head: list[str], name: str, reading: Reading) -> tuple[int, str, lis
 
 def _columns_by_content(line: str) -> tuple[str, list[str]] | None:
     """Returns the delimiter and the columns, if the line is a URL, alone or with a caption."""
-    if is_url(line) and len(line.split()) == 1:  # a comma may be part of it
+    if is_url(line) and len(line.split()) == 1:  # A comma may be part of it.
         return "\t", ["url"]
     cells = line.split("\t") if "\t" in line else next(csv.reader([line]), [])
     names = ["url" if is_url(cell) else "caption" for cell in cells]
