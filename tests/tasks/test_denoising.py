@@ -103,6 +103,14 @@ def test_labels_guidance_and_size_reach_the_samples(model):
     assert shades(model.sample(1, label=2, guidance=2, guidance_interval=(0.5, 1))) == 215
 
 
+def test_too_few_samples_for_the_labels_are_reported_only_if_labels_are_given(sample, tmp_path):
+    few = "--config.sample.count=2"
+    given = sample(few, "--config.sample.label=2,1,0", f"--output={tmp_path}/given")
+    assert "only that many of the 3 given" in given.stderr
+    plain = sample(few, f"--output={tmp_path}/plain")
+    assert plain.result["count"] == 2 and "only that many" not in plain.stderr
+
+
 def test_predicted_noise_is_that_which_leads_to_the_labels_shade(model):
     noise = np.random.default_rng(0).normal(size=(2, 8, 8, 3))
     z = (np.array([215, 40])[:, None, None, None] / 127.5 - 1 + noise) / 2**0.5

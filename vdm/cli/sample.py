@@ -41,7 +41,11 @@ def run(command: Command) -> dict[str, Any]:
         raise UserError("sample.npz is for samples that are 8-bit pictures.")
     ranking = Ranking(config, model._task.source) if config.sample.rank_by else None
     task, request = model._task, model._task.sample_brief(model._variables, None)
-    if (asked := max(map(len, request.fields.values()), default=0)) > count:
+    # Without `sample.label` the labels are every class, which the user hasn't asked for.
+    named = (
+        x for name, x in request.fields.items() if name != "labels" or config.sample.get("label")
+    )
+    if (asked := max(map(len, named), default=0)) > count:
         log.warning(f"sample.count is {count}, so only that many of the {asked} given are used.")
     drawn = {"seed": config.sample.seed, "steps": sample_steps(config, task)}
     given = ascii([settings.get(f"the content of {key}") for key in _PICTURES])
