@@ -34,7 +34,7 @@ from vdm.runs.finding import Destination, InDirectory
 from vdm.runs.identity import Identity
 from vdm.runs.locating import find_checkpoint, find_on_process_0
 from vdm.runs.models import Checkpoint
-from vdm.runs.opening import Opened, open_run
+from vdm.runs.opening import OpenRun, open_run
 from vdm.runtime import cost, devices, hosts, machine, memory, signals, sizes
 from vdm.runtime.sharding import Sharding
 from vdm.tasks import build_task, find_task, keys_of
@@ -89,8 +89,13 @@ class Experiment:
             resolved = loading.resolve(config, task=task_class, trust_code=trust_code)
             resolved.task = f"<{task_class.__name__}>" if task_class else resolved.task
             explicit = frozenset(names_in(config) if is_partial(config) else ())
-            own = (explicit, trust_code, users_file(config))
-            config = LoadedConfig(resolved, task_class or find_task(resolved.task), *own)
+            config = LoadedConfig(
+                resolved,
+                task_class or find_task(resolved.task),
+                explicit,
+                trust_code,
+                users_file(config),
+            )
         self._loaded = config
         self.config: ConfigDict = config.for_run(None).config
         if not isinstance(task, Task):
@@ -163,7 +168,10 @@ class Experiment:
         checkpoint: Checkpoint | None,
         should_stop: ShouldStop = None,
     ) -> dict[str, Any]:
-        """Resumes this config's run in `destination`, or starts one."""
+        """Resumes this config's run in `destination`, or starts one.
+
+        The command line and `train_and_evaluate` both train through this.
+        """
         with signals.handled(), logs.recording() as log_into:
             signals.watched(self._require_room)
             checkpoint = checkpoint and extending.before_decay(checkpoint, self.config.to_dict())
@@ -173,9 +181,8 @@ class Experiment:
             parts = signals.watched(experiment.build_parts)
             try:
                 with contextlib.ExitStack() as stack:
-                    opened = (stack, parts, destination, checkpoint, log_into)
-                    trainer = experiment._start(*opened)
-                    result = trainer if isinstance(trainer, dict) else trainer.run(should_stop)
+                    started = experiment._start(stack, parts, destination, checkpoint, log_into)
+                    result = started.run(should_stop) if isinstance(started, Trainer) else started
             except (Stopped, DivergedError):
                 hosts.barrier()  # No host may exit while process 0 still writes.
                 raise
@@ -193,8 +200,14 @@ class Experiment:
         return result
 
     def checkpoint_evaluator(self, point: Mapping[str, Any] | None = None) -> CheckpointEvaluator:
-        model = (self.config, self.task, self.train_step.variable_shapes)
-        return CheckpointEvaluator(*model, lambda: self.dataset, self.identity, point)
+        return CheckpointEvaluator(
+            self.config,
+            self.task,
+            self.train_step.variable_shapes,
+            lambda: self.dataset,
+            self.identity,
+            point,
+        )
 
     @functools.cached_property
     def sharding(self) -> Sharding:
@@ -296,16 +309,34 @@ class Experiment:
         dispatcher = Dispatcher(parts.program, carry, batches)
         workdir = str(destination.workdir or "")
         diagnosis = Diagnosis(self.config, start.run_dir, workdir, bool(parts.identity.code))
-        work = (dispatcher, evaluator, sampler, writer, diagnosis)
-        return Trainer(self.config, task, start, *work, len(train), parts.flops_per_step)
+        return Trainer(
+            self.config,
+            task,
+            start,
+            dispatcher,
+            evaluator,
+            sampler,
+            writer,
+            diagnosis,
+            train_examples=len(train),
+            flops_per_step=parts.flops_per_step,
+        )
 
     def batches(
         self, parts: Parts, train: Split, steps: range
     ) -> contextlib.AbstractContextManager[Iterator[Columns]]:
         """Returns this host's part of the batches of those steps."""
         size, seed = self.config.training.batch_size_train, self.config.training.seed
-        layout = (parts.program.capacity + 2, hosts.part(size), parts.packer)
-        return training_batches(self.task.source, train, size, seed, steps, *layout)
+        return training_batches(
+            self.task.source,
+            train,
+            size,
+            seed,
+            steps,
+            prefetch=parts.program.capacity + 2,
+            part=hosts.part(size),
+            packer=parts.packer,
+        )
 
     def _will_surely_train(
         self, identity: Identity, destination: Destination, checkpoint: Checkpoint | None
@@ -327,23 +358,38 @@ class Experiment:
         destination: Destination,
         checkpoint: Checkpoint | None,
         log_into: Callable[[Path], None],
-    ) -> Opened:
+    ) -> OpenRun:
         initializer = self.initializer(parts.identity, destination, checkpoint)
         facts = {"loss_name": self.task.loss_name, "flops_per_step": parts.flops_per_step}
         wanted = parts.program.shapes.arrays()
         users_files = code.named_files(self.config.to_dict(), self._schema, type(self.task))
         users_files = [*filter(None, [self._loaded.file]), *users_files]
         try:
-            own = (initializer, log_into, facts, users_files)
-            return open_run(stack, destination, parts.identity, wanted, *own)
+            return open_run(
+                stack,
+                destination,
+                parts.identity,
+                wanted,
+                initializer,
+                log_into,
+                facts,
+                users_files,
+            )
         except OSError as error:
             raise MachineError(f"Couldn't open the run: {error}.") from error
 
     def initializer(
         self, identity: Identity, destination: Destination, checkpoint: Checkpoint | None
     ) -> Initializer:
-        given = (self.dataset, identity, checkpoint, destination)
-        return Initializer(self.config, self.train_step, self.sharding, *given)
+        return Initializer(
+            self.config,
+            self.train_step,
+            self.sharding,
+            self.dataset,
+            identity,
+            checkpoint,
+            destination,
+        )
 
     def _over(self, checkpoint: Checkpoint, for_training: bool) -> ConfigDict:
         """Returns this config with the checkpoint's own model."""
@@ -367,7 +413,11 @@ class Experiment:
         return other
 
     def as_resumed(self, destination: Destination, checkpoint: Checkpoint | None) -> "Experiment":
-        """Returns this experiment with its filled keys as the run that it resumes has them."""
+        """Returns this experiment with values for the keys that its config leaves open.
+
+        A run that it resumes gives them. For a new run they come from the first weights, the data
+        and the budget.
+        """
 
         def resumes(other: Experiment, identity: Identity) -> bool:
             origin = other.initializer(identity, destination, checkpoint).origin()

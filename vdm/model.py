@@ -74,7 +74,10 @@ def load(
 
 
 class Model:
-    """Made by `vdm.load`. `config` is the resolved config, and `step` the checkpoint's step."""
+    """A trained model, as `vdm.load` returns it.
+
+    `config` is the resolved config, and `step` the checkpoint's step.
+    """
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ from PIL import Image
 
 from tests.support import ROOT, command, images, toy, train
 from vdm.compression import container
-from vdm.compression.network import Network
+from vdm.compression.network import Float64Network
 from vdm.errors import UserError
 
 QUICKLY = ("--config.compress.timesteps=12", "--config.compress.batch_size=2")
@@ -151,16 +151,18 @@ def test_another_model_or_other_arithmetic_is_named(packed, model, main, tmp_pat
     assert "another model: ema of step 4" in refusal(f"{model[0]}@2", "--trust_code")
     assert "same overrides" in refusal(*model, "--config.model.prediction=v")
     # The first trial agrees, and one later call doesn't.
-    predict, calls = Network.__call__, iter(range(1000))
-    monkeypatch.setattr(Network, "__call__", lambda *x: predict(*x) + 0.1 * (next(calls) == 9))
+    predict, calls = Float64Network.__call__, iter(range(1000))
+    monkeypatch.setattr(
+        Float64Network, "__call__", lambda *x: predict(*x) + 0.1 * (next(calls) == 9)
+    )
     assert "doesn't decode with this model" in refusal(*model)
 
 
 def test_verifying_finds_a_network_that_is_not_repeatable(
     packed, model, main, tmp_path, monkeypatch
 ):
-    predict, calls = Network.__call__, iter(range(10_000))
-    monkeypatch.setattr(Network, "__call__", lambda *x: predict(*x) + 1e-4 * next(calls))
+    predict, calls = Float64Network.__call__, iter(range(10_000))
+    monkeypatch.setattr(Float64Network, "__call__", lambda *x: predict(*x) + 1e-4 * next(calls))
     flags = ("--mode=compress", *model, *QUICKLY, f"--input={packed[0]}", f"--output={tmp_path}/f")
     assert "didn't decode" in main(*flags).stderr and not (tmp_path / "f").exists()
     assert main(*flags, "--noconfig.compress.verify").result["verified"] is False

@@ -76,9 +76,14 @@ def test_the_spectrum_is_the_variance_along_each_cosine():
 
 def test_each_distance_sees_its_own_fault():
     data, fresh = (standard(2000, (8, 8), 1, seed)[..., 0] for seed in (0, 1))
-    same, shifted = marginals.Comparison(fresh, data), marginals.Comparison(fresh + 0.5, data)
+    same, shifted = (
+        marginals.MarginalDistances(fresh, data),
+        marginals.MarginalDistances(fresh + 0.5, data),
+    )
     assert same.histogram_distance < 0.04 and same.spectrum_distance < 0.3
     assert shifted.histogram_distance == pytest.approx(0.5, abs=0.04)
-    assert marginals.Comparison(2 * data, data).spectrum_distance == pytest.approx(6.02, abs=0.05)
-    white = marginals.Comparison(RANDOM.normal(size=data.shape), data)
+    assert marginals.MarginalDistances(2 * data, data).spectrum_distance == pytest.approx(
+        6.02, abs=0.05
+    )
+    white = marginals.MarginalDistances(RANDOM.normal(size=data.shape), data)
     assert white.histogram_distance < 0.04 and white.spectrum_distance > 5

@@ -79,8 +79,9 @@ class Command:
     @property
     def loaded(self) -> loading.LoadedConfig:
         task = find_task(self.config.task)
-        own = (frozenset(self.overrides), self.trust_code, users_file(self.source))
-        return loading.LoadedConfig(self.config, task, *own)
+        return loading.LoadedConfig(
+            self.config, task, frozenset(self.overrides), self.trust_code, users_file(self.source)
+        )
 
     def writable_workdir(self) -> AnyPath:
         return hosts.writable_dir(self.workdir or DEFAULT_WORKDIR, "--workdir")

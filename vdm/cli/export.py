@@ -71,8 +71,14 @@ def _for_diffusers(model: Model) -> dict[str, bytes]:
     ):
         require(keys[name] == task.keys[f"model.{name}"].default, f"model.{name}={keys[name]}")
     params = traverse_util.flatten_dict(jax.device_get(model._variables.params["network"]))
-    parts = (task.model.module(), task.model.schedule, params, task.source.image_shape)
-    return diffusers_export.files(redacted(model.config.to_dict()), *parts, model.step)
+    return diffusers_export.files(
+        redacted(model.config.to_dict()),
+        task.model.module(),
+        task.model.schedule,
+        params,
+        task.source.image_shape,
+        model.step,
+    )
 
 
 def _write(folder: storage.AnyPath, model: Model, parts: dict[str, str]) -> str:

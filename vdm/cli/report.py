@@ -15,8 +15,10 @@ def run(runs_in: str | None, output: str | None, overwrite: bool) -> dict[str, A
     separations = [found for run in runs for found in detection.of_run(run)]
     drawn = charts.by_heading(table)
 
-    shown = (table, drawn, ablation.notes(table.rows), separations, problems)
-    storage.write(targets["output"], page.html(folder.name, *shown))
+    storage.write(
+        targets["output"],
+        page.html(folder.name, table, drawn, ablation.notes(table.rows), separations, problems),
+    )
     storage.write(targets["csv"], tables.csv_bytes(table.header(), table.cells()))
     storage.write(targets["latex"], paper.table(table))
     for name, content in paper.figures(table, (x for some in drawn.values() for x in some)):

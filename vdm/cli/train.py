@@ -36,8 +36,16 @@ def run(
     is_fresh = command.fresh or bool(
         launch_id or (marker and hosts.from_process_0(marker.is_there))
     )
-    launch = (launch_id, marker, frozenset(command.overrides), passed_over)
-    destination = InWorkdir(workdir, name, is_fresh, named, *launch)
+    destination = InWorkdir(
+        workdir,
+        name,
+        fresh=is_fresh,
+        named=named,
+        launch_id=launch_id,
+        marker=marker,
+        overridden=frozenset(command.overrides),
+        passed_over=passed_over,
+    )
     experiment = Experiment(command.loaded.for_run(destination, checkpoint))
     return experiment.train(destination, checkpoint, should_stop)
 

@@ -11,10 +11,10 @@ import numpy as np
 from vdm.compression import calibration, stream
 from vdm.compression.chain import Chain
 from vdm.compression.container import Archive, Maker
-from vdm.compression.network import Network
+from vdm.compression.network import Float64Network
 from vdm.compression.rounding import Rounding
 from vdm.compression.stack import OutOfRangeError, noise
-from vdm.compression.tiling import Layout, Tiling
+from vdm.compression.tiling import ImageHeader, Tiling
 from vdm.errors import UserError
 from vdm.runtime import devices
 from vdm.runtime.version import __version__
@@ -25,7 +25,10 @@ _HASH_LENGTH = 12
 
 
 class Codec:
-    """`network.seconds` and `coder_seconds` add up its work, without compiling."""
+    """Compresses and decompresses tiles with one model.
+
+    `network.seconds` and `coder_seconds` add up its work, without compiling.
+    """
 
     def __init__(
         self, task: WithDensity, variables: Variables, timesteps: int, name: str, is_portable: bool
@@ -36,13 +39,16 @@ class Codec:
         """
         height, width, channels = task.source.image_shape
         self.tiling = Tiling((height, width, channels), task.source.levels)
-        self.network, self.coder_seconds = Network(task, variables, timesteps, is_portable), 0.0
+        self.network, self.coder_seconds = (
+            Float64Network(task, variables, timesteps, is_portable),
+            0.0,
+        )
         self._timesteps, self._name, self._is_continuous = timesteps, name, not task.timesteps
         self._ends = (float(self.network.gammas[0]), float(self.network.gammas[-1]))
         self._weights = digest(variables)[:_HASH_LENGTH]
 
     def compress(
-        self, tiles: np.ndarray, layouts: list[Layout], largest_batch: int
+        self, tiles: np.ndarray, layouts: list[ImageHeader], largest_batch: int
     ) -> tuple[Archive, int]:
         """Returns the archive, and the bits by which the model's tiles made the stack grow."""
         try:

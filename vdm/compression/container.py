@@ -13,7 +13,7 @@ import numpy as np
 
 from vdm.compression import calibration, folders
 from vdm.compression.stream import Stream
-from vdm.compression.tiling import Layout
+from vdm.compression.tiling import ImageHeader
 from vdm.config import keys
 from vdm.config.schema import COMMON_KEYS
 from vdm.errors import UserError
@@ -43,7 +43,7 @@ class Maker(NamedTuple):
 class Archive(NamedTuple):
     maker: Maker
     timesteps: int
-    layouts: list[Layout]
+    layouts: list[ImageHeader]
     pixels_hash: str
     stream: Stream
     middles: list[list[int]] | None  # Those of `Rounding`. Format 1 has none.
@@ -108,7 +108,7 @@ def _parsed(header: bytes, stack: bytes, version: int) -> Archive:
     _require(all(is_in_range) and len(errors) in (0, calibration.KNOTS), "calibration")
     is_place = (type(call) is type(index) is int and index >= 0 for call, index in middles or ())
     _require(all(is_place) and (middles is None) == (version == 1), "rounding")
-    maker, layouts = Maker(*maker), [Layout(*layout) for layout in layouts]
+    maker, layouts = Maker(*maker), [ImageHeader(*layout) for layout in layouts]
     stream = Stream(np.frombuffer(stack, "<u4"), untouched, primer_bytes, batches)
     keys.checked("T", COMMON_KEYS["compress.timesteps"], timesteps)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vdm.compression import webp
-from vdm.compression.tiling import Layout, Tiling
+from vdm.compression.tiling import ImageHeader, Tiling
 from vdm.data import pictures
 from vdm.data.ingest import decoding, kinds
 from vdm.data.ingest.entries import Unusable
@@ -27,10 +27,10 @@ _MOST_NAMED, _LONGEST_NAME, _ORIENTATION = 5, 255, 274
 
 
 class Folder:
-    """`tiles` are all images' in turn."""
+    """The images of a folder that is to be compressed. `tiles` are all images' in turn."""
 
     def __init__(self, path: Path, tiling: Tiling) -> None:
-        self.layouts: list[Layout] = []
+        self.layouts: list[ImageHeader] = []
         self.skipped: list[dict[str, str]] = []
         self._tiling = tiling
         tiles, refused = [], []
@@ -95,7 +95,7 @@ def clashes(names: Iterable[str]) -> list[str]:
     return [name for name, count in counts.items() if count > 1 or name in folders]
 
 
-def require_room(folder: Path, layouts: Sequence[Layout], overwrite: bool) -> None:
+def require_room(folder: Path, layouts: Sequence[ImageHeader], overwrite: bool) -> None:
     taken = []
     for target in (folder / layout.name for layout in layouts):
         if not target.resolve().is_relative_to(folder.resolve()):
@@ -107,14 +107,16 @@ def require_room(folder: Path, layouts: Sequence[Layout], overwrite: bool) -> No
         raise UserError(f"--output holds {_some(taken, ', ')}. Choose another, or add --overwrite.")
 
 
-def write(folder: Path, layouts: Sequence[Layout], tiles: np.ndarray, tiling: Tiling) -> None:
+def write(folder: Path, layouts: Sequence[ImageHeader], tiles: np.ndarray, tiling: Tiling) -> None:
     for layout, pixels in zip(layouts, _each(layouts, tiles, tiling), strict=True):
         target = folder / layout.name
         data = _encoded(pixels, _LOSSLESS[target.suffix.lower()])
         storage.write(target, data, durable=False)
 
 
-def _each(layouts: Sequence[Layout], tiles: np.ndarray, tiling: Tiling) -> Iterator[np.ndarray]:
+def _each(
+    layouts: Sequence[ImageHeader], tiles: np.ndarray, tiling: Tiling
+) -> Iterator[np.ndarray]:
     ends = np.cumsum([tiling.count(layout) for layout in layouts])
     return map(tiling.pixels, np.split(tiles, ends[:-1]), layouts)
 
@@ -128,7 +130,7 @@ def _below(folder: Path, prefix: str = "") -> Iterator[tuple[str, Path]]:
             yield f"{prefix}{entry.name}", entry
 
 
-def _read(name: str, file: Path) -> tuple[np.ndarray, Layout]:
+def _read(name: str, file: Path) -> tuple[np.ndarray, ImageHeader]:
     data = file.read_bytes()
     decoded = decoding.Decoder(data).decode()
     if "metadata" in decoded.events:
@@ -151,7 +153,7 @@ def _read(name: str, file: Path) -> tuple[np.ndarray, Layout]:
     if image.getexif().get(_ORIENTATION, 1) != 1:
         log.warning(f"{name} will come back upright, without the tag that turns it.")
     height, width, channels = pixels.shape
-    return pixels, Layout(name, height, width, channels, 8 * pixels.itemsize)
+    return pixels, ImageHeader(name, height, width, channels, 8 * pixels.itemsize)
 
 
 def _is_rescaled(portable: Any) -> bool:

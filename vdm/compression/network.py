@@ -17,8 +17,8 @@ from vdm.tasks.likelihood import WithDensity
 from vdm.tasks.task import Variables
 
 
-class Network:
-    """In float64 and in the layers' plain forms, so that all machines agree to about 1e-12.
+class Float64Network:
+    """The network in float64 and with plain layers, so that machines agree to about 1e-12.
 
     Format 1 ran it in float32 with the machine's own kernels, and so needs that again.
 

@@ -18,7 +18,10 @@ _DIGITS = decimal.Context(prec=40)
 
 
 class Rounding:
-    """`middles` holds each listed number's place: the call that gave it, and its index there."""
+    """Rounds the network's outputs alike on both sides of a compressed file.
+
+    `middles` holds each listed number's place: the call that gave it, and its index there.
+    """
 
     def __init__(self, middles: Iterable[Iterable[int]] | None = None) -> None:
         """Without `middles` it is the encoder's, and finds them."""

@@ -21,7 +21,8 @@ _SPARE_WORDS, _MARGIN = 256, 1.2
 
 
 class Stream(NamedTuple):
-    """
+    """The coded tiles of a compressed file.
+
     Attributes:
       words: The stack, without the `untouched` pseudo-random words at its bottom.
       primer_bytes: The length of the first tile's WebP, or 0 if the model coded that too.

@@ -9,7 +9,7 @@ import numpy as np
 from vdm.data.ingest.entries import Unusable
 
 
-class Layout(NamedTuple):
+class ImageHeader(NamedTuple):
     """The name and the dimensions of one image file."""
 
     name: str
@@ -28,10 +28,10 @@ class Tiling:
     shape: tuple[int, int, int]
     levels: int
 
-    def count(self, layout: Layout) -> int:
+    def count(self, layout: ImageHeader) -> int:
         return math.prod(self._grid(layout))
 
-    def tiles(self, pixels: np.ndarray, layout: Layout) -> np.ndarray:
+    def tiles(self, pixels: np.ndarray, layout: ImageHeader) -> np.ndarray:
         """Cuts an image into tiles, row by row. The last ones are filled by repeating its edge."""
         height, width, channels = self.shape
         self._require_kind(layout)
@@ -49,7 +49,7 @@ class Tiling:
             raise Unusable(f"it would be altered, since the model {lack}")
         return tiles
 
-    def pixels(self, tiles: np.ndarray, layout: Layout) -> np.ndarray:
+    def pixels(self, tiles: np.ndarray, layout: ImageHeader) -> np.ndarray:
         (height, width, channels), (rows, columns) = self.shape, self._grid(layout)
         whole = tiles.reshape(rows, columns, *self.shape).swapaxes(1, 2)
         whole = whole.reshape(rows * height, columns * width, channels)
@@ -57,10 +57,10 @@ class Tiling:
         pixels = np.rint(levels * ((2**layout.bits - 1) / (self.levels - 1)))
         return pixels.astype(f"uint{layout.bits}")
 
-    def _grid(self, layout: Layout) -> tuple[int, int]:
+    def _grid(self, layout: ImageHeader) -> tuple[int, int]:
         return -(-layout.height // self.shape[0]), -(-layout.width // self.shape[1])
 
-    def _require_kind(self, layout: Layout) -> None:
+    def _require_kind(self, layout: ImageHeader) -> None:
         channels = self.shape[-1]
         if layout.channels in (2, 4) and layout.channels != channels:
             raise Unusable(f"it has an alpha channel, and the model has {channels} channels")

@@ -21,7 +21,10 @@ _HEADROOM = 1.08
 
 
 class _Stream:
-    """Every epoch is a new shuffle of the whole split, and a batch may span two epochs."""
+    """The order of the training examples.
+
+    Every epoch is a new shuffle of the whole split, and a batch may span two epochs.
+    """
 
     def __init__(self, examples: int, seed: int) -> None:
         self._examples = examples

@@ -17,7 +17,9 @@ DRAW_BITS = 30
 
 @dataclasses.dataclass(frozen=True)
 class Lazy:
-    """Indexed as an array is. `fetch` is given the slots of the rows that are wanted.
+    """A column that is read only when it is indexed, as an array is.
+
+    `fetch` is given the slots of the rows that are wanted.
 
     Attributes:
       choices: If rows have alternatives, such as several captions, how many slots each has.

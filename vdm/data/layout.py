@@ -14,7 +14,9 @@ _BYTE_LEVELS, _WHITE_IN_16_BITS = 256, 2**16 - 1
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Inside vdm an example always has its channels last.
+    """An example's shape and kind of values, and how the user's files hold it.
+
+    Inside vdm an example always has its channels last.
 
     Attributes:
       shape: One to three spatial axes, and then the channels.

@@ -20,7 +20,10 @@ STARTS, PLACES = "pack_starts", "pack_places"
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
-    """Each example has `sizes` real rows of its `fields`. It is padded to whole blocks of rows."""
+    """How examples of different sizes share a batch's rows.
+
+    Each example has `sizes` real rows of its `fields`. It is padded to whole blocks of rows.
+    """
 
     fields: tuple[str, ...]
     block: int

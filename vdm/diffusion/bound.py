@@ -82,8 +82,15 @@ def variational_bound(
         log_r = 2 * jnp.log(schedule(s).against(x).sigma / sigma)
         by_value = jnp.exp(log_r) * by_value + timesteps / 2 * (jnp.expm1(log_r) - log_r)
         diffusion = _per_example(by_value)
-    ends = (_per_example(reconstruction), _per_example(latent))
-    return Bound(*ends, diffusion, t, squared_error, reconstruction + latent, by_value)
+    return Bound(
+        _per_example(reconstruction),
+        _per_example(latent),
+        diffusion,
+        t,
+        squared_error,
+        reconstruction + latent,
+        by_value,
+    )
 
 
 def _per_example(values: jax.Array) -> jax.Array:

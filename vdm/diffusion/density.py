@@ -16,7 +16,8 @@ from vdm.diffusion.schedules import VariancePreserving, noise_denoiser
 
 @dataclasses.dataclass(frozen=True)
 class Density:
-    """
+    """A diffusion model as its likelihood needs it.
+
     Attributes:
       schedule: From the latent that is decoded, at t = 0, to the one that the prior N(0, 1) gives.
       predict_noise: From z and one γ per example to ε̂.
@@ -34,5 +35,14 @@ class Density:
 
     def bound(self, examples: jax.Array, t: jax.Array, eps: jax.Array, eps_0: jax.Array) -> Bound:
         denoiser = noise_denoiser(self.predict_noise, self.schedule)
-        model = (denoiser, self.schedule, self.decoder)
-        return variational_bound(*model, examples, t, eps, eps_0, self.steps, is_wide=self.is_wide)
+        return variational_bound(
+            denoiser,
+            self.schedule,
+            self.decoder,
+            examples,
+            t,
+            eps,
+            eps_0,
+            self.steps,
+            is_wide=self.is_wide,
+        )

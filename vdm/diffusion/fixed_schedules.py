@@ -24,8 +24,11 @@ _EARLIEST = 1e-6
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FixedSchedule(abc.ABC):
-    """`shift` multiplies σ/α. It is N/n for images of size N and a schedule made for size n
-    (Hoogeboom et al. 2023). `steps` is T, or 0 in continuous time."""
+    """A noise schedule without learned parameters.
+
+    `shift` multiplies σ/α. It is N/n for images of size N and a schedule made for size n (Hoogeboom
+    et al. 2023). `steps` is T, or 0 in continuous time.
+    """
 
     shift: float = 1.0
     steps: int = dataclasses.field(default=0, init=False)
@@ -146,7 +149,7 @@ class Cosine(FixedSchedule):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SquareRoot(FixedSchedule):
-    """α² = 1 − t, cut in the same way."""
+    """The schedule α² = 1 − t, cut to |γ| ≤ `limit`."""
 
     limit: float = 15.0
 
@@ -173,7 +176,7 @@ class Flow(FixedSchedule):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Exploding(FixedSchedule):
-    """α = 1."""
+    """A variance-exploding schedule, in which α = 1."""
 
     sigma_min: float = 0.002
     sigma_max: float = 80.0
@@ -210,7 +213,7 @@ class Karras(_Exploding):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LogSpaced(_Exploding):
-    """Song et al. (2021)."""
+    """The variance-exploding schedule of Song et al. (2021), in which ln σ is linear in t."""
 
     def sigma(self, t: jax.Array) -> jax.Array:
         return self.sigma_min * jnp.exp(t * self._log_range())

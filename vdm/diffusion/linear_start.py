@@ -13,7 +13,9 @@ from vdm.diffusion.schedules import Prediction
 
 @dataclasses.dataclass(frozen=True)
 class FromLinearStart(Parametrisation):
-    """The network is given z whitened, and as a third argument the Gaussian's x̂.
+    """A prediction that corrects the denoiser of a Gaussian with the data's spectrum.
+
+    The network is given z whitened, and as a third argument the Gaussian's x̂.
 
     A small network then needn't pass z through, nor learn the data's spectrum.
     """

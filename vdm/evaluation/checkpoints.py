@@ -73,8 +73,13 @@ class CheckpointEvaluator:
         result = {"checkpoint": checkpoint.location, "step": step}
         result["changes"] = checkpoint.changes(identity, MODEL_KEYS)
 
-        subject = (scored_by(identity.config), identity.code, identity.data_fingerprint)
-        cache = EvaluationCache(evals, digest([variables, evaluator.examples.rows]), *subject)
+        cache = EvaluationCache(
+            evals,
+            digest([variables, evaluator.examples.rows]),
+            scored_by(identity.config),
+            identity.code,
+            identity.data_fingerprint,
+        )
         evaluator.encode(variables)
         on_devices = devices.replicate(variables)
         evaluation, more = (

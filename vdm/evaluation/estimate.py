@@ -22,8 +22,11 @@ _VALUES_DRAWN = 2**17
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """`stderr` is the loss's, and the norm of `deviations`. For two models on the same draws, the
-    distance between their `deviations` is the error of their difference."""
+    """The means of an evaluation's metrics.
+
+    `stderr` is the loss's, and the norm of `deviations`. For two models on the same draws, the
+    distance between their `deviations` is the error of their difference.
+    """
 
     means: Mapping[str, np.ndarray]
     stderr: float

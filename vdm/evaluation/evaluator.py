@@ -64,7 +64,7 @@ def require_split(dataset: Dataset, name: str) -> None:
 
 
 class _Distances:
-    """Between the data and samples, which are asked for the data's own labels or captions."""
+    """The distances between the data and samples that have the data's own labels or captions."""
 
     def __init__(self, config: ConfigDict, task: Task, shapes: Variables, dataset: Dataset) -> None:
         count, steps, self._seed = (
@@ -170,11 +170,16 @@ class Evaluator:
             count = _INPUTS_SHOWN if self._task.source.layout.is_picture else _PLOTS_SHOWN
             inputs = self._task.render(self._split.column("images")[:count])
             pictures["inputs"] = images.contact_sheet(inputs)
-        found = self._statistics(variables) if self._statistics else statistics.Findings()
+        found = self._statistics(variables) if self._statistics else statistics.SampleFigures()
         stored = {
             name: {field: np.asarray(x).tolist() for field, x in curve._asdict().items()}
             for name, curve in {**curves, **found.curves}.items()
         }
         named = {f"eval_{name}": value for name, value in scalars.items()}
-        rest = (self._subject, stored, {f"eval_{self._task.loss_name}": result.deviations})
-        return Evaluation(named | found.scalars, pictures | found.pictures, *rest)
+        return Evaluation(
+            named | found.scalars,
+            pictures | found.pictures,
+            self._subject,
+            stored,
+            {f"eval_{self._task.loss_name}": result.deviations},
+        )

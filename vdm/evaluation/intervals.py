@@ -12,7 +12,10 @@ _UPPER = 0.975
 
 
 class Difference(NamedTuple):
-    """`margin` is half of the interval. With one seed it is the evaluation's alone, or None."""
+    """A difference between two settings, with its confidence interval.
+
+    `margin` is half of the interval. With one seed it is the evaluation's alone, or None.
+    """
 
     value: float
     margin: float | None

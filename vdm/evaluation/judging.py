@@ -27,7 +27,10 @@ _POSITION_OFFSET = 0.1  # That of DINOv2's own code, which dgm-eval runs.
 
 
 class FeatureDistances:
-    """`examples` are the data's side, and `subject` says what is compared, and how."""
+    """FD-DINOv2, FID and the other distances between pictures' features and the data's.
+
+    `examples` are the data's side, and `subject` says what is compared, and how.
+    """
 
     def __init__(self, config: ConfigDict, dataset: Dataset, levels: int, count: int) -> None:
         """`count` is the number of pictures that it will be given."""

@@ -26,7 +26,10 @@ _SETS, _SETS_FOR_A_MAP = 4, 16
 
 @dataclasses.dataclass
 class LikelihoodResults:
-    """`scalars` are for TensorBoard too, `facts` for the result alone, and `files` by name."""
+    """What the further likelihoods add to an evaluation.
+
+    `scalars` are for TensorBoard too, `facts` for the result alone, and `files` by name.
+    """
 
     scalars: dict[str, float] = dataclasses.field(default_factory=dict)
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)

@@ -13,8 +13,10 @@ _NAMES, _FREQUENCY = ["samples", "data"], "cycles a step"
 _SHARES = np.linspace(0.01, 0.99, 50)
 
 
-class Comparison:
-    """Both arrays are [n, …], and NaN is missing.
+class MarginalDistances:
+    """The distances between one channel of the samples and of the data.
+
+    Both arrays are [n, …], and NaN is missing.
 
     Attributes:
       histogram_distance: The Wasserstein distance between the values, in the data's deviations.

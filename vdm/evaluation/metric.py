@@ -14,7 +14,10 @@ from vdm.tasks.task import Task, Variables, request_like
 
 
 class Metric:
-    """Sample i is asked for the conditions of example i."""
+    """The user's own metric of samples.
+
+    Sample i is asked for the conditions of example i.
+    """
 
     def __init__(self, config: ConfigDict, task: Task, shapes: Variables, split: Split) -> None:
         settings, self._seed = config.metric, config.sample.seed

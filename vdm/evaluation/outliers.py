@@ -13,7 +13,10 @@ _SHOWN, _MAPPED = 16, 8  # at each end
 
 
 class Ranked:
-    """`mapped` are the images that get a map, the most likely first."""
+    """Images in the order of their likelihood.
+
+    `mapped` are the images that get a map, the most likely first.
+    """
 
     def __init__(
         self, split: Split, estimates: np.ndarray, render: Callable[[np.ndarray], np.ndarray]

@@ -16,8 +16,8 @@ _MOST_DRAWN_VALUES = 2**26  # Such arrays are held several times, in float64.
 
 
 @dataclasses.dataclass
-class Findings:
-    """`scalars` have their whole names."""
+class SampleFigures:
+    """What an evaluation reports of its samples. `scalars` have their whole names."""
 
     scalars: dict[str, float] = dataclasses.field(default_factory=dict)
     pictures: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
@@ -41,14 +41,14 @@ class Statistics:
         request = request_like(task, self._examples)
         self._sampler = Sampler(config, task, shapes, count, sample_steps(config, task), request)
 
-    def __call__(self, variables: Variables) -> Findings:
+    def __call__(self, variables: Variables) -> SampleFigures:
         samples = np.asarray(joined(self._sampler(variables, self._seed)), float)
         truth = np.asarray(self._examples.column("images")[:], float)
         if self._source.input_layout:
             return self._of_pairs(samples.reshape(self._draws, *truth.shape), truth)
         return _of_measurements(samples, truth)
 
-    def _of_pairs(self, draws: np.ndarray, truth: np.ndarray) -> Findings:
+    def _of_pairs(self, draws: np.ndarray, truth: np.ndarray) -> SampleFigures:
         layout = self._source.layout
         spans = np.full(layout.channels, layout.levels - 1.0)
         if not layout.is_picture:
@@ -60,15 +60,17 @@ class Statistics:
         if (plain := uncertainty.interpolated(inputs, truth.shape)) is not None:
             plain = plain.clip(0, layout.levels - 1) if layout.is_picture else plain
             figures["baseline"] = uncertainty.figures(plain[None], truth, spans, is_given)
-        return Findings({f"{who}_{n}": x for who, own in figures.items() for n, x in own.items()})
+        return SampleFigures(
+            {f"{who}_{n}": x for who, own in figures.items() for n, x in own.items()}
+        )
 
 
-def _of_measurements(samples: np.ndarray, data: np.ndarray) -> Findings:
-    found, compared = Findings(), dict[int, Any]()
+def _of_measurements(samples: np.ndarray, data: np.ndarray) -> SampleFigures:
+    found, compared = SampleFigures(), dict[int, Any]()
     for channel in range(data.shape[-1]):
         ours, theirs = samples[..., channel], data[..., channel]
         if np.isfinite(ours).any() and len(np.unique(theirs[np.isfinite(theirs)])) > 1:
-            compared[channel] = marginals.Comparison(ours, theirs)
+            compared[channel] = marginals.MarginalDistances(ours, theirs)
     for name in ("histogram_distance", "spectrum_distance") if compared else ():
         each = {channel: float(getattr(x, name)) for channel, x in compared.items()}
         found.scalars[f"eval_{name}"] = float(np.mean(list(each.values())))

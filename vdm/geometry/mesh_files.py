@@ -18,7 +18,7 @@ _GREY = 0.7
 _Z_TO_Y = np.array([[1, 0, 0], [0, 0, 1], [0, -1, 0]])
 
 
-class Opened(NamedTuple):
+class MeshFile(NamedTuple):
     mesh: Mesh
     has_colour: bool
     missing: list[str]  # files that it names, such as textures
@@ -46,7 +46,7 @@ class _Resolver(trimesh.resolvers.FilePathResolver):
         raise FileNotFoundError(f"there is no {name} in the data's folder")
 
 
-def read(path: Path, up_axis: str, root: Path | None = None) -> Opened:
+def read(path: Path, up_axis: str, root: Path | None = None) -> MeshFile:
     """Returns all of a scene, centred and scaled.
 
     Raises all sorts for a broken file, as trimesh does.
@@ -77,7 +77,7 @@ def read(path: Path, up_axis: str, root: Path | None = None) -> Opened:
     mesh = Mesh(_fitted(np.concatenate(corners), up_axis), np.concatenate(tints), tuple(textures))
     if not mesh.area_vectors().any():
         raise ValueError("its faces have no area, or are compressed with Draco")
-    return Opened(mesh, has_colour, resolver.missing, resolver.used)
+    return MeshFile(mesh, has_colour, resolver.missing, resolver.used)
 
 
 def as_saved(mesh: Mesh, up_axis: str) -> Mesh:

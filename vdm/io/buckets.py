@@ -125,8 +125,9 @@ class BucketPath:
                 warned = time.monotonic()
                 log.warning(f"Still trying to reach {self}: {_first_line(error)}")
 
-        waits = (_FIRST_WAIT, _LONGEST_WAIT)
-        patiently = retry.Retry(_may_pass, *waits, timeout=_SECONDS_OF_RETRIES, on_error=warn)
+        patiently = retry.Retry(
+            _may_pass, _FIRST_WAIT, _LONGEST_WAIT, timeout=_SECONDS_OF_RETRIES, on_error=warn
+        )
         try:
             return patiently(lambda: request(_client().bucket(self.bucket).blob(str(self.key))))()
         except exceptions.RetryError as error:

@@ -19,7 +19,7 @@ class Tokens(NamedTuple):
 
 
 class Attention(nn.Module):
-    """From [n, places, width] to `others`. Its output starts at zero.
+    """Attention from [n, places, width] to `others`. Its output starts at zero.
 
     Attributes:
       head_width: Channels of a head. With 0, or in a narrower layer, there is one head.

@@ -14,7 +14,7 @@ _LECUN = nn.initializers.lecun_normal()
 
 
 class Conv(nn.Module):
-    """Three wide along each of one to three axes, and padded with zeros."""
+    """A convolution that is three wide along each of one to three axes, and pads with zeros."""
 
     features: int
     kernel_init: Any = _LECUN

@@ -12,7 +12,10 @@ from vdm.nets.layers import ZEROS, Conv, GroupNorm, dense, dropout, everywhere
 
 @dataclasses.dataclass(frozen=True)
 class Norm:
-    """With `groups` 0 a group has four channels or more: one alone would erase the time."""
+    """Group normalisation.
+
+    With `groups` 0 a group has four channels or more: one alone would erase the time.
+    """
 
     groups: int = 0
     epsilon: float = 1e-6

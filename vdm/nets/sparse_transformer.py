@@ -21,7 +21,9 @@ Order = tuple[jax.Array, jax.Array]  # of rows, and its inverse
 
 
 class SparseTransformer(nn.Module):
-    """No object sees another, and none depends on the order of its voxels.
+    """A transformer over the occupied voxels of packed objects.
+
+    No object sees another, and none depends on the order of its voxels.
 
     Attributes:
       reach: The most blocks that an object has.

@@ -11,7 +11,10 @@ from vdm.nets.layers import ZEROS, dense
 
 
 class VoxelAutoencoder(nn.Module):
-    """Each cube of `patch_size` voxels has one latent. Grids are [n, x, y, z]."""
+    """An autoencoder of occupancy grids.
+
+    Each cube of `patch_size` voxels has one latent. Grids are [n, x, y, z].
+    """
 
     latent_channels: int
     width: int

@@ -32,7 +32,7 @@ class MovingAverage(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Ema(MovingAverage):
-    """The share is 1 − d.
+    """An exponential moving average with the decay d, whose share is 1 − d.
 
     With `warmup`, d = min(rate, (1 + step)/(10 + step)). Without it, a rate of 0.9999 leaves 90% of
     the initial weights in the average after 1,000 steps.
@@ -48,7 +48,10 @@ class Ema(MovingAverage):
 
 @dataclasses.dataclass(frozen=True)
 class PowerEma(MovingAverage):
-    """After t steps, step τ weighs in proportion to τ^g. `width` is that profile's deviation/t."""
+    """A power-function EMA.
+
+    After t steps, step τ weighs in proportion to τ^g. `width` is that profile's deviation/t.
+    """
 
     width: float
 

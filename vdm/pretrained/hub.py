@@ -44,7 +44,9 @@ def read_weights(path: Path) -> Weights:
 
 @dataclasses.dataclass(frozen=True)
 class Repository:
-    """`name` is a folder, or `owner/name[@revision][/subfolder]` with or without hf:// before it.
+    """A pretrained model's files, in a folder or on the Hugging Face hub.
+
+    `name` is a folder, or `owner/name[@revision][/subfolder]` with or without hf:// before it.
 
     Every file comes from the commit that the first download found, and one that has been downloaded
     is used as it is. So only the first use needs a connection.

@@ -21,7 +21,10 @@ _BLOCKS = "5b 5c 5d 6a 6b 6c 6d 6e 7a 7b 7c".split()
 
 
 class Inception:
-    """`name` is a safetensors file, or a folder or a hub's model with a `model.safetensors`."""
+    """The Inception network whose features FID uses.
+
+    `name` is a safetensors file, or a folder or a hub's model with a `model.safetensors`.
+    """
 
     def __init__(self, name: str, key: str) -> None:
         is_file = Path(name).expanduser().is_file() or name.endswith(

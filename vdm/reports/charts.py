@@ -22,7 +22,10 @@ Line = tuple[int, Any, Any]  # its setting's number, x and y
 
 
 class Chart(NamedTuple):
-    """`scale` is `bulk` to cut off spikes, `log` for a logarithmic x, or empty."""
+    """One chart of a report.
+
+    `scale` is `bulk` to cut off spikes, `log` for a logarithmic x, or empty.
+    """
 
     title: str
     lines: list[Line]

@@ -24,7 +24,9 @@ _FIGURES = ("metric", "mean", "spread", "stderr", "seeds", "figure", "state", "f
 
 @dataclasses.dataclass(frozen=True)
 class SettingRow:
-    """`number` is its setting's, which has several rows where its figures can't be pooled.
+    """A row of a report's table.
+
+    `number` is its setting's, which has several rows where its figures can't be pooled.
 
     `spread` is the standard deviation over seeds, and `stderr` the mean Monte Carlo error of one.
     """

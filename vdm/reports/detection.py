@@ -10,7 +10,10 @@ from vdm.reports.reading import Run
 
 
 class Separation(NamedTuple):
-    """`auroc` is the chance that an image of `second` takes more bits/dim than one of `first`."""
+    """How well a model's likelihood tells two sets of images apart.
+
+    `auroc` is the chance that an image of `second` takes more bits/dim than one of `first`.
+    """
 
     run: str
     step: int

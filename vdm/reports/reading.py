@@ -36,7 +36,10 @@ METRIC = re.compile(r"(eval|baseline)_(?!var0?$|bpd_(recon|latent|diff)$|.*_stde
 
 
 class Figure(NamedTuple):
-    """`label` says what it is of. Only those with the same name, label and settings are pooled."""
+    """One measured number of a run.
+
+    `label` says what it is of. Only those with the same name, label and settings are pooled.
+    """
 
     name: str
     value: float
@@ -66,7 +69,10 @@ class Arm(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """`later` has the results of `--mode=eval`, and `problems` say what couldn't be read."""
+    """What a report has read of one run.
+
+    `later` has the results of `--mode=eval`, and `problems` say what couldn't be read.
+    """
 
     record: Record
     name: str

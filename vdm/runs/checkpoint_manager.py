@@ -24,7 +24,9 @@ _SECONDS_TO_SETTLE = 1
 
 
 class CheckpointManager:
-    """A failure is raised by the next call. An older checkpoint goes only once a newer is whole.
+    """Writes a run's checkpoints in the background, and prunes the old ones.
+
+    A failure is raised by the next call. An older checkpoint goes only once a newer is whole.
 
     Attributes:
       steps: Of the checkpoints that are whole.

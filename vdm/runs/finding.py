@@ -16,7 +16,7 @@ from vdm.io.logs import log
 from vdm.io.storage import AnyPath
 from vdm.runs import record
 from vdm.runs.fresh import Marker
-from vdm.runs.identity import Difference, Identity
+from vdm.runs.identity import Change, Identity
 from vdm.runs.naming import STAMP_LENGTH
 from vdm.runs.record import Record
 
@@ -33,7 +33,7 @@ class Choice(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class InDirectory:
-    """The run is in this very directory."""
+    """A destination in which the run is in this very directory."""
 
     path: AnyPath
     workdir: None = None
@@ -117,13 +117,13 @@ class InWorkdir:
     def choose(self, identity: Identity) -> Choice:
         last_step = identity.config["training"]["num_steps_train"]
         matches: list[tuple[Record, int]] = []
-        nearest: list[tuple[Record, list[Difference]]] = []
+        nearest: list[tuple[Record, list[Change]]] = []
         for run in self.candidates():
             if changes := run.differences(identity):
                 nearest.append((run, changes))
             elif (step := run.newest_step()) > last_step:
                 how = f"is {last_step}, and that run is at step {step}"
-                nearest.append((run, [Difference("", "training.num_steps_train", how)]))
+                nearest.append((run, [Change("", "training.num_steps_train", how)]))
             else:
                 matches.append((run, step))
         if matches:
@@ -143,7 +143,7 @@ class InWorkdir:
         warning = warning or self._about_a_changed_recipe(nearest)
         return Choice(None, f"differs from {run.run_dir} in {_listed(changes)}", warning)
 
-    def _about_a_changed_recipe(self, others: list[tuple[Record, list[Difference]]]) -> str:
+    def _about_a_changed_recipe(self, others: list[tuple[Record, list[Change]]]) -> str:
         """Returns advice for the newest unfinished run that differs in a key which neither command
         set. Its config file has changed since, as a recipe may with a release."""
         for run, changes in others:
@@ -177,7 +177,7 @@ class InWorkdir:
 Destination = InDirectory | InWorkdir
 
 
-def _after_a_correction(run: Record, identity: Identity, changes: list[Difference]) -> str:
+def _after_a_correction(run: Record, identity: Identity, changes: list[Change]) -> str:
     """Returns advice if only the data differs, and format 1 may have misread it."""
     filled = {name for name, key in identity.schema.items() if key.is_filled}
     others = [change.what for change in changes if change.key not in filled]
@@ -238,7 +238,7 @@ def _read_if_possible(path: AnyPath, on_damage: Callable[[str], Any]) -> Record 
         return None
 
 
-def _listed(changes: list[Difference]) -> str:
+def _listed(changes: list[Change]) -> str:
     shown = [f"{change.what} ({change.how})" for change in changes[:_MOST_DIFFERENCES_SHOWN]]
     more = len(changes) - len(shown)
     return ", ".join(shown) + (f" and {more} more" if more else "")

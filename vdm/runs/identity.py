@@ -16,7 +16,7 @@ STARTING_POINTS = ("ckpt_restore_dir", "training.init_from")
 BYTECODE = "task's bytecode"  # Its hash's name among those of the code. Format 1 has none.
 
 
-class Difference(NamedTuple):
+class Change(NamedTuple):
     key: str
     what: str
     how: str
@@ -44,7 +44,7 @@ class Identity:
 
     def differences(
         self, config: Mapping[str, Any], code: Mapping[str, str], data_fingerprint: str | None
-    ) -> list[Difference]:
+    ) -> list[Change]:
         """Returns how it differs from an earlier run or checkpoint, apart from its origin."""
         before, now = deciding(config, self.schema), deciding(self.config, self.schema)
         if "training.num_steps_train" not in before.keys() & now.keys():
@@ -54,34 +54,34 @@ class Identity:
                 # Filled in from another task's keys, of which a later release has more.
                 before[key], now[key] = now[key] | before[key], before[key] | now[key]
         found = [
-            Difference(key, key, f"was {before.get(key)!r} and is {now.get(key)!r}")
+            Change(key, key, f"was {before.get(key)!r} and is {now.get(key)!r}")
             for key in before | now
             if before.get(key) != now.get(key)
         ]
         found += [
-            Difference(key, f"the file that {key} names", "was edited")
+            Change(key, f"the file that {key} names", "was edited")
             for key, digest in self.code.items()
             if key in now and before[key] == now[key] and code.get(key) != digest
         ]
         if code.get(BYTECODE, ours := self.code.get(BYTECODE)) != ours and ours:
-            found.append(Difference("task", "the task's class", "was edited"))
+            found.append(Change("task", "the task's class", "was edited"))
         is_as_sampled = data_fingerprint and data_fingerprint == self.sampled_fingerprint
         if self.data_fingerprint not in (None, data_fingerprint) and not is_as_sampled:
-            found.append(Difference("", "the data", "is different"))
+            found.append(Change("", "the data", "is different"))
         return found
 
-    def origin_differences(self, earlier: Origin | None) -> list[Difference]:
+    def origin_differences(self, earlier: Origin | None) -> list[Change]:
         ours = self.origin
         if ours and earlier:
             is_same = ours.id == earlier.id if ours.id else ours.name == earlier.name
             if is_same and ours.how == earlier.how:
                 return []
             if ours.name == earlier.name:
-                return [Difference(ours.how, ours.how, f"names {ours.name}, which has changed")]
+                return [Change(ours.how, ours.how, f"names {ours.name}, which has changed")]
         if (either := ours or earlier) is None:
             return []
         before, now = (origin.name if origin else "unset" for origin in (earlier, ours))
-        return [Difference(either.how, either.how, f"was {before} and is {now}")]
+        return [Change(either.how, either.how, f"was {before} and is {now}")]
 
     def require_same_on_all_hosts(self) -> None:
         """Hosts that differ would each treat their part in their own way, or wait for ever."""

@@ -17,7 +17,10 @@ _SECONDS_BETWEEN_UPLOADS = 30
 
 
 class Mirror:
-    """`local` is the run's directory itself, unless that is in a bucket."""
+    """A local copy of a run's logs and curves, which is uploaded as they grow.
+
+    `local` is the run's directory itself, unless that is in a bucket.
+    """
 
     def __init__(self, run_dir: AnyPath, local: Path, lease: Lease) -> None:
         self.local = local

@@ -55,7 +55,10 @@ class FirstState(NamedTuple):
 
 
 class StateSource(Protocol):
-    """Every host calls `first_state`, and only process 0 the others."""
+    """Gives a new run its first state.
+
+    Every host calls `first_state`, and only process 0 the others.
+    """
 
     def first_state(self) -> FirstState: ...
 
@@ -65,9 +68,12 @@ class StateSource(Protocol):
         """Returns the training record of a run that resumes from this checkpoint."""
 
 
-class Opened(NamedTuple):
-    """The run's `arrays` are on the devices. Only process 0 has its training `record`, and only
-    if the run hasn't finished."""
+class OpenRun(NamedTuple):
+    """A run that is ready to train.
+
+    The run's `arrays` are on the devices. Only process 0 has its training `record`, and only if the
+    run hasn't finished.
+    """
 
     start: Start
     arrays: Arrays
@@ -84,7 +90,7 @@ def open_run(
     log_into: Callable[[Path], None],
     for_reports: dict[str, Any],
     users_files: list[Path],
-) -> Opened:
+) -> OpenRun:
     """Resumes a run or starts one.
 
     Every host calls it. The run stays open as long as `stack`.
@@ -112,7 +118,7 @@ def open_run(
     for path in (path for path in wanted if path not in arrays):  # These are metrics.
         arrays[path] = devices.put(np.zeros(wanted[path].shape), wanted[path])
     if start.final_evaluation is not None:
-        return Opened(start, arrays, RunWriter(), None)
+        return OpenRun(start, arrays, RunWriter(), None)
 
     has_shards = hosts.count() > 1 and not all(x.is_fully_replicated for x in arrays.values())
     attempt = hosts.broadcast(uuid.uuid4().hex) if has_shards else ""
@@ -125,7 +131,7 @@ def open_run(
     ):
         writer.save(start.step, arrays, start.step, is_sound=True)
         writer.report(start.step, {"is_final": False})
-    return Opened(start, arrays, writer, run.trained_on)
+    return OpenRun(start, arrays, writer, run.trained_on)
 
 
 @dataclasses.dataclass
@@ -226,8 +232,14 @@ class _Run:
         metrics = stack.enter_context(
             writers.metric_writer(files.local, self._dir, run.id, identity.config, position)
         )
-        retention = (self._training["checkpoints_to_keep"], self._training["keep_every"])
-        manager = CheckpointManager(self._folder, *retention, self.trained_on, held, files.sync)
+        manager = CheckpointManager(
+            self._folder,
+            self._training["checkpoints_to_keep"],
+            self._training["keep_every"],
+            self.trained_on,
+            held,
+            files.sync,
+        )
         stack.callback(manager.close)
         facts = {
             "run_id": run.id,

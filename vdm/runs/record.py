@@ -14,7 +14,7 @@ from vdm.io import files, storage
 from vdm.io.logs import log
 from vdm.io.storage import AnyPath
 from vdm.runs import checkpoints
-from vdm.runs.identity import Difference, Identity, Origin
+from vdm.runs.identity import Change, Identity, Origin
 from vdm.runtime import devices, version
 
 FORMAT_VERSION = 2
@@ -25,7 +25,9 @@ _MALFORMED = (ValueError, KeyError, TypeError)
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """`facts` are those of the run's first attempt, and `config` is that of its last.
+    """What a run's directory says about the run.
+
+    `facts` are those of the run's first attempt, and `config` is that of its last.
 
     Attributes:
       damaged: The names of its files that are missing, torn or altered, and weren't believed.
@@ -43,7 +45,7 @@ class Record:
     is_fresh: bool
     damaged: tuple[str, ...] = ()
 
-    def differences(self, identity: Identity, with_origin: bool = True) -> list[Difference]:
+    def differences(self, identity: Identity, with_origin: bool = True) -> list[Change]:
         found = identity.differences(self.config, self.code, self.data_fingerprint)
         return found + (identity.origin_differences(self.origin) if with_origin else [])
 

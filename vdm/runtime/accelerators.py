@@ -47,7 +47,10 @@ _JAXS_POOL, _OUR_POOL = 0.75, 0.92
 
 
 class Accelerators(NamedTuple):
-    """`platform` is `gpu` or `tpu`, and `chips` has the name under which each can be chosen."""
+    """The accelerators of this machine.
+
+    `platform` is `gpu` or `tpu`, and `chips` has the name under which each can be chosen.
+    """
 
     platform: str
     chips: list[str]

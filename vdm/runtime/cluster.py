@@ -99,7 +99,9 @@ def store() -> Any:
 
 
 class _Watch(threading.Thread):
-    """Each process keeps changing its sign in the coordinator's store, and watches the others'.
+    """Notices a lost host.
+
+    Each process keeps changing its sign in the coordinator's store, and watches the others'.
 
     A collective whose partner has died waits for ever, so this needs a thread of its own. It ends
     the process once all are ready to, since one that outlives the coordinator is aborted.

@@ -21,7 +21,9 @@ from vdm.runtime.devices import AXES, BY_DEVICE, GROUP, REPLICAS, WHOLE
 
 @dataclasses.dataclass(frozen=True)
 class Sharding:
-    """Each array is cut along its first axis that divides by `group_size`, or else stays whole.
+    """How the training state is laid over the devices.
+
+    Each array is cut along its first axis that divides by `group_size`, or else stays whole.
 
     `like` is always a tree of the whole arrays' shapes.
     """

@@ -61,7 +61,7 @@ class Point:
 
 @dataclasses.dataclass(frozen=True)
 class Trial(Point):
-    """`id` is the same wherever the run would be."""
+    """One trial of a sweep. Its `id` is the same wherever the run would be."""
 
     config: ConfigDict
     id: str

@@ -52,7 +52,7 @@ class _Likelihood(Task):
 
 
 class BoundTask(_Likelihood):
-    """`with_map` adds the metric `bits_per_pixel`."""
+    """Evaluates a model's variational bound. `with_map` adds the metric `bits_per_pixel`."""
 
     def __init__(self, task: WithDensity, timesteps: int, with_map: bool = False) -> None:
         super().__init__(task)
@@ -81,7 +81,10 @@ class BoundTask(_Likelihood):
 
 
 class OdeTask(_Likelihood):
-    """Each example has its own step sizes, so its figure doesn't depend on the batch."""
+    """Evaluates a model's likelihood under its probability flow ODE.
+
+    Each example has its own step sizes, so its figure doesn't depend on the batch.
+    """
 
     def __init__(self, task: WithDensity, settings: ConfigDict) -> None:
         super().__init__(task)

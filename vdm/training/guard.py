@@ -26,8 +26,11 @@ class Health(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Guard:
-    """After `limit` bad steps in a row no step counts any more, so that the run's fate doesn't
-    depend on when the host happens to look."""
+    """Skips bad steps, and counts them.
+
+    After `limit` bad steps in a row no step counts any more, so that the run's fate doesn't depend
+    on when the host happens to look.
+    """
 
     limit: int
     zero_loss: float

@@ -1,4 +1,7 @@
-"""Fits the step to the memory, by gradient accumulation and rematerialisation, and counts FLOPs."""
+"""Counts a step's FLOPs, and fits it to the memory.
+
+The means are gradient accumulation, and gradient checkpointing, which JAX calls `remat`.
+"""
 
 import dataclasses
 import functools

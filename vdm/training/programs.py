@@ -178,6 +178,7 @@ class WholeSteps(Program):
         return carry, carry.state.health.streak
 
     def _device_sums(self, state: TrainState, batches: Batch, step: jax.Array) -> Sums:
+        """Returns a step's sums, with any gradient accumulation in a loop on the device."""
         # The barrier keeps the capacity, which follows the intervals, out of the step's code.
         batch = jax.lax.optimization_barrier(_entry(_entry(batches, 0), step))
         state = self._with_whole_model(state)

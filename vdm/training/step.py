@@ -28,7 +28,10 @@ from vdm.training.optimizer import Optimizer, build_optimizer, where_trained
 
 
 class TrainState(struct.PyTreeNode):
-    """The field names are the checkpoint's: a change here is a new format."""
+    """Everything that a training step reads and changes.
+
+    The field names are the checkpoint's: a change here is a new format.
+    """
 
     step: Any
     params: Tree
@@ -56,7 +59,9 @@ class Sums(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainStep:
-    """`sums` is the forward and backward pass of one micro-batch, and `update` is all the rest.
+    """One training step, as pure functions.
+
+    `sums` is the forward and backward pass of one micro-batch, and `update` is all the rest.
 
     For mixed precision, the loss gets `precision` as `Context.dtype`, and the state stays float32.
     """
@@ -136,7 +141,15 @@ class TrainStep:
             step_key, places, self.batch_size
         )
         dtype = jnp.dtype(self.precision)
-        context = Context(keys, uniforms, True, remat, dtype, state.step, state.emas["ema"])
+        context = Context(
+            keys,
+            uniforms,
+            training=True,
+            remat=remat,
+            dtype=dtype,
+            step=state.step,
+            ema=state.emas["ema"],
+        )
         scale = loss_scale.factor(state.loss_scale, self.batch_size)
         grads, loss = self.task.gradient(state.variables(), batch, context, scale)
         metrics = jax.tree.map(lambda x: x.sum(axis=0), averages(self.task, loss, context))

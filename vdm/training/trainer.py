@@ -46,7 +46,10 @@ def intervals(config: ConfigDict) -> list[int]:
 
 @dataclasses.dataclass
 class Trainer:
-    """Every host runs it, and they first agree on whatever depends on a clock or on a signal."""
+    """The training loop.
+
+    Every host runs it, and they first agree on whatever depends on a clock or on a signal.
+    """
 
     config: ConfigDict
     task: Task
@@ -111,7 +114,8 @@ class Trainer:
         reasons = (signals.is_requested(), 0 < training.minutes_per_save <= minutes)
         if hosts.count() > 1:
             dispatcher.wait()
-        must_stop, must_save, fewest = hosts.maximum([*reasons, -dispatcher.steps_per_call])
+        # The count is negated, so that the same maximum gives the hosts' smallest.
+        must_stop, must_save, negated = hosts.maximum([*reasons, -dispatcher.steps_per_call])
         if must_stop or must_save:
             self._check_and_save()
         if must_stop:
@@ -123,7 +127,7 @@ class Trainer:
         if training.profile and self.step == self.start.step + 1:
             self._profile(min(most, _PROFILED_STEPS))
         else:
-            dispatcher.advance(min(most, -fewest))
+            dispatcher.advance(min(most, -negated))
         self._is_complete, self._report = False, {}
         had_forecast = self._has_forecast
         self._forecast_once()

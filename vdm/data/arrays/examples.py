@@ -47,7 +47,9 @@ class Options:
 
 
 class Examples:
-    """`like` has the axes of the targets, if these are their inputs.
+    """The examples in a user's arrays.
+
+    `like` has the axes of the targets, if these are their inputs.
 
     Attributes:
       ignored: The files and arrays that aren't used, with the reasons.

@@ -17,7 +17,7 @@ from vdm.data.ingest.conversion import Target
 from vdm.data.ingest.entries import Found, Ignored, Reading, Skipped, Unusable
 from vdm.data.ingest.findings import Findings
 from vdm.data.ingest.formats import loose
-from vdm.data.ingest.formats.shapes import Grid
+from vdm.data.ingest.formats.shapes import VoxelGrid
 from vdm.data.ingest.splitting import Splitting
 from vdm.errors import UserError
 from vdm.geometry import voxels
@@ -32,7 +32,7 @@ _COORDINATE = np.dtype(np.int16)
 class ShapeCacheBuilder:
     """All that decides what a cache of shapes holds, the files aside."""
 
-    grid: Grid
+    grid: VoxelGrid
     reading: Reading
     splitting: Splitting
     max_damaged: float

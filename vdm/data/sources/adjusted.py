@@ -71,7 +71,7 @@ class Reshaped(Files):
 
 
 class Wrapping(Source):
-    """Is another source, in all that a subclass doesn't change."""
+    """A source that passes on to another whatever a subclass doesn't change."""
 
     def __init__(self, source: Source) -> None:
         self._source = source

@@ -69,7 +69,10 @@ DEGRADATIONS = {function.__name__: function for function in (downsample, blur, n
 
 
 class Degraded(Wrapping):
-    """A picture's input is a picture too, and so is rounded to its levels, unless it has gaps."""
+    """Pairs whose inputs are made by degrading another source's examples.
+
+    A picture's input is a picture too, and so is rounded to its levels, unless it has gaps.
+    """
 
     def __init__(self, source: Source, data: ConfigDict) -> None:
         super().__init__(source)

@@ -27,7 +27,10 @@ _RESHAPING = ("resized", "enlarged", "cropped")
 
 
 class Files(Source):
-    """Reading and preparing are imported only by `load`, so that a config is checked quickly."""
+    """The user's own pictures, prepared once into a cache.
+
+    Reading and preparing are imported only by `load`, so that a config is checked quickly.
+    """
 
     keeps_order: ClassVar[bool] = False
 
@@ -118,8 +121,13 @@ class Files(Source):
 
     def _splitting(self) -> Splitting:
         data = self._data
-        options = (data.test_share, data.split_by, data.use_splits)
-        return Splitting(*options, self.keeps_order, data.split_on_prepared)
+        return Splitting(
+            data.test_share,
+            data.split_by,
+            data.use_splits,
+            self.keeps_order,
+            data.split_on_prepared,
+        )
 
     def _frozen_links(self) -> frozenset[str]:
         return frozenset(() if self._data.ignore_cache else self._data.dead_links.split())
@@ -172,10 +180,19 @@ class Files(Source):
 
     def _reading(self) -> Reading:
         data = self._data
-        columns = (data.image_column, data.caption_column, data.label_column, data.split_by)
-        arrays = (self.image_shape[-1], data.channel_axis, data.value_range)
-        tables = (data.table_quotes, data.label_case, data.negative_labels)
-        return Reading(*columns, *arrays, *tables, data.split_on_prepared)
+        return Reading(
+            data.image_column,
+            data.caption_column,
+            data.label_column,
+            data.split_by,
+            self.image_shape[-1],
+            data.channel_axis,
+            data.value_range,
+            data.table_quotes,
+            data.label_case,
+            data.negative_labels,
+            data.split_on_prepared,
+        )
 
     def _report(self) -> None:
         summary = self._summary

@@ -19,12 +19,12 @@ _PREVIEWED, _PREVIEW_PIXELS = 64, 96
 
 class Shapes(Files):
     def __init__(self, data: ConfigDict) -> None:
-        from vdm.data.ingest.formats.shapes import Grid
+        from vdm.data.ingest.formats.shapes import VoxelGrid
 
         if "resolution" not in data:
             raise UserError("data.dataset=shapes is for the tasks of docs/shapes.md.")
         super().__init__(data)
-        self.grid = Grid(
+        self.grid = VoxelGrid(
             data.resolution, data.max_voxels, data.features, data.up_axis, data.image_size
         )
 

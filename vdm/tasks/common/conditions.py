@@ -44,8 +44,11 @@ class ConditionalTask(Task):
 
 
 class Conditions:
-    """A condition is a dict with any of `labels`, `text` and `reference`. Padding in `text` is all
-    zeros, which is how `for_network` knows it."""
+    """The classes, text and pictures that a model is conditioned on.
+
+    A condition is a dict with any of `labels`, `text` and `reference`. Padding in `text` is all
+    zeros, which is how `for_network` knows it.
+    """
 
     def __init__(self, config: ConfigDict, source: Source) -> None:
         """Fills in the encoders' sizes, so that the stored config has them."""

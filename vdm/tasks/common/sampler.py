@@ -44,7 +44,7 @@ def keys(sampler: str) -> dict[str, Key]:
 
 
 class ConfiguredSampler:
-    """`run` is the sampler."""
+    """The sampler and the grid of times that a config names. `run` is the sampler."""
 
     def __init__(self, sample: ConfigDict) -> None:
         self.run, self._grid = _bound(sample, "sampler", SAMPLERS), _bound(sample, "grid", GRIDS)

@@ -27,7 +27,9 @@ _GAMMAS_CHECKED = np.linspace(-15, 15, 61, dtype=np.float32)
 
 
 class Weighting:
-    """Training minimises the mean of weighting(γ)·loss, over times of that density.
+    """The user's own weighting of the loss and density of times.
+
+    Training minimises the mean of weighting(γ)·loss, over times of that density.
 
     Attributes:
       masses: The density in the bins of `times.draw`, or None.

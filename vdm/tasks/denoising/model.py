@@ -69,8 +69,9 @@ class DenoisingModel:
             given = next((jnp.zeros((1, *x.shape)) for x in self.grid.spec().values()), None)
             condition["grid"] = self._padded(self.grid(stats, z.shape, given).channels)
         network = self.module()
-        inputs = (self._padded(z), jnp.zeros(1), condition, None)
-        params = modules.initial_params(self._model.network, network, key, *inputs)
+        params = modules.initial_params(
+            self._model.network, network, key, self._padded(z), jnp.zeros(1), condition, None
+        )
         variables = Variables({"network": params} if params else {}, blank.frozen, stats)
         return adapters.added(variables, key, self._model, per_block=2 if has_cross else 1)
 

@@ -70,7 +70,10 @@ class Pixels:
 
 
 class Measurements(Pixels):
-    """Each channel has mean 0 and deviation 1 over the training data. NaN stays NaN."""
+    """The space of measurements.
+
+    Each channel has mean 0 and deviation 1 over the training data. NaN stays NaN.
+    """
 
     deviation = 1.0
 
@@ -108,7 +111,10 @@ class Measurements(Pixels):
 
 
 class Latents(Pixels):
-    """Each channel has mean 0 and deviation 1 over the training data."""
+    """The space of a frozen autoencoder's latents.
+
+    Each channel has mean 0 and deviation 1 over the training data.
+    """
 
     deviation = 1.0
 

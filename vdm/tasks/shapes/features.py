@@ -23,7 +23,10 @@ FIRST_STAGE = "structure"
 
 
 class SparseFlowTask(flow.FlowTask):
-    """By itself it samples only the data's own voxels, for snapshots."""
+    """The second stage of shapes: flow matching of the features on given voxels.
+
+    By itself it samples only the data's own voxels, for snapshots.
+    """
 
     keys = flow.KEYS | {
         "model.attention": Key(
@@ -97,8 +100,11 @@ class SparseFlowTask(flow.FlowTask):
 
 
 class TwoStages(SparseFlowTask):
-    """For sampling. The first stage's variables are among the frozen ones, and it keeps its own
-    sampler, steps and guidance."""
+    """Both stages of shapes together, for sampling.
+
+    The first stage's variables are among the frozen ones, and it keeps its own sampler, steps and
+    guidance.
+    """
 
     def __init__(self, config: ConfigDict, source: Source, first: StructureTask) -> None:
         super().__init__(config, source)

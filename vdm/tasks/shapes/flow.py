@@ -94,8 +94,9 @@ class FlowTask(base.ShapeTask, conditions.ConditionalTask):
         sparse = Sparse.of(jnp.zeros((1, layout.rows, 3)), jnp.ones(1, int), layout.rows)
         condition = self.conditions.for_network(self.conditions.absent(stats, 1))
         z = jnp.zeros((1, layout.rows, layout.channels))
-        first_call = (self._network, key, z, sparse, jnp.zeros(1), condition)
-        params = modules.initial_params(self.config.model.network, *first_call)
+        params = modules.initial_params(
+            self.config.model.network, self._network, key, z, sparse, jnp.zeros(1), condition
+        )
         stats |= {"mean": jnp.zeros(layout.channels), "scale": jnp.ones(layout.channels)}
         return Variables({"network": params}, stats=stats)
 
@@ -135,8 +136,9 @@ class FlowTask(base.ShapeTask, conditions.ConditionalTask):
 
         dropping = noise.fold_in(context.keys, _CONDITION) if context.training else None
         condition = self.conditions.of_batch(variables.stats, batch, dropping)
-        inputs = (alpha * x + sigma * eps, sparse, schedule.network_time(t), condition)
-        output = self._apply(variables, *inputs, context)
+        output = self._apply(
+            variables, alpha * x + sigma * eps, sparse, schedule.network_time(t), condition, context
+        )
         errors = jnp.square(output - self._flow.target(level, x, eps)).mean(axis=-1)
         total, size = sparse.sums(errors)[:, 0], sparse.sums(sparse.is_real)[:, 0]
 

@@ -28,7 +28,10 @@ _NETWORKS = {"unet": UNet, "gated": GatedNet, "axial": AxialNet}
 
 
 class Predictor:
-    """It never sees the clean image, so whatever it does, the loss is a bound."""
+    """Predicts the noise in z, with the network and the closed-form parts around it.
+
+    It never sees the clean image, so whatever it does, the loss is a bound.
+    """
 
     def __init__(self, config: ConfigDict, image_shape: tuple[int, ...], dropout_use: int) -> None:
         """`dropout_use` is folded into an example's key for its dropout."""

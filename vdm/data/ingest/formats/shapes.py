@@ -43,7 +43,10 @@ _VIEW_COLUMNS = ("view", "render", "picture", "image", "image_path", "image_file
 
 @dataclasses.dataclass(frozen=True)
 class ShapeReading(Reading):
-    """The role `image` is the shape's file, and `view` is a picture of it."""
+    """How the columns of a table of shapes are read.
+
+    The role `image` is the shape's file, and `view` is a picture of it.
+    """
 
     def columns(self, names: Iterable[str], where: str = "") -> dict[str, str]:
         known = {plain(name): name for name in names}
@@ -122,7 +125,7 @@ class Shape(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Grid:
+class VoxelGrid:
     """What shapes are brought to. With 0 `features` they come from meshes."""
 
     resolution: int

@@ -35,7 +35,10 @@ class _TryAgain(Unusable):
 
 @dataclasses.dataclass(frozen=True)
 class Downloader:
-    """`dead_links` are the ids of links that aren't tried, since a run began without them."""
+    """Fetches the images that a table links to.
+
+    `dead_links` are the ids of links that aren't tried, since a run began without them.
+    """
 
     folder: Path
     timeout: float
