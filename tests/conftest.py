@@ -11,6 +11,7 @@ import pytest
 from tests.support import QUICK_DIGITS, Finished, finish, new_interpreter, processes
 from vdm import cli
 from vdm.io.logs import log
+from vdm.runtime import machine
 
 # Most tests' models are tiny, so nearly all their time is compiling, which this cuts to a fifth.
 _UNOPTIMISED = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
@@ -65,6 +66,15 @@ def compiled_code_released():
     if sys.platform == "linux" and Path("/proc/self/maps").read_text().count("\n") > 30_000:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def heap_trimmed_once():
+    """A run trims it at every save, which takes long in a process that has run many tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(machine, "return_freed_memory", lambda: None)
+        yield
+    machine.return_freed_memory()
 
 
 @pytest.fixture(autouse=True)

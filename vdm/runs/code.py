@@ -1,6 +1,7 @@
 """The code that the user supplied: a run notices when it is edited, and keeps a copy of it."""
 
 import ast
+import functools
 import hashlib
 import importlib.machinery
 import inspect
@@ -105,6 +106,7 @@ def _with_imports(file: Path) -> list[Path]:
     return [path for path, _ in queue]
 
 
+@functools.cache
 def _imported_names(source: bytes, package: str) -> list[str]:
     names = []
     for node in ast.walk(ast.parse(source)):
