@@ -111,6 +111,16 @@ def test_a_stored_sweep_keeps_its_trials_and_its_split(stored, main):
     assert (report["rows"], report["problems"]) == (2, [])
 
 
+@pytest.mark.parametrize("name", golden.CASES)
+def test_a_trial_of_every_task_has_the_id_that_the_release_gave_it(name, monkeypatch):
+    """A new key that is missing from `space._LATER` changes it."""
+    monkeypatch.chdir("/")  # An id holds absolute paths, and the release's were made here.
+    overrides, _ = split_overrides(golden.flags(golden.CASES[name] | {"sweep.seeds": 1}))
+    (trial,) = space.plan(resolve({}, overrides), lambda own: resolve({}, overrides | own))
+    released = json.loads((FORMATS / "release-1" / "trial_ids.json").read_text())
+    assert trial.id_in_format_1 == released[name]
+
+
 def test_a_stored_adapter_still_fits_its_base_and_gives_its_figure(main, tmp_path):
     folder = FORMATS / "adapter-1"
     keys = {"model.adapter_rank": 2, "training.init_adapter": folder / "adapter.safetensors"}
