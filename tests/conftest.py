@@ -28,6 +28,11 @@ def pytest_configure(config):
         os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *_UNOPTIMISED]).strip()
 
 
+def pytest_collection_modifyitems(items):
+    """Whole recipes start first, so that short tests keep every core busy until the end."""
+    items.sort(key=lambda item: item.path.parent.name != "recipes")
+
+
 @pytest.fixture
 def optimised(monkeypatch):
     """The commands that a test starts are compiled as a user's are, as whole recipes need."""

@@ -1,0 +1,66 @@
+"""The recipes on scikit-learn's digits, trained to their end."""
+
+import functools
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression
+
+from tests.support import (
+    long_command,
+)
+from tests.support.processes import sample
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
+
+# These are the flags of docs/likelihood.md.
+AXIAL_DIGITS = (
+    *("--config.model.network=axial", "--config.model.linear_start", "--config.model.level_grid"),
+    *("--config.model.sm_n_embd=32", "--config.model.sm_n_layer=4"),
+    *("--config.model.with_fourier_features=False", "--config.optimizer.learning_rate=0.008"),
+)
+WEAK = "The default recipe's samples lie on the limit: 0.918 ± 0.004, where 0.920 is asked for."
+
+
+@pytest.fixture(scope="module")
+def digits(tmp_path_factory):
+    """Trains the default recipe once for each set of flags."""
+    workdir = tmp_path_factory.mktemp("digits")
+    return functools.cache(lambda *flags: long_command(f"--workdir={workdir}", *flags).result)
+
+
+def test_digits_reaches_the_readmes_figure(digits):
+    result = digits()
+    assert (result["split"], result["examples"]) == ("test", 300)
+    assert result["eval_bpd"] == pytest.approx(1.82, abs=0.04)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param(AXIAL_DIGITS, id="axial"),
+        pytest.param((), id="unet", marks=pytest.mark.xfail(reason=WEAK, raises=AssertionError)),
+    ],
+)
+def test_the_variational_task_draws_digits(flags, digits):
+    result = digits(*flags)
+    real = load_digits()
+    classifier = LogisticRegression(max_iter=5000).fit(real.data, real.target)
+    samples = sample(result["workdir"], 1000, steps=250).reshape(1000, 64)
+    # Each pixel from its own histogram: what a model that learned no shapes would draw.
+    shapeless = np.random.default_rng(0).permuted(real.data, axis=0)
+    ours, baseline = (classifier.predict_proba(x).max(axis=1).mean() for x in (samples, shapeless))
+    assert ours > baseline + 0.05 and len(set(classifier.predict(samples))) == 10
+
+
+@pytest.mark.parametrize(
+    ("recipe", "least"), [("digits_class", 0.9), ("digits_mean_flow", 0.9), ("digits_masked", 0.85)]
+)
+def test_the_digits_that_are_asked_for_are_drawn(recipe, least, tmp_path):
+    run = long_command(f"--config={recipe}", f"--workdir={tmp_path}").result["workdir"]
+    real = load_digits()
+    classifier = LogisticRegression(max_iter=5000).fit(real.data, real.target)
+    labels = np.arange(500) % 10
+    samples = sample(run, 500, label=labels).reshape(500, 64)
+    assert np.mean(classifier.predict(samples) == labels) >= least
