@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -14,12 +15,14 @@ from numpy.typing import ArrayLike
 
 from vdm.config import keys, plugins
 from vdm.config.files import ConfigLike
-from vdm.data.dataset import Split, checked_split
+from vdm.data.dataset import Split, check_levels, checked_split
 from vdm.data.layout import channels_last
+from vdm.data.source import Source
+from vdm.data.windows import WholePictures
 from vdm.diffusion.samplers import DETERMINISTIC
 from vdm.diffusion.schedules import Denoiser, Schedule
 from vdm.errors import UserError
-from vdm.evaluation import estimate
+from vdm.evaluation import by_example, estimate
 from vdm.evaluation.base import Forecaster
 from vdm.evaluation.sampling import Sampler, joined, sample_steps
 from vdm.io.logs import log
@@ -45,7 +48,7 @@ if TYPE_CHECKING:
 
 _INPUTS = ("label", "prompt", "image", "mask", "reference", "inputs")
 _OF_ANY_SIZE = ("inputs", "noise", "draws")
-_SETS, _MAP_VALUES_AT_ONCE = 8, 2**24
+_SETS = 8
 
 
 class Scores(NamedTuple):
@@ -191,11 +194,10 @@ class Model:
 
         Each is the mean of `draws` evenly spread times. By default those are enough to compare
         single images. `timesteps` is T, 0 for continuous time, or by default the model's.
+        Pictures of another size than the model's are scored whole, and a list may mix sizes.
         """
-        split, draws = self._to_score("bits_per_dim", images), self._draws(draws)
-        plan = estimate.plan_each(np.arange(len(split)), draws)
-        scores = self._scored(split, plan, seed, timesteps, with_map=False)
-        return scores["bpd"].total.reshape(-1, draws).mean(axis=1)
+        split, score = self._to_score("bits_per_dim", images), self._scoring(seed, timesteps, False)
+        return by_example.bounds(score, split, np.arange(len(split)), self._draws(draws), 1).means
 
     def score(
         self,
@@ -210,15 +212,9 @@ class Model:
         The draws are made in eight independent sets, whose spread gives the error.
         """
         split, each = self._to_score("score", images), math.ceil(self._draws(draws) / _SETS)
-        at_once = max(1, _MAP_VALUES_AT_ONCE // (_SETS * each * math.prod(self._layout.size)))
-        found = []
-        for rows in np.array_split(np.arange(len(split)), math.ceil(len(split) / at_once)):
-            plan = estimate.plan_each(rows, each, _SETS)
-            scores = self._scored(split, plan, seed, timesteps, with_map=True)
-            sets = scores["bpd"].total.reshape(len(rows), _SETS, each).mean(axis=2)
-            maps = scores["bits_per_pixel"].total.reshape(len(rows), -1, *self._layout.size)
-            found.append((sets.mean(1), sets.std(1, ddof=1) / math.sqrt(_SETS), maps.mean(1)))
-        return Scores(*joined(found))
+        score, rows = self._scoring(seed, timesteps, with_map=True), np.arange(len(split))
+        found = by_example.bounds(score, split, rows, each, _SETS, with_maps=True)
+        return Scores(found.means, found.errors, found.maps)
 
     def predict_noise(self, z: Any, gamma: Any, conditioning: Any = None) -> Any:
         """Returns ε̂ for z of shape [n, height, width, channels], without dropout.
@@ -307,25 +303,32 @@ class Model:
     def _to_score(self, what: str, images: ArrayLike) -> Split:
         adapters.require_none_named(self.config)
         task, layout = with_density(self._task, what), self._layout
-        given = np.asarray(images) if layout.is_picture else layout.from_user(images, "images")
-        return checked_split("The input", {"images": given}, task.source, task.image_spec())
+        if layout.is_picture and (pictures := _of_other_sizes(images, task.source)):
+            whole = WholePictures.of(pictures, layout.shape, layout.levels)
+            columns: Any = whole.columns(np.arange(len(pictures)))
+        else:
+            given = np.asarray(images) if layout.is_picture else layout.from_user(images, "images")
+            columns = {"images": given}
+        return checked_split("The input", columns, task.source, task.image_spec())
 
     def _draws(self, draws: int | None) -> int:
         draws = estimate.draws_for_one(self._layout.shape) if draws is None else draws
         return keys.checked("draws", keys.Key(1, "", at_least=1), draws)
 
-    def _scored(
-        self, split: Split, plan: Any, seed: int, timesteps: int | None, with_map: bool
-    ) -> Any:
-        task = with_density(self._task, "Scoring")
+    def _scoring(self, seed: int, timesteps: int | None, with_map: bool) -> Callable[..., Any]:
+        task, training = with_density(self._task, "Scoring"), self.config.training
         steps = task.timesteps if timesteps is None else timesteps
         steps = keys.checked("timesteps", keys.Key(0, "", at_least=0), steps)
-        wanted = min(len(plan.row), self.config.training.batch_size_eval)
-        if (key := (steps, wanted, with_map)) not in self._scorers:
-            bound = BoundTask(task, steps, with_map)
-            self._scorers[key] = estimate.Scorer(self.config.training, bound, self._shapes, wanted)
         seed = self._checked("training.eval_seed", seed)
-        return self._scorers[key](self._on_devices, split, plan, seed)
+
+        def score(split: Split, plan: estimate.Draws) -> Any:
+            wanted = min(len(plan.row), training.batch_size_eval)
+            if (key := (steps, wanted, with_map)) not in self._scorers:
+                bound = BoundTask(task, steps, with_map)
+                self._scorers[key] = estimate.Scorer(training, bound, self._shapes, wanted)
+            return self._scorers[key](self._on_devices, split, plan, seed)
+
+        return score
 
     def _asked(self, what: str, conditioning: Any) -> Any:
         adapters.require_none_named(self.config)
@@ -427,6 +430,22 @@ class Model:
     @functools.cached_property
     def _predict_noise(self) -> Any:
         return jax.jit(self._gaussian("predict_noise").predict_noise)
+
+
+def _of_other_sizes(images: Any, source: Source) -> list[np.ndarray]:
+    """Returns the pictures if they are to be scored in windows, and otherwise none."""
+    shape = tuple(source.image_shape)
+    pictures = list(map(np.asarray, images if isinstance(images, list) else np.atleast_1d(images)))
+    if not source.has_whole_pictures and all(x.shape == shape for x in pictures):
+        return []
+    for picture in pictures:
+        if picture.shape[2:] != shape[2:] or not picture.size:
+            raise UserError(
+                f"The input has a picture of shape {picture.shape}, but the model takes a list or "
+                f"an array of pictures of (height, width, {shape[2]})."
+            )
+        check_levels("The input", picture, source.levels)
+    return pictures
 
 
 def _is_deterministic(sample: dict[str, Any]) -> bool:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from scipy import stats
+from scipy import optimize, stats
 
 import vdm
 from tests.support import EVERY_OPTION, PARTS, as_flags, parts, toy, train
@@ -54,7 +54,8 @@ def some_inputs(task, count=8):
 
 
 def test_two_images_that_give_the_same_z_get_the_same_prediction():
-    task = vdm.Experiment(toy(EVERY_OPTION | {"model.network": "axial"})).task
+    axial = {"model.network": "axial", "model.sm_n_layer": 2, "model.guesses": 2}
+    task = vdm.Experiment(toy(EVERY_OPTION | axial)).task
     variables, batch, _ = some_inputs(task)
     t, eps = np.linspace(0.3, 0.9, 8), np.random.default_rng(1).normal(size=(8, 4, 4, 1))
     alpha, sigma, gamma = task._after_warp(variables.params)(t).against(eps)
@@ -92,6 +93,24 @@ def test_a_pinned_shape_trains_on_the_square_and_all_else_on_the_bound(timesteps
     ends = variables.params["gamma"]["ends"]
     pinned = task.schedule(variables.params)(np.array([0.0, 1.0])).gamma
     np.testing.assert_allclose(pinned, [*ends["b"], *(ends["b"] + ends["w"])], atol=1e-5)
+
+
+def test_without_importance_weights_the_network_trains_on_the_draws_and_reports_the_bound():
+    def gradient(has_weights):
+        keys = {"model.importance_sampling": "fixed", "model.importance_weights": has_weights}
+        task = vdm.Experiment(toy(keys | {"model.sm_pdrop": 0})).task
+        variables, batch, context = some_inputs(task, count=1)
+        return jax.jit(task.gradient)(variables, batch, context.replace(training=True), 1.0)
+
+    (weighted, bound), (plain, loss) = gradient(True), gradient(False)
+    # The one uniform is 0.3. Of the draws, 97% are normal in γ, cut to its range.
+    normal = stats.truncnorm((-13.3 + 8) / 3.5, (5 + 8) / 3.5, -8, 3.5)
+    gamma = optimize.brentq(lambda x: 0.97 * normal.cdf(x) + 0.03 * (x + 13.3) / 18.3 - 0.3, -13, 5)
+    density = 0.97 * 18.3 * normal.pdf(gamma) + 0.03
+    ratio = optax.tree.norm(plain["score_model"]) / optax.tree.norm(weighted["score_model"])
+    assert ratio == pytest.approx(density, rel=0.02)
+    np.testing.assert_allclose(loss.total, bound.total, rtol=1e-6)
+    jax.tree.map(np.testing.assert_allclose, plain["gamma"], weighted["gamma"])
 
 
 def per_example_bounds(changes, steps):

@@ -38,8 +38,8 @@ def test_without_rotations_it_is_adamw():
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), ours, theirs)
 
 
-@pytest.mark.parametrize("axis", [0, 2])
-def test_it_solves_a_regression_whose_correlated_inputs_stall_adam(axis):
+@pytest.mark.parametrize(("axis", "whiten"), [(0, False), (2, False), (2, True)])
+def test_it_solves_a_regression_whose_correlated_inputs_stall_adam(axis, whiten):
     rng = np.random.default_rng(0)
     target = rng.normal(size=(8, 3, 8))
     mixing = np.geomspace(1, 0.03, 8)[:, None] * stats.ortho_group.rvs(8, random_state=rng)
@@ -52,7 +52,8 @@ def test_it_solves_a_regression_whose_correlated_inputs_stall_adam(axis):
         return np.mean((descend(optimizer, loss, jnp.zeros(target.shape), 400) - target) ** 2)
 
     rate = optax.linear_schedule(0.1, 0, 400)
-    assert distance(soap(rate, eps=1e-15)) < 0.25 * distance(optax.adam(rate, 0.95, 0.99, 1e-15))
+    ours = distance(soap(rate, eps=1e-15, whiten=whiten))
+    assert ours < 0.25 * distance(optax.adam(rate, 0.95, 0.99, 1e-15))
 
 
 def test_the_eigendecompositions_count_by_how_often_they_run():

@@ -8,6 +8,7 @@ import numpy as np
 
 from vdm.cli.command import Command
 from vdm.config import rules
+from vdm.data import windows
 from vdm.errors import MachineError, UserError
 from vdm.io import storage
 from vdm.io.logs import log
@@ -19,8 +20,9 @@ from vdm.tasks.task import require_pictures
 from vdm.tools.compression import container
 from vdm.tools.compression.codec import Codec
 from vdm.tools.compression.folders import Folder
+from vdm.tools.compression.pieces import Piece
 
-_TIMESTEPS = 128  # for a model in continuous time
+_TIMESTEPS = 56  # for a model in continuous time
 
 
 def run(command: Command) -> dict[str, Any]:
@@ -30,14 +32,14 @@ def run(command: Command) -> dict[str, Any]:
     _keep_the_weights(command, target)
     codec, timesteps = open_codec(command, settings.timesteps, container.FORMAT_VERSION)
     try:
-        folder = Folder(Path(command.input).expanduser(), codec.tiling)
+        folder = Folder(Path(command.input).expanduser(), codec.levels)
     except OSError as error:
         raise UserError(f"Can't read {error.filename}: {storage.reason(error)}.") from error
-    log.info(f"{len(folder.layouts):,} images make {len(folder.tiles):,} tiles. T is {timesteps}")
+    sizes = [layout[1:3] for layout in folder.layouts]
+    tiles = int(windows.counts(np.array(sizes), codec.window).prod(axis=1).sum())
+    log.info(f"{len(sizes):,} images take {tiles:,} of the network's windows. T is {timesteps}")
 
-    # On a CPU a larger batch leaves the cache, and takes longer for each tile.
-    batch_size = settings.batch_size or (2 if devices.is_cpu() else 64)
-    archive, growth = codec.compress(folder.tiles, folder.layouts, batch_size)
+    archive, growth = codec.compress(folder.pictures, folder.layouts)
     data = container.to_bytes(archive)
     if settings.verify:
         try:
@@ -53,8 +55,11 @@ def run(command: Command) -> dict[str, Any]:
     except OSError as error:
         raise MachineError(f"Couldn't write {target}: {storage.reason(error)}.") from error
 
-    result = {"output": str(target), "images": len(folder.layouts), "tiles": len(folder.tiles)}
-    result |= _rates(folder, codec, len(data), growth, bool(archive.stream.primer_bytes))
+    result = {"output": str(target), "images": len(folder.layouts), "tiles": tiles}
+    primer = (
+        archive.stream.pieces(sizes, codec.window)[0][0] if archive.stream.primer_bytes else None
+    )
+    result |= _rates(folder, len(data), growth, primer)
     result |= {"timesteps": timesteps, "verified": settings.verify, "skipped": folder.skipped}
     return result | seconds(codec)
 
@@ -69,7 +74,9 @@ def open_codec(command: Command, timesteps: int, version: int) -> tuple[Codec, i
     require_pictures(task.source, "Compression")
     timesteps = timesteps or task.timesteps or _TIMESTEPS
     name = f"{command.config.weights} of step {model.step}"
-    return Codec(task, model._variables, timesteps, name, version), timesteps
+    # On a CPU a larger batch leaves the cache, and takes longer for each window.
+    batch_size = command.config.compress.batch_size or (2 if devices.is_cpu() else 64)
+    return Codec(task, model._variables, timesteps, name, version, batch_size), timesteps
 
 
 def seconds(codec: Codec) -> dict[str, float]:
@@ -105,16 +112,15 @@ def _require_free(target: storage.AnyPath, overwrite: bool) -> None:
         raise UserError(f"{target} exists. Choose another --output, or add --overwrite.")
 
 
-def _rates(folder: Folder, codec: Codec, size: int, growth: int, is_primed: bool) -> dict[str, Any]:
-    """Returns bits for each of the images' own values, so the tiles' padding counts against us."""
+def _rates(folder: Folder, size: int, growth: int, primer: Piece | None) -> dict[str, Any]:
+    """Returns bits for each of the images' own values. The `primer` was stored as a WebP."""
     first, values = folder.layouts[0], sum(layout.values for layout in folder.layouts)
-    in_first_tile = np.minimum(first[1:3], codec.tiling.shape[:2]).prod() * first.channels
-    net = float(growth / (values - is_primed * in_first_tile))
+    primed = primer.height * primer.width * first.channels if primer else 0
+    net = float(growth / (values - primed))
     rates = {"bytes": size, "bpd": 8 * size / values, "net_bpd": net}
     # What the file costs once, over the values of a mean image.
     once = (rates["bpd"] - net) * len(folder.layouts)
-    # A lone tile has no primer.
-    fewest = 1 if codec.tiling.count(first) > 1 or not is_primed else 2
+    fewest = 2 if primed == first.values else 1  # Alone, that image would have no primer.
     for name, rival in folder.rivals().items():
         rates[f"{name}_bpd"] = rate = 8 * rival / values
         wins_from = max(math.floor(once / (rate - net)) + 1, fewest) if rate > net else math.nan

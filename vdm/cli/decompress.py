@@ -28,9 +28,9 @@ def run(command: Command) -> dict[str, Any]:
     folders.require_room(folder, archive.layouts, command.overwrite)
 
     codec, _ = compress.open_codec(_as_made(command, archive), archive.timesteps, archive.version)
-    tiles = codec.decompress(archive)
+    pictures = codec.decompress(archive)
     folders.require_room(folder, archive.layouts, command.overwrite)
-    folders.write(folder, archive.layouts, tiles, codec.tiling)
+    folders.write(folder, archive.layouts, pictures, codec.levels)
     count = len(archive.layouts)
     return {"output": str(folder), "images": count, **compress.seconds(codec)}
 

@@ -51,13 +51,13 @@ EXPORT_KEYS = {
 COMPRESS_KEYS = {
     "compress.timesteps": Setting(
         0,
-        "T, the network's calls for each tile that is compressed. 0 is the model's own T, or 128 "
+        "T, the network's calls for each window that is compressed. 0 is the model's own T, or 56 "
         "if it has none.",
         at_least=0,
         at_most=_MOST_TIMESTEPS,
     ),
     "compress.batch_size": Setting(
-        0, "The most tiles that are coded together. 0 is 2 on a CPU, and else 64.", at_least=0
+        0, "The windows that the network takes at once. 0 is 2 on a CPU, and else 64.", at_least=0
     ),
     "compress.verify": Setting(
         True, "`--mode=compress` decodes its file before writing it, which doubles the time."

@@ -4,7 +4,9 @@ from vdm.config.keys import OWN, DataSetting, Key, Setting
 
 _SIZE = {
     "data.image_size": Key(
-        0, "The height and width that images are brought to. 0 is a named set's own.", at_least=0
+        0,
+        "The height and width that images are brought to. With 0 they keep their own.",
+        at_least=0,
     ),
 }
 _IMAGES = {
@@ -34,6 +36,15 @@ _IMAGES = {
         is_part=True,
     ),
     "data.degrade_args": Key({}, "[The arguments](pairs.md#making-the-inputs) of `data.degrade`."),
+}
+_CROP = {
+    "data.crop": Key(
+        (),
+        "The size of a training window: one number, or one for each axis. Files of pictures "
+        "without a `data.image_size` have windows of 32 by default.",
+        items=int,
+        at_least=1,
+    ),
 }
 _VALUE_RANGE = {
     "data.value_range": Key((), "The stored values that stand for black and for white."),
@@ -134,12 +145,7 @@ _ARRAYS = {
     "data.spatial_axes": DataSetting(
         (), "The file's names for an example's axes, if those don't show what one is.", items=str
     ),
-    "data.crop": Key(
-        (),
-        "The size of a training window in arrays: one number, or one for each axis.",
-        items=int,
-        at_least=1,
-    ),
+    **_CROP,
     "data.transforms": Key(
         {},
         "By a channel's name, [its range or transform](downscaling.md#bounds-and-tails) "
@@ -162,7 +168,7 @@ _ARRAYS = {
 
 _NAMED = _IMAGES | _PREPARING | _URL | _ARGS
 _OF_SOURCES = {
-    "files": _IMAGES | _VALUE_RANGE | _EVAL_PATH | _FILES | _LABELS | _PREPARING,
+    "files": _IMAGES | _CROP | _VALUE_RANGE | _EVAL_PATH | _FILES | _LABELS | _PREPARING,
     "arrays": _IMAGES | _VALUE_RANGE | _EVAL_PATH | _FILES | _DATED_TABLES | _ARRAYS,
     "series": _ANY_OF_YOURS | _DATED_TABLES,
     "shapes": _SIZE | _EVAL_PATH | _FILES | _LABELS | _PREPARING,
@@ -174,7 +180,7 @@ _OF_SOURCES = {
     "digits": _NAMED,
     "imagenet32": _IMAGES | _PREPARING,
     "imagenet64": _IMAGES | _PREPARING,
-    "tfds:NAME": _IMAGES | _VALUE_RANGE | _FILES | _LABELS | _PREPARING | _ARGS,
+    "tfds:NAME": _IMAGES | _CROP | _VALUE_RANGE | _FILES | _LABELS | _PREPARING | _ARGS,
     OWN: _NAMED,
 }
 

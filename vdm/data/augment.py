@@ -5,9 +5,10 @@ import itertools
 import numpy as np
 
 from vdm.data.source import Columns, Source, Wrapping
+from vdm.data.windows import SCORED
 from vdm.errors import UserError
 
-_ON_A_GRID = ("images", "values", "inputs", "input_values", "static_values")
+_ON_A_GRID = ("images", "values", "inputs", "input_values", "static_values", SCORED)
 _CHANNEL_ORDERS = np.array(list(itertools.permutations(range(3))))
 
 

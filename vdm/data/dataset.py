@@ -190,7 +190,7 @@ def checked_split(what: str, columns: Columns, source: Source, spec: Spec) -> Sp
                 f"{('n', *field.shape)}."
             )
     if "images" in spec and source.levels and not isinstance(columns["images"], Lazy):
-        _check_levels(what, columns["images"], source.levels)
+        check_levels(what, columns["images"], source.levels)
     guarded: dict[str, Any] = {name: watched(columns[name]) for name in spec}
     return Split(columns | guarded, np.arange(count), spec)
 
@@ -216,7 +216,7 @@ def _with_signatures(split: Split, source: Source) -> Split:
     return split.with_fields({"signatures": column}, split.spec)
 
 
-def _check_levels(what: str, images: np.ndarray, levels: int) -> None:
+def check_levels(what: str, images: np.ndarray, levels: int) -> None:
     wanted = f"whole numbers from 0 to {levels - 1}"
     if not np.issubdtype(images.dtype, np.integer):
         raise UserError(f"{what} has images of type {images.dtype}, but they must be {wanted}.")

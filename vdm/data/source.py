@@ -33,6 +33,7 @@ class Source(abc.ABC):
       found: What reading has found out, by the config's dotted key. `data.layout` is there once the
         source is built, and `data.dead_links` once it has loaded.
       is_cropped: Its examples are windows of larger ones.
+      has_whole_pictures: A split's rows are pictures of any size, as `data.windows` has them.
       given: Reads the files that are given beside the data, such as `--input`.
     """
 
@@ -44,6 +45,7 @@ class Source(abc.ABC):
     has_official_test: bool = False
     found: Mapping[str, Any] = {}
     is_cropped: bool = False
+    has_whole_pictures: bool = False
     given: GivenReader
 
     @property
@@ -97,6 +99,7 @@ class Wrapping(Source):
         self.image_shape, self.levels = source.image_shape, source.levels
         self.input_layout, self.makes_validation = source.input_layout, source.makes_validation
         self.found, self.is_cropped = source.found, source.is_cropped
+        self.has_whole_pictures = source.has_whole_pictures
 
     @property
     def layout(self) -> Layout:

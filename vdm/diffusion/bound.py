@@ -176,6 +176,7 @@ def variational_bound(
     timesteps: int = 0,
     gamma_0: float | None = None,
     is_wide: bool = False,
+    scored: jax.Array | None = None,
 ) -> Bound:
     """Returns one draw of the bound on −log p(x) for each example (Kingma et al. 2021).
 
@@ -190,17 +191,22 @@ def variational_bound(
       gamma_0: The schedule's γ(0), if it is a constant.
       is_wide: A step down has 1/r = σ_t²/σ_s² times the variance, as with DDPM's β. That multiplies
         its term by r, and adds ½(r − 1 − log r) for each value.
+      scored: Which values count, in a shape that broadcasts. By default all do.
     """
     chex.assert_equal_shape([examples, eps, eps_0])
     chex.assert_shape(t, examples.shape[:1])
     x = levels.values(examples)
     start, end = schedule(jnp.zeros(())), schedule(jnp.ones(()))
 
+    def counted(by_value: jax.Array) -> jax.Array:
+        return by_value if scored is None else jnp.where(scored, by_value, 0)
+
     if levels.denoises:
         eps_0 -= denoiser(start.alpha * x + start.sigma * eps_0, jnp.zeros_like(t)).eps
     reconstruction = -levels.log_prob(examples, eps_0, start.gamma if gamma_0 is None else gamma_0)
     # σ₁² − 1 − log σ₁², written in α₁² = 1 − σ₁² so that nothing near 1 is subtracted.
     latent = 0.5 * (end.alpha**2 * (x**2 - 1) + jax.nn.softplus(-end.gamma))
+    reconstruction, latent = counted(reconstruction), counted(latent)
 
     if timesteps:
         index = jnp.maximum(jnp.ceil(t * timesteps), 1)
@@ -209,7 +215,7 @@ def variational_bound(
     else:
         weight = schedule.gamma_slope(t) / 2
     alpha, sigma, _ = schedule(t).against(x)
-    errors = (eps - denoiser(alpha * x + sigma * eps, t).eps) ** 2
+    errors = counted((eps - denoiser(alpha * x + sigma * eps, t).eps) ** 2)
     by_value = weight.reshape(alpha.shape) * errors
     if weight.ndim == 1:
         squared_error = _per_example(errors)
@@ -219,7 +225,7 @@ def variational_bound(
         squared_error = diffusion / jnp.where(mean_weight > 0, mean_weight, 1)
     if is_wide and timesteps:
         log_r = 2 * jnp.log(schedule(s).against(x).sigma / sigma)
-        by_value = jnp.exp(log_r) * by_value + timesteps / 2 * (jnp.expm1(log_r) - log_r)
+        by_value = counted(jnp.exp(log_r) * by_value + timesteps / 2 * (jnp.expm1(log_r) - log_r))
         diffusion = _per_example(by_value)
     return Bound(
         _per_example(reconstruction),
@@ -264,7 +270,14 @@ class Density:
     masses: jax.Array | None = None
     is_wide: bool = False
 
-    def bound(self, examples: jax.Array, t: jax.Array, eps: jax.Array, eps_0: jax.Array) -> Bound:
+    def bound(
+        self,
+        examples: jax.Array,
+        t: jax.Array,
+        eps: jax.Array,
+        eps_0: jax.Array,
+        scored: jax.Array | None = None,
+    ) -> Bound:
         denoiser = noise_denoiser(self.predict_noise, self.schedule)
         return variational_bound(
             denoiser,
@@ -276,4 +289,5 @@ class Density:
             eps_0,
             self.steps,
             is_wide=self.is_wide,
+            scored=scored,
         )

@@ -5,13 +5,14 @@ import hashlib
 import json
 from typing import Any
 
+import numpy as np
 from flax import traverse_util
 from ml_collections import ConfigDict
 
 from vdm.config import plugins
 from vdm.config.evaluators import EVALUATION_KEYS, EXAMPLES
 from vdm.config.keys import declared
-from vdm.data import signatures
+from vdm.data import signatures, windows
 from vdm.data.dataset import Dataset, Split
 from vdm.errors import UserError
 from vdm.evaluation import estimate
@@ -104,14 +105,24 @@ class Evaluator:
 
 
 class LossEvaluator:
-    """The task's loss with its standard error, and the task's own metrics, curves and pictures."""
+    """The task's loss with its standard error, and the task's own metrics, curves and pictures.
+
+    `examples` are those that are evaluated. Of whole pictures, a limit takes some of the windows.
+    """
 
     def __init__(self, setup: Setup, draws: int) -> None:
         task, training = setup.task, setup.config.training
         self._setup, self._split, self.seed = setup, setup.examples, training.eval_seed
-        self._count = len(self._split)
-        if training.num_steps_eval:
-            self._count = min(self._count, training.num_steps_eval * training.batch_size_eval)
+        most, of_windows = training.num_steps_eval * training.batch_size_eval or None, {}
+        self.examples = dataclasses.replace(self._split, rows=self._split.rows[:most])
+        if windows.has_whole_pictures(self._split):
+            cover = windows.Cover(self._split)
+            rows = np.sort(cover.split.shuffled(most).rows) if most else cover.split.rows
+            touched = self._split.rows[np.unique(cover.owners(rows))]
+            self.examples = dataclasses.replace(self._split, rows=touched)
+            self._split = dataclasses.replace(cover.split, rows=rows)
+            of_windows = {"windows": len(rows), "split_windows": len(cover.split)}
+        self._count = len(self._split.rows[:most])
         self.draws = estimate.plan_draws(self._count, training.eval_repeats, draws)
         self._swapped = reporting(task).condition_fields() if training.eval_shuffled else ()
         if training.eval_shuffled and not (self._swapped and self._count > 1):
@@ -120,7 +131,8 @@ class LossEvaluator:
         self._subject = {
             "dataset": task.source.description,
             "split": setup.split,
-            "examples": self._count,
+            "examples": len(self.examples),
+            **of_windows,
             "excluded": setup.dataset.excluded.get(setup.split, 0),
             "weights": setup.config.weights,
             "seed": self.seed,
@@ -129,13 +141,10 @@ class LossEvaluator:
         if setup.split == "test" and setup.dataset.contaminated:
             self._subject["contaminated"] = setup.dataset.contaminated
 
-    @property
-    def examples(self) -> Split:
-        """The examples that are evaluated."""
-        return dataclasses.replace(self._split, rows=self._split.rows[: self._count])
-
     def encode(self, variables: Variables) -> None:
         self._split = encoded(self._setup.task, variables, self._split)
+        if not windows.has_whole_pictures(self.examples):
+            self.examples = dataclasses.replace(self._split, rows=self.examples.rows)
 
     def add_to(
         self, found: Evaluation, variables: Variables, cache: EvaluationCache | None = None
@@ -238,5 +247,7 @@ def _settings(setup: Setup, others: list[SampleEvaluator], examples: Split) -> d
             file, part = plugins.split(value)
             settings[name] = f"{part} ({storage.digest(file)[:6]})"
     hashes = examples.column("signatures")[:][:, [signatures.SOURCE, signatures.PREPARED]]
+    if windows.has_whole_pictures(examples):  # Some of their windows may stand for them.
+        settings["training.num_steps_eval"] = config.training.num_steps_eval
     settings[EXAMPLES] = hashlib.sha256(hashes.tobytes()).hexdigest()[:12]
     return json.loads(storage.json_line(settings))

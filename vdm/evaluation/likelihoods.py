@@ -3,15 +3,19 @@
 import dataclasses
 import functools
 import io
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import numpy as np
 from ml_collections import ConfigDict
+from PIL import ImageOps
 
+from vdm.data import windows
 from vdm.data.dataset import Split
-from vdm.evaluation import estimate
+from vdm.errors import UserError
+from vdm.evaluation import by_example, estimate
 from vdm.evaluation.base import Evaluation
 from vdm.evaluation.cache import EvaluationCache, Scores
 from vdm.io import images, tables
@@ -26,6 +30,7 @@ _COLUMNS = ("method", "timesteps", "bpd", "stderr", "is_bound", "network_calls")
 _TERMS = ("bpd_recon", "bpd_latent", "bpd_diff")
 # An image's score is the mean of this many sets of evenly spread times, whose spread is its error.
 _SETS, _SETS_FOR_A_MAP = 4, 16
+_THUMBNAIL = 128
 _SHOWN, _MAPPED = 16, 8  # These many of the most likely images, and as many of the least.
 
 
@@ -65,6 +70,8 @@ class Likelihoods:
         self._bound_task = functools.cache(functools.partial(BoundTask, self._task))
         scorer = functools.partial(estimate.Scorer, config.training, shapes=shapes)
         self._scorer = functools.cache(scorer)
+        if config.eval.ode and task.source.has_whole_pictures:
+            raise UserError("eval.ode is for a model of one size, which has a data.image_size.")
         self._ode = OdeTask(self._task, config.eval) if config.eval.ode else None
         for steps in self._timesteps:  # A T that doesn't suit the model shows before any work.
             self._scorer(self._bound_task(steps), wanted=1)
@@ -87,7 +94,7 @@ class Likelihoods:
         found.subject |= self._task.describe_density(split.spec)
         unseen = split.rows if trained_on is None else split.rows[~trained_on]
         if len(unseen):
-            self._add_means(found, score, dataclasses.replace(split, rows=unseen))
+            self._add_means(found, score, windows.covered(dataclasses.replace(split, rows=unseen)))
         if self._config.eval.per_image:
             found.files |= self._by_image(score, split, trained_on)
 
@@ -150,15 +157,20 @@ class Likelihoods:
     ) -> dict[str, bytes]:
         usual = estimate.draws_for_one(self._task.source.image_shape) // _SETS
         steps, draws = self._task.timesteps, self._config.eval.draws or usual
-        plan = estimate.plan_each(np.arange(len(split)), draws, _SETS)
-        bits = score(self._bound_task(steps), split, plan, "Each image")["bpd"].total
-        sets = bits.reshape(len(split), _SETS, draws).mean(axis=2)
-        ranked = _Ranked(split, sets, functools.partial(render, cast(Task, self._task)))
+        parts = (f"Maps, part {n}" if n > 1 else "Maps" for n in itertools.count(1))
 
-        plan = estimate.plan_each(ranked.mapped, draws, _SETS_FOR_A_MAP)
-        maps = score(self._bound_task(steps, True), split, plan, "Maps")["bits_per_pixel"].total
-        means = maps.reshape(len(ranked.mapped), -1, *maps.shape[1:]).mean(axis=1)
-        return ranked.files(means, trained_on)
+        def each(split: Split, plan: estimate.Draws) -> Scores:
+            return score(self._bound_task(steps), split, plan, "Each image")
+
+        def with_map(split: Split, plan: estimate.Draws) -> Scores:
+            return score(self._bound_task(steps, True), split, plan, next(parts))
+
+        found = by_example.bounds(each, split, np.arange(len(split)), draws, _SETS)
+        ranked = _Ranked(split, found, functools.partial(render, cast(Task, self._task)))
+        # A whole picture's map is seen from afar, where its noise averages out.
+        sets = _SETS if windows.has_whole_pictures(split) else _SETS_FOR_A_MAP
+        maps = by_example.bounds(with_map, split, ranked.mapped, draws, sets, with_maps=True).maps
+        return ranked.files(maps, trained_on)
 
 
 def _name(row: Row) -> str:
@@ -189,11 +201,14 @@ class _Ranked:
     """
 
     def __init__(
-        self, split: Split, estimates: np.ndarray, render: Callable[[np.ndarray], np.ndarray]
+        self, split: Split, found: by_example.Bounds, render: Callable[[np.ndarray], np.ndarray]
     ) -> None:
-        """`estimates` has several independent ones for each image."""
-        self._split, self._render, self._bits = split, render, estimates.mean(axis=1)
-        self._errors = estimates.std(axis=1, ddof=1) / math.sqrt(estimates.shape[1])
+        self._split, self._render, self._bits, self._errors = (
+            split,
+            render,
+            found.means,
+            found.errors,
+        )
         self._order = order = np.argsort(self._bits)
         self.mapped = np.append(order[:_MAPPED], order[_MAPPED:][-_MAPPED:])
         has_names = "names" in split.columns
@@ -213,25 +228,34 @@ class _Ranked:
             "bits_per_pixel.npz": arrays.getvalue(),
         }
 
-    def _pictures(self, chosen: np.ndarray) -> np.ndarray:
-        return self._render(self._split.column("images")[chosen])
+    def _pictures(self, chosen: np.ndarray) -> Iterable[np.ndarray]:
+        if not windows.has_whole_pictures(self._split):
+            return self._render(self._split.column("images")[chosen])
+        cover = windows.Cover(self._split)
+        return (self._render(cover.picture(number)[None])[0] for number in chosen)
 
     def _sheet(self, chosen: np.ndarray) -> bytes:
         captions = [f"{self._bits[i]:.2f}: {self._names[i][-24:]}" for i in chosen]
-        return images.png_bytes(images.whole_sheet(self._pictures(chosen), captions))
+        pictures = self._pictures(chosen)
+        if windows.has_whole_pictures(self._split):
+            small = (ImageOps.pad(images.to_pillow(x), (_THUMBNAIL,) * 2) for x in pictures)
+            pictures = map(np.atleast_3d, small)
+        return images.png_bytes(images.whole_sheet(np.stack(list(pictures)), captions))
 
     def _maps(self, maps: np.ndarray) -> bytes:
         columns = min(len(maps), _MAPPED)
         bands = math.ceil(len(maps) / columns)
         figure = images.figure(1.3 * columns + 1.2, 2.8 * bands)
         grid = figure.subplots(2 * bands, columns, squeeze=False)
-        top = np.percentile(maps, 99)
+        top = np.nanpercentile(maps, 99)
         for place, picture in enumerate(self._pictures(self.mapped)):
             band, column = divmod(place, columns)
             above, below = grid[2 * band : 2 * band + 2, column]
             above.imshow(picture, cmap="gray", vmin=0, vmax=255)
             above.set_title(f"{self._bits[self.mapped[place]]:.2f} bits/dim", fontsize=9)
-            heat = below.imshow(maps[place], cmap="magma", vmin=0, vmax=top)
+            heat = below.imshow(
+                maps[place, : len(picture), : picture.shape[1]], cmap="magma", vmin=0, vmax=top
+            )
         for axes in grid.flat:
             axes.set_axis_off()
         figure.colorbar(heat, ax=grid, label="bits per pixel", extend="max")

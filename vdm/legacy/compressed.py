@@ -1,13 +1,15 @@
-"""What it takes to decode a compressed file of format 1, which release 0.1.0 wrote.
+"""What it takes to decode a compressed file of format 1 or 2, which both hold blind tiles.
 
-That format rounds nothing, so it decodes only if the model's float32 output is bit for bit what it
+Format 1 rounds nothing, so it decodes only if the model's float32 output is bit for bit what it
 was. Even a mathematically equal change can break that. So this file has its own copy of that
 release's forward pass for the variational task, and the copy must never change.
 """
 
 import hashlib
 import math
+import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -25,6 +27,36 @@ _HIGHEST = jax.lax.Precision.HIGHEST
 
 def is_old(version: int) -> bool:
     return version < 2
+
+
+def has_tiles(version: int) -> bool:
+    return version < 3
+
+
+class Tiles(Sequence[Any]):
+    """The sizes of the tiles that pictures were cut into, row by row. The last ones were filled up.
+
+    It is no list, since a damaged header may ask for any number of them.
+    """
+
+    def __init__(self, sizes: Sequence[Sequence[int]], shape: Sequence[int]) -> None:
+        self._sizes, self._shape = sizes, shape
+        self._grids = [(-(-height // shape[0]), -(-width // shape[1])) for height, width in sizes]
+        self._count = min(sum(map(math.prod, self._grids)), sys.maxsize)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, number: Any) -> Any:
+        range(self._count)[number]  # This ends an iteration.
+        return self._shape[:2]
+
+    def joined(self, tiles: Sequence[np.ndarray]) -> list[np.ndarray]:
+        rest, pictures = iter(tiles), []
+        for (height, width), (rows, columns) in zip(self._sizes, self._grids, strict=True):
+            shelves = [np.hstack([next(rest) for _ in range(columns)]) for _ in range(rows)]
+            pictures.append(np.vstack(shelves)[:height, :width])
+        return pictures
 
 
 def upgraded_header(fields: Any) -> list[Any]:

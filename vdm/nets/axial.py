@@ -7,6 +7,7 @@ this network makes a short filter for each line, and a context that every block 
 """
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -34,11 +35,19 @@ class AxialNet(GatedNet):
     Attributes:
       line_size: The width of each row's and each column's code.
       line_hidden: The hidden units of the layers that relate those codes.
+      line_codes: Without them, a line's code says only where it lies. That is enough where every
+        picture has the same period.
+      expansion: A block's product is this many times as wide as the network.
+      guesses: How many times it gives outputs, at even depths. What `revise` makes of an early
+        guess is an input of the blocks after it.
     """
 
     channels: int = 3
     line_size: int = 12
     line_hidden: int = 96
+    line_codes: bool = True
+    expansion: int = 1
+    guesses: int = 1
 
     @nn.compact
     def __call__(
@@ -47,54 +56,79 @@ class AxialNet(GatedNet):
         gamma: jax.Array,
         conditioning: jax.Array,
         dropout_keys: jax.Array | None = None,
+        revise: Callable[[jax.Array], jax.Array] | None = None,
     ) -> jax.Array:
         """`inputs` are [n, height, width, channels], and the conditioning is [n, …]."""
         count, rows, columns, _ = inputs.shape
         planes, setting = jnp.moveaxis(inputs, -1, 1), self._setting(gamma, conditioning)
         whitened = planes[:, : self.channels]
-        lines = self._related("lines", _correlations(whitened), None, setting)
-        down, across = self._filter("down", lines[0]), self._filter("across", lines[1])
-        filtered = _filtered(whitened, down, across)
+        lines, filters, filtered = self._places(count, rows, columns), [], whitened
+        if self.line_codes:
+            lines = self._related("lines", _correlations(whitened), lines, setting, layers=2)
+            filters = [self._filter("down", lines[0]), self._filter("across", lines[1])]
+            filtered = _filtered(whitened, *filters)
+            planes = jnp.concatenate([planes, filtered], axis=1)
 
-        h = jnp.concatenate([planes, filtered], axis=1).reshape(count, -1, rows * columns)
-        # The inputs and outputs turn with the image, and most are odd under negation.
-        each, h = self.width // PARITIES, h.astype(self.dtype)
-        even = BlendedLayer(each, starts_at_zero=True, name="first_even")(h, setting)
-        h = jnp.stack([even, BlendedLayer(each, name="first_odd")(h, setting)], axis=1)
-        h = optimization_barrier(jnp.stack([h, jnp.zeros_like(h)], axis=1))
+        h = optimization_barrier(self._embedded("first", planes, setting))
         context = self._context("context", lines, setting)
         block = nn.remat(EquivariantBlock) if self.remat else EquivariantBlock
         for i in range(self.depth):
-            if (i + 1) % _BLOCKS_PER_POOLING == 0:
+            if (
+                revise
+                and i
+                and i * self.guesses // self.depth > (i - 1) * self.guesses // self.depth
+            ):
+                guess = self._read(f"guess_{i}", h, self.outputs - self.channels, setting)
+                revised = revise(guess.reshape(count, -1, rows, columns).astype(inputs.dtype))
+                h = optimization_barrier(h + self._embedded(f"revised_{i}", revised, setting, True))
+            if self.line_codes and (i + 1) % _BLOCKS_PER_POOLING == 0:
                 image = normalised(h).reshape(count, -1, rows, columns).astype(inputs.dtype)
                 means = [2 * optimization_barrier(image).mean(axis).mT for axis in (3, 2)]
                 lines = self._related(f"lines_{i}", means, lines, setting)
                 context = self._context(f"context_{i}", lines, setting)
             keys = None if dropout_keys is None else noise.fold_in(dropout_keys, i)
-            layer = block(columns, i % 2 == 0, self.dropout, name=f"block_{i}")
+            layer = block(columns, i % 2 == 0, self.expansion, self.dropout, name=f"block_{i}")
             h = layer(h, context, setting, keys)
 
-        last = BlendedLayer(self.channels + self.outputs, starts_at_zero=True, name="last")
-        h = last(normalised(h)[:, 0].reshape(count, 2 * each, -1), setting)
+        h = self._read("last", h, self.channels + self.outputs, setting)
         h = h.reshape(count, -1, rows, columns).astype(inputs.dtype)
         log_gain, shift, rest = optimization_barrier(
             jnp.split(h, [self.channels, 2 * self.channels], axis=1)
         )
         # A Gaussian's score is Wᵀ·W·y, where W whitens. The gain adapts it to the local contrast.
-        score = _filtered(filtered * jnp.exp(log_gain / 2) + shift, down.mT, across.mT)
+        score = filtered * jnp.exp(log_gain / 2) + shift
+        score = _filtered(score, *(matrix.mT for matrix in filters)) if filters else score
         return jnp.moveaxis(jnp.concatenate([score - whitened, rest], axis=1), 1, -1)
 
-    def _related(self, name: str, seen: Lines, before: Lines | None, setting: Setting) -> Lines:
+    def _embedded(
+        self, name: str, planes: jax.Array, setting: Setting, starts_at_zero: bool = False
+    ) -> jax.Array:
+        """The inputs and outputs turn with the image, and most are odd under negation."""
+        each, x = self.width // PARITIES, planes.reshape(*planes.shape[:2], -1).astype(self.dtype)
+        even = BlendedLayer(each, starts_at_zero=True, name=f"{name}_even")(x, setting)
+        odd = BlendedLayer(each, starts_at_zero=starts_at_zero, name=f"{name}_odd")(x, setting)
+        h = jnp.stack([even, odd], axis=1)
+        return jnp.stack([h, jnp.zeros_like(h)], axis=1)
+
+    def _read(self, name: str, h: jax.Array, features: int, setting: Setting) -> jax.Array:
+        turning = normalised(h)[:, 0].reshape(len(h), self.width // 2, -1)
+        return BlendedLayer(features, starts_at_zero=True, name=name)(turning, setting)
+
+    def _places(self, count: int, *lengths: int) -> Lines:
+        """Returns the codes that lines have by their place alone."""
+        codes = (
+            self.param(f"places_{axis}", _ZEROS, (length, self.line_size))
+            for axis, length in enumerate(lengths)
+        )
+        return [jnp.broadcast_to(code, (count, *code.shape)) for code in codes]
+
+    def _related(
+        self, name: str, seen: Lines, before: Lines, setting: Setting, layers: int = 1
+    ) -> Lines:
         """Returns the lines' codes, after what has been `seen` along them."""
         embed = nn.Dense(self.line_size, name=f"{name}_embed")
-        lines = []
-        for axis, statistics in enumerate(seen):
-            if before:
-                start = before[axis]
-            else:
-                start = self.param(f"places_{axis}", _ZEROS, (statistics.shape[1], self.line_size))
-            lines.append(start + embed(statistics))
-        for layer in range(1 if before else 2):
+        lines = [code + embed(statistics) for code, statistics in zip(before, seen, strict=True)]
+        for layer in range(layers):
             # Rows and columns that are equally many share their weights, and learn twice as fast.
             if lines[0].shape == lines[1].shape:
                 mixer = _Mixer(self.line_hidden, name=f"{name}_mixer_{layer}")
@@ -194,6 +228,7 @@ class EquivariantBlock(nn.Module):
 
     columns: int
     reads_along_rows: bool
+    expansion: int
     dropout: float
 
     @nn.compact
@@ -206,8 +241,8 @@ class EquivariantBlock(nn.Module):
             columns=self.columns,
             along_rows=self.reads_along_rows,
         )
-        h = _Layer(2 * width, name="read")(jnp.concatenate([h, context], axis=3), setting)
-        h = _gated(h)
+        h = jnp.concatenate([h, context], axis=3)
+        h = _gated(_Layer(2 * self.expansion * width, name="read")(h, setting))
         if keys is not None and self.dropout:
             h = kernels.drop(h, keys, self.dropout)
         h = _Layer(3 * width, is_last=True, name="write")(h, setting)

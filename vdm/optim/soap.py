@@ -11,6 +11,7 @@ import optax
 from vdm.runtime import cost
 
 _LONGEST_UNROLLED = 4  # A matrix product along so short an axis is slower than a plain sum.
+_LEAST_VARIANCE = 1e-4  # It is a share of the mean along an axis.
 
 
 def soap(
@@ -21,6 +22,7 @@ def soap(
     weight_decay: float = 0.0,
     refresh_every: int = 20,
     longest_axis: int = 2048,
+    whiten: bool = False,
     mask: Any = None,
 ) -> optax.GradientTransformation:
     """SOAP (Vyas et al. 2024): for a gradient G of [m, n], update = −rate·L·Adam(Lᵀ·G·R)·Rᵀ.
@@ -30,6 +32,8 @@ def soap(
 
     Args:
       refresh_every: Steps between eigendecompositions. The first is in the second step.
+      whiten: Each axis's covariance is of G whitened along the others, as in KL-SOAP (Lin et al.
+        2025). Otherwise a few large rows decide the basis of the columns.
     """
     if not (isinstance(refresh_every, int) and refresh_every >= 1):
         raise ValueError(f"refresh_every must be a whole number above 0, not {refresh_every!r}.")
@@ -40,7 +44,7 @@ def soap(
 
     def refreshed(groups: Any) -> Any:
         with cost.once_in(refresh_every):
-            return {name: _in_new_bases(group) for name, group in groups.items()}
+            return {name: _in_new_bases(group, whiten) for name, group in groups.items()}
 
     # An accelerator's default, bfloat16 or TF32, would drown the small eigenvalues in rounding.
     @jax.default_matmul_precision("highest")
@@ -55,10 +59,11 @@ def soap(
             square = b2 * group["square"] + (1 - b2) * rotated**2
             adam = mean / (1 - b1**count) / (jnp.sqrt(square / (1 - b2**count)) + eps)
             directions[name] = _rotated(adam, {a: q.mT for a, q in group["bases"].items()})
-            covariances = {
-                axis: b2 * old + (1 - b2) * _covariance(grad, int(axis))
-                for axis, old in group["covariances"].items()
-            }
+            if whiten:
+                new = _whitened_covariances(rotated, group["covariances"])
+            else:
+                new = {axis: _covariance(grad, int(axis)) for axis in group["bases"]}
+            covariances = optax.incremental_update(new, group["covariances"], 1 - b2)
             moved[name] = group | {"mean": mean, "square": square, "covariances": covariances}
         return _unstacked(directions, grads), {"count": count, "groups": moved}
 
@@ -80,13 +85,40 @@ def _new_group(stack: jax.Array, longest_axis: int) -> Any:
     return {"mean": zeros, "square": zeros, "bases": bases, "covariances": covariances}
 
 
-def _in_new_bases(group: Any) -> Any:
+def _in_new_bases(group: Any, whiten: bool) -> Any:
     """Adam's moments turn with the bases, the second as if the old basis had no correlations."""
     bases = {axis: _eigenvectors(x) for axis, x in group["covariances"].items()}
-    turns = {axis: group["bases"][axis].mT @ basis for axis, basis in bases.items()}
+    if whiten:  # These covariances are kept in the bases, and so turn too.
+        turns, bases = bases, jax.tree.map(_turned, group["bases"], bases)
+        covariances = jax.tree.map(lambda q, x: q.mT @ x @ q, turns, group["covariances"])
+        group = group | {"covariances": covariances}
+    else:
+        turns = {axis: group["bases"][axis].mT @ basis for axis, basis in bases.items()}
     mean = _rotated(group["mean"], turns)
     square = _rotated(group["square"], jax.tree.map(jnp.square, turns))
     return group | {"mean": mean, "square": square, "bases": bases}
+
+
+def _turned(basis: jax.Array, turn: jax.Array) -> jax.Array:
+    """A step of Newton and Schulz keeps rounding from adding up over a long run."""
+    basis @= turn
+    return 1.5 * basis - 0.5 * basis @ (basis.mT @ basis)
+
+
+def _whitened_covariances(rotated: jax.Array, past: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """In the bases, the past covariances are close enough to their diagonals."""
+    deviations = {}
+    for axis, covariance in past.items():
+        variance = jnp.abs(jnp.diagonal(covariance, axis1=1, axis2=2))
+        mean = variance.mean(axis=1, keepdims=True)
+        deviations[axis] = jnp.sqrt(jnp.where(mean > 0, variance / mean, 1) + _LEAST_VARIANCE)
+        others = [other for other in range(1, rotated.ndim) if other != int(axis)]
+        rotated *= jnp.expand_dims(1 / deviations[axis], others)
+    rotated = jax.lax.optimization_barrier(rotated)
+    return {
+        axis: _covariance(rotated, int(axis)) * deviation[:, None] * deviation[..., None]
+        for axis, deviation in deviations.items()
+    }
 
 
 def _eigenvectors(covariances: jax.Array) -> jax.Array:

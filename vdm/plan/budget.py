@@ -25,7 +25,7 @@ _INTERVALS = {
 # These change no weight, so they follow the number of steps even in a run that is resumed.
 PACE = {_KEEP_EVERY, *_INTERVALS} - {"training.num_steps_lr_warmup"}
 # A model that trains on keeps its other choices. Its batch is what its steps were counted in.
-_FOR_LENGTH = {STEPS, *_INTERVALS, *PACE, "model.dropout"}
+_FOR_LENGTH = {STEPS, *_INTERVALS, *PACE, "model.dropout", "model.sm_pdrop"}
 # The rest of a time is for starting, evaluating and sampling.
 _SHARE_FOR_STEPS = 0.85
 # These guesses only size the model. The number of steps comes from timing them.

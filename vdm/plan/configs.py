@@ -145,6 +145,17 @@ def _drop_other_tasks_keys(given: ConfigDict, own: type[Task], task: type[Task])
             del given[name]
 
 
+def _drop_other_optimizers_args(given: ConfigDict, overrides: Overrides) -> None:
+    """A config's own arguments for its optimiser mean nothing to one that replaces it."""
+    own, shared = given.get("optimizer", {}), COMMON_KEYS["optimizer.args"].members
+    if "name" not in own or overrides.get("optimizer.name", own["name"]) == own["name"]:
+        return
+    for name in sorted({*own.get("args", ())} - shared.keys()):
+        log.warning(f"The config's optimizer.args.{name} is for {own['name']}, and is left out.")
+        with given.unlocked():
+            del given[f"optimizer.args.{name}"]
+
+
 def with_checkpoint(
     checkpoint: "Checkpoint", config: ConfigLike | None, overrides: Overrides, **options: Any
 ) -> ConfigDict:
@@ -188,6 +199,7 @@ def _layered(
       trust_given, trust_stored: The user's code may run where only that config names it.
     """
     overridden = ConfigDict(type_safe=False)
+    _drop_other_optimizers_args(given, overrides)
     for name, text in overrides.items():
         _override(given, schema, name, text)
         _override(overridden, schema, name, text)

@@ -12,7 +12,8 @@ from vdm.config import keys, rules
 from vdm.config.keys import Values
 from vdm.data.dataset import Dataset
 from vdm.data.source import Source
-from vdm.errors import redacted
+from vdm.data.windows import SCORED
+from vdm.errors import UserError, redacted
 from vdm.evaluation.evaluator import sample_evaluators
 from vdm.io.logs import log
 from vdm.io.storage import AnyPath
@@ -61,6 +62,7 @@ class Builder:
             rules.check(config)
             task, self._given_task = self._given_task, None
             task = ready(task) if task else build_task(config, request.task, source)
+            _require_one_size(config, task)
             sample_evaluators(config, task)  # This refuses a figure that the task can't give.
             values |= getattr(task, "found", {})
             self._setups[key] = Setup(self, values, task)
@@ -135,6 +137,14 @@ class Setup:
         whose = "this machine has" if hosts.count() == 1 else "the hosts have"
         memory.require_room_for_keys(
             self.config, getattr(self.task.source, "image_shape", (0,)), room, whose
+        )
+
+
+def _require_one_size(config: FrozenConfigDict, task: Task) -> None:
+    if task.source.has_whole_pictures and SCORED not in raw_spec(task):
+        raise UserError(
+            f"The task {config.task} takes pictures of one size, and not windows of them. Set the "
+            "size that they are brought to, as in --config.data.image_size=32, and no data.crop."
         )
 
 

@@ -41,7 +41,7 @@ class Prepared(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    shape: tuple[int, ...]  # the height, the width and the channels
+    shape: tuple[int, ...]  # The height, the width and the channels. A size of 0 is its own.
     levels: int
     value_range: tuple[float, ...] = ()
     source_levels: int = 0  # Those of a `Source` that is being converted.
@@ -195,6 +195,8 @@ class Target:
     def _centre(self, shape: tuple[int, ...], events: list[str]) -> tuple[int, int, int, int]:
         """Returns the top, bottom, left and right of the largest centre in proportion."""
         (height, width, _), (rows, columns, _) = self.shape, shape
+        if not height:
+            return 0, rows, 0, columns
         scale = min(rows / height, columns / width)
         kept_rows, kept_columns = (max(1, round(scale * side)) for side in (height, width))
         if (kept_rows, kept_columns) != (rows, columns):
@@ -206,7 +208,7 @@ class Target:
 
     def _resized(self, image: np.ndarray, height: int) -> np.ndarray:
         """Pillow resizes the width and then the height, so doing that in two calls is the same."""
-        if image.shape[:2] == (height, self.shape[1]):
+        if not self.shape[0] or image.shape[:2] == (height, self.shape[1]):
             return image
 
         def resized(plane: np.ndarray) -> np.ndarray:

@@ -27,7 +27,7 @@ class Usable(NamedTuple):
     """Pictures by their names within a folder, and what was `skipped` there with the reason."""
 
     names: list[str]
-    images: np.ndarray
+    images: tuple[np.ndarray, ...]
     signatures: np.ndarray
     skipped: list[dict[str, str]]
 
@@ -94,7 +94,7 @@ def read_examples(given: Any, layout: Layout, data: ConfigDict, what: str) -> Gi
 
 
 def usable(path: Path, shape: tuple[int, ...], levels: int) -> Usable:
-    """Reads all that can be read of the pictures in `--input`."""
+    """Reads all that can be read of the pictures in `--input`. `shape` is as `Target` takes it."""
     target, found, skipped = Target(shape, levels), [], []
     for name, file in _images(path, "--input"):
         try:
@@ -113,7 +113,7 @@ def usable(path: Path, shape: tuple[int, ...], levels: int) -> Usable:
     if not found:
         raise UserError(f"None of the images in {path} can be used.")
     names, images, signatures = zip(*found, strict=True)
-    return Usable(list(names), np.stack(images), np.stack(signatures), skipped)
+    return Usable(list(names), images, np.stack(signatures), skipped)
 
 
 def digest(path: str, key: str, only_pictures: bool = True) -> str:

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
+from vdm.data.windows import SCORED
 from vdm.diffusion import noise, times
 from vdm.diffusion.bound import bound_noise
+from vdm.diffusion.schedules import require_one_gamma
 from vdm.tasks.protocols import WithDensity
-from vdm.tasks.task import Average, Batch, Context, Loss, Task, Variables
+from vdm.tasks.task import Average, Batch, Context, Loss, Task, Variables, scored_share
 
 
 class _Likelihood(Task):
@@ -41,18 +43,21 @@ class BoundTask(_Likelihood):
         if density.masses is not None:
             t, weight = times.draw(t, density.masses)
         images = batch["images"]
-        bound = density.bound(images, t, *bound_noise(context.keys, images.shape[1:]))
+        if SCORED in batch:
+            require_one_gamma(density.schedule, "Scoring pictures of any size")
+        draws, share = bound_noise(context.keys, images.shape[1:]), scored_share(batch)
+        bound = density.bound(images, t, *draws, batch.get(SCORED))
         bits = {
             "bpd_latent": self._per_dim * bound.latent,
             "bpd_recon": self._per_dim * bound.reconstruction,
             "bpd_diff": self._per_dim * weight * bound.diffusion,
         }
-        metrics = {name: Average(term) for name, term in bits.items()}
+        metrics = {name: Average(term, share) for name, term in bits.items()}
         if self._with_map:
             weight = weight.reshape(-1, *[1] * (images.ndim - 1))
             nats = bound.ends_by_value + weight * bound.diffusion_by_value
             metrics["bits_per_pixel"] = Average(nats.sum(axis=-1) / math.log(2))
-        return Loss(jnp.sum(jnp.stack(list(bits.values())), axis=0), metrics=metrics)
+        return Loss(jnp.sum(jnp.stack(list(bits.values())), axis=0), share, metrics)
 
 
 class OdeTask(_Likelihood):

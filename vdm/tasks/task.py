@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 from vdm.config.keys import Key
 from vdm.data.batching import Packing
 from vdm.data.source import Columns, Source
+from vdm.data.windows import SCORED
 from vdm.errors import UserError
 
 Tree = Any  # nested dicts of arrays
@@ -244,6 +245,11 @@ def averages(task: Task, loss: Loss, context: Context) -> dict[str, Average]:
             total, jnp.broadcast_to(jnp.asarray(count, total.dtype), total.shape)
         )
     return result
+
+
+def scored_share(batch: Batch) -> Any:
+    """Returns the share of each example's pixels that count, which is its weight."""
+    return batch[SCORED].mean(axis=(1, 2, 3), dtype=jnp.float32) if SCORED in batch else 1.0
 
 
 def batch_spec(task: Task, size: int, rows: int = 0) -> dict[str, jax.ShapeDtypeStruct]:

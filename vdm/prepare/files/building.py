@@ -1,6 +1,7 @@
 """Decodes every image once, in threads, into an entry of the cache, and reads columns from that."""
 
 import abc
+import array
 import collections
 import concurrent.futures
 import contextlib
@@ -44,7 +45,7 @@ from vdm.prepare.files.findings import Findings
 from vdm.prepare.splitting import Splitting
 from vdm.runtime import machine
 
-_PIXELS, _DATABASE = "pixels.bin", "examples.sqlite"
+PIXELS, SIZES, _DATABASE = "pixels.bin", "sizes.npy", "examples.sqlite"
 _THREADS = min(32, len(machine.cores()))
 # A thread gets this many images at a time, or as many as make this many bytes.
 _CHUNK, _CHUNK_BYTES = 32, 2**23
@@ -137,29 +138,37 @@ class Table:
 class ImageBuilder(Builder):
     target: Target
 
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self.target.shape
+
+    def as_rows(self, image: np.ndarray) -> np.ndarray:
+        return image
+
     def write(self, parts: Sequence[Found], draft: Draft, most_bytes: float) -> Summary:
         """Past `most_bytes` on a disk, no pixels are kept, and the data will be streamed."""
         findings, folder = Findings(self.max_damaged), draft.folder
-        row_bytes = math.prod(self.target.shape) * self.target.dtype.itemsize
+        row_bytes = math.prod(self.row_shape) * self.target.dtype.itemsize
         with (
             self.catalog_in(folder) as catalog,
-            draft.open_rows(_PIXELS, row_bytes) as file,
+            draft.open_rows(PIXELS, row_bytes) as file,
             progress("Preparing", None, "images") as bar,
         ):
             room = math.inf if draft.is_in_bucket else most_bytes
             pixels, pages = _Pixels(file, room), list[int]()
-            found = usable(parts, self.target.opener, catalog, findings)
+            found = usable(parts, self.target.opener, catalog, findings, pixels.fitting_a_chunk)
             for _, entry, (prepared, signature) in found:
                 if PAGE in prepared.events:
                     pages.append(pixels.count)
                 # An address is one machine's, and serves only for streaming.
                 kept = entry._replace(address=None) if draft.is_in_bucket else entry
                 catalog.add_image(pixels.count, kept, signature)
-                pixels.add(entry, prepared.image.tobytes())
+                pixels.add(entry, self.as_rows(prepared.image).tobytes(), prepared.image.shape)
                 findings.see(prepared)
                 bar.advance(1)
             if not self.splitting.split_by:
                 _part_few_stacks(catalog.signatures()[:, signatures.GROUP], pages, findings)
+            np.save(folder / SIZES, np.reshape(pixels.sizes, (-1, 2)))
             summary = indexing.write_index(catalog, catalog.described(), folder, findings)
         summary |= {"slots": pixels.count, "is_streamed": pixels.is_streamed}
         return summary | findings.summary()
@@ -170,11 +179,11 @@ class ImageBuilder(Builder):
         summary, shape, dtype = stored.summary, self.target.shape, self.target.dtype
         fingerprint = summary["fingerprints"][split]
         if not summary["is_streamed"]:
-            return {"images": stored.column(_PIXELS, slots, dtype, shape, fingerprint=fingerprint)}
+            return {"images": stored.column(PIXELS, slots, dtype, shape, fingerprint=fingerprint)}
         if split == "train":
             size = summary["slots"] * math.prod(shape) * dtype.itemsize
             log.info(f"The prepared data would take {size / 1e9:.3g} GB, so it is streamed.")
-        fetch = _StreamedImages(table, self.target)
+        fetch = StreamedImages(table, self.target)
         return {"images": Lazy(fetch, slots, shape, dtype, fingerprint)}
 
 
@@ -190,13 +199,17 @@ def _part_few_stacks(groups: np.ndarray, pages: list[int], findings: Findings) -
 
 
 def usable(
-    parts: Sequence[Found], opening: _Opening, catalog: Catalog, findings: Findings
+    parts: Sequence[Found],
+    opening: _Opening,
+    catalog: Catalog,
+    findings: Findings,
+    chunk_length: Callable[[], int] = lambda: _CHUNK,
 ) -> Iterator[tuple[int, Entry, Any]]:
     """Yields each example with its part, and what an opener makes of it. All else is noted."""
     positions = itertools.count()
     for part, found in enumerate(parts):
         entries = _entries_only(zip(found, positions, strict=False), part, catalog, findings)
-        for file, (page, outcome) in _decoded(entries, opening):
+        for file, (page, outcome) in _decoded(_chunks(entries, chunk_length), opening):
             address = file.address and (page or 0, *file.address)
             entry = file._replace(name=page_name(file.name, page), address=address)
             if isinstance(outcome, Ignored):
@@ -213,11 +226,18 @@ class _Pixels:
         self.count, self.is_streamed = 0, False
         self._file, self._most_bytes = file, most_bytes
         self._unreachable: str | None = None
+        self.sizes, self._bytes, self._largest = array.array("q"), 0, 0
 
-    def add(self, entry: Entry, data: bytes) -> None:
+    def fitting_a_chunk(self) -> int:
+        """Returns how many images a thread may hold, if they are like the largest so far."""
+        return min(_CHUNK, 1 + _CHUNK_BYTES // self._largest) if self._largest else 1
+
+    def add(self, entry: Entry, data: bytes, shape: tuple[int, ...]) -> None:
         self.count += 1
+        self.sizes.extend(shape[:2])
+        self._bytes, self._largest = self._bytes + len(data), max(self._largest, len(data))
         self._unreachable = self._unreachable or (None if entry.address else entry.name)
-        if self.count * len(data) <= self._most_bytes:
+        if self._bytes <= self._most_bytes:
             self._file.write(data)
         elif self._unreachable:
             raise UserError(
@@ -249,7 +269,7 @@ def _entries_only(
                 catalog.add_unusable(part, item.file)
 
 
-def _decoded(entries: Iterable[Entry], opening: _Opening) -> Iterator[tuple[Entry, Outcome]]:
+def _decoded(chunks: Iterable[list[Entry]], opening: _Opening) -> Iterator[tuple[Entry, Outcome]]:
     """Decodes the entries in threads and yields them in order, with few of them in memory."""
 
     def decode(entry: Entry, examples_in: Opener) -> list[tuple[Entry, Outcome]]:
@@ -265,7 +285,7 @@ def _decoded(entries: Iterable[Entry], opening: _Opening) -> Iterator[tuple[Entr
 
     under_way: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
     with concurrent.futures.ThreadPoolExecutor(_THREADS) as threads:
-        for chunk in _chunks(entries):
+        for chunk in chunks:
             under_way.append(threads.submit(decode_all, chunk))
             if len(under_way) > _THREADS:
                 yield from under_way.popleft().result()
@@ -273,18 +293,18 @@ def _decoded(entries: Iterable[Entry], opening: _Opening) -> Iterator[tuple[Entr
             yield from under_way.popleft().result()
 
 
-def _chunks(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+def _chunks(entries: Iterable[Entry], length: Callable[[], int]) -> Iterator[list[Entry]]:
     chunk, size = [], 0
     for entry in entries:
         chunk.append(entry)
         size += len(entry.content) if isinstance(entry.content, bytes) else 0
-        if len(chunk) == _CHUNK or size > _CHUNK_BYTES:
+        if len(chunk) >= length() or size > _CHUNK_BYTES:
             yield chunk
             chunk, size = [], 0
     yield chunk
 
 
-class _StreamedImages:
+class StreamedImages:
     """Decodes each batch from the user's files, into the images that a cache would hold."""
 
     def __init__(self, table: Table, target: Target) -> None:

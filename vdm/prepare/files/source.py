@@ -28,10 +28,12 @@ from vdm.prepare.fetching import listed_version, local_path
 from vdm.prepare.files import reading
 from vdm.prepare.files.building import Builder, ImageBuilder
 from vdm.prepare.files.urls import Downloader
+from vdm.prepare.files.whole_pictures import WindowBuilder
 from vdm.prepare.rules import Rules, options
 from vdm.prepare.splitting import Splitting
 
 _RESHAPING = ("resized", "enlarged", "cropped")
+_WINDOW = 32
 _OFFICIAL_TRAINING_IMAGES = (1_281_149, 1_281_167)  # van den Oord et al., Chrabaszcz et al.
 
 
@@ -55,16 +57,15 @@ class Files(Source):
         self._listed: tuple[str, str] | None = None
         height = data.image_size or shape[0]
         width = data.get("image_width") or data.image_size or shape[1]
-        self.image_shape = (height, width, data.get("channels") or shape[2])
+        self._shape = (height, width, data.get("channels") or shape[2])
+        self.has_whole_pictures = self.is_cropped = bool(data.get("crop")) or not height
+        self.image_shape = _window(data, self._shape) if self.is_cropped else self._shape
         self.levels = data.get("levels") or levels
         self._reading = options(self.reading_type, data, channels=self.image_shape[-1], rules=rules)
         self._splitting = options(Splitting, data, keep_order=self.keeps_order, rules=rules)
         self._own = (shape[2], levels) if shape[0] else None
-        if not height:
-            raise UserError(
-                f"data.dataset is {data.dataset}, so set the size that its images are brought to, "
-                "as in --config.data.image_size=32."
-            )
+        if width and not height:
+            raise UserError("data.image_width is set, so set data.image_size to the height.")
 
     @property
     def description(self) -> str:
@@ -72,7 +73,7 @@ class Files(Source):
         if self._own and self._own != (self.image_shape[-1], self.levels):
             name += f" in {self.image_shape[-1]} channels of {self.levels} levels"
         if any(change in self._summary.get("changes", ()) for change in _RESHAPING):
-            height, width, _ = self.image_shape
+            height, width, _ = self._shape
             return (
                 f"{name}, resized to {height}×{width} and so not comparable with published figures"
             )
@@ -119,7 +120,8 @@ class Files(Source):
             return builder.splits(stored)
 
     def _builder(self) -> Builder:
-        return ImageBuilder(self._reading, self._splitting, self._data.max_damaged, self._target())
+        how = (self._reading, self._splitting, self._data.max_damaged, self._target())
+        return WindowBuilder(*how, self.image_shape) if self.is_cropped else ImageBuilder(*how)
 
     @property
     def _is_named(self) -> bool:
@@ -127,7 +129,7 @@ class Files(Source):
         return self.keeps_order
 
     def _target(self) -> Target:
-        return Target(self.image_shape, self.levels, self._reading.value_range, rules=self._rules)
+        return Target(self._shape, self.levels, self._reading.value_range, rules=self._rules)
 
     def _has_other_links(self, summary: Summary, scratch: Path) -> bool:
         """Whether the cache has other dead links than this run should have.
@@ -208,6 +210,13 @@ class Files(Source):
             warn_of(f"Skipped {len(skipped):,}{among}:", [x.values() for x in skipped])
         if ignored := summary["ignored"]:
             warn_of(f"Not used, {len(ignored):,} in all:", list(ignored.items()))
+
+
+def _window(data: ConfigDict, shape: tuple[int, ...]) -> tuple[int, ...]:
+    crop = tuple(data.crop) or (_WINDOW,)
+    if len(crop) > 2:
+        raise UserError(f"data.crop is {crop}, but a picture has two axes.")
+    return (crop[0], crop[-1], shape[2])
 
 
 def _captioned(columns: Columns, caption: str) -> dict[str, Any]:

@@ -38,12 +38,26 @@ _UNET_KEYS = {
         is_filled=True,
     ),
 }
+_AXIAL_KEYS = {
+    "model.expansion": Key(
+        1, "The product in a block of `axial` is this many times as wide as the rest.", at_least=1
+    ),
+    "model.guesses": Key(
+        1,
+        "How often `axial` guesses the noise, at even depths. Its later blocks see how far "
+        "`model.level_grid` moves each guess.",
+        at_least=1,
+    ),
+    "model.line_codes": Key(
+        True, "`axial` looks along whole rows and columns, for the stripes that resizing leaves."
+    ),
+}
 NETWORK_KEYS = {
     "model.network": Key(
         "unet",
         "The network: `unet`, `gated`, `axial`, or your own.",
         is_part=True,
-        parts={"unet": _UNET_KEYS, "gated": {}, "axial": {}, OWN: _UNET_KEYS},
+        parts={"unet": _UNET_KEYS, "gated": {}, "axial": _AXIAL_KEYS, OWN: _UNET_KEYS},
     ),
     "model.network_args": Key(
         {},
@@ -151,8 +165,9 @@ class Predictor:
         inputs, conditioning = self._inputs(z, scalar, scalar, start)
         gamma = self._gamma_for_network(scalar, z)
         arguments = (key, inputs, gamma, conditioning, None if self._is_ours else False)
+        revising = self._revising(Variables(params, stats=stats), z, scalar, start)
         params["score_model"] = modules.initial_params(
-            self._model.network, self.network, *arguments
+            self._model.network, self.network, *arguments, *revising.values()
         )
         return Variables(params, stats=stats)
 
@@ -177,15 +192,34 @@ class Predictor:
     ) -> jax.Array:
         start = self._start(variables, z, gamma)
         inputs, conditioning = self._inputs(z, gamma, conditioning, start)
+        revising = self._revising(variables, z, gamma, start)
         with jax.default_matmul_precision(self._model.matmul_precision):
             network = self._bound_network(variables.params.get("score_model", {}), context)
-            output = network(inputs, self._gamma_for_network(gamma, z), conditioning)
+            output = network(inputs, self._gamma_for_network(gamma, z), conditioning, **revising)
         if output.shape != (wanted := (*z.shape[:-1], self._outputs)):
             raise UserError(f"The network returned shape {output.shape}, but must return {wanted}.")
         if self.is_bare and self._model.prediction == "eps":
             return output
-        eps = self._finished(variables, _planes(z), gamma, start, _planes(output))
+        planes, output, change = _planes(z), _planes(output), None
+        if self._is_axial:
+            change, output = jnp.split(output, [z.shape[-1]], axis=1)
+        correction, log_odds = jnp.split(output, [z.shape[-1]], axis=1)
+        eps = self._corrected(variables, planes, gamma, start, correction, change)
+        if self.has_grid:
+            eps = self._on_grid(planes, gamma, eps, jax.nn.sigmoid(2 * log_odds + 2))
         return _channels_last(optimization_barrier(eps))
+
+    def _revising(
+        self, variables: Variables, z: jax.Array, gamma: jax.Array, start: LinearGuess | None
+    ) -> dict[str, Callable[[jax.Array], jax.Array]]:
+        """Returns the argument that tells `axial` how far the levels move an early guess."""
+
+        def revise(guess: jax.Array) -> jax.Array:
+            planes, (correction, log_odds) = _planes(z), jnp.split(guess, 2, axis=1)
+            eps = self._corrected(variables, planes, gamma, start, correction)
+            return 2 * (eps - self._on_grid(planes, gamma, eps, jax.nn.sigmoid(2 * log_odds + 2)))
+
+        return {"revise": revise} if self._is_axial and self.has_grid else {}
 
     def _gamma_for_network(self, gamma: jax.Array, z: jax.Array) -> jax.Array:
         if not getattr(self.network, "takes_each_gamma", False):
@@ -211,55 +245,49 @@ class Predictor:
             return inputs, conditioning
         inputs = jnp.concatenate([start.features, _planes(inputs)[:, z.shape[-1] :]], axis=1)
         if self._is_axial and self.has_grid:
-            y, deviation = _planes(z) / _alpha(gamma), _alpha(-gamma) / _alpha(gamma)
-            pull = self._on_grid(y, deviation, 0.0, deviation**2)
+            pull = self._on_grid(_planes(z), gamma, 0.0, 1.0)
             inputs = jnp.concatenate([inputs, -2 * pull], axis=1)
         if self._is_ours:
             conditioning = jnp.column_stack([conditioning, start.summary])
         return _channels_last(inputs), conditioning
 
-    def _finished(
+    def _corrected(
         self,
         variables: Variables,
         z: jax.Array,
         gamma: jax.Array,
         start: LinearGuess | None,
-        output: jax.Array,
+        correction: jax.Array,
+        change: jax.Array | None = None,
     ) -> jax.Array:
-        """Returns ε̂ from the network's output. All are planes."""
-        if self._is_axial:
-            change, output = jnp.split(output, [z.shape[1]], axis=1)
-        correction, log_odds = jnp.split(output, [z.shape[1]], axis=1)
-        alpha, sigma = _alpha(gamma), _alpha(-gamma)
-        is_v = self._model.prediction == "v"
+        """Returns ε̂ from the network's correction, and from its change to the whitened image. All
+        are planes."""
+        alpha, is_v = _alpha(gamma), self._model.prediction == "v"
         if start is None:
-            eps = sigma * z + (alpha if is_v else 1) * correction
-        else:
-            eps = start.eps + (alpha if is_v else start.room) * correction
-            if self._is_axial:
-                eps += spectrum.dct(start.response * spectrum.dct(change), inverse=True)
-            eps = spectrum.mix_channels(eps, variables.stats["spectrum"]["colours"].T)
-        if not self.has_grid:
-            return eps
-        y, deviation = z / alpha, sigma / alpha
-        return self._on_grid(y, deviation, eps, deviation**2 * jax.nn.sigmoid(2 * log_odds + 2))
+            return _alpha(-gamma) * z + (alpha if is_v else 1) * correction
+        eps = start.eps + (alpha if is_v else start.room) * correction
+        if change is not None:
+            eps += spectrum.dct(start.response * spectrum.dct(change), inverse=True)
+        return spectrum.mix_channels(eps, variables.stats["spectrum"]["colours"].T)
 
     def _on_grid(
-        self, y: jax.Array, deviation: jax.Array, eps: jax.Array | float, variance: jax.Array
+        self, z: jax.Array, gamma: jax.Array, eps: jax.Array | float, doubt: jax.Array | float
     ) -> jax.Array:
-        """Returns ε̂ after x̂ = y − deviation·ε̂, which has that variance, is drawn to the levels."""
-        return (y - self._levels.posterior_mean(y - deviation * eps, variance)) / deviation
+        """Returns ε̂ after x̂ is drawn to the levels. Before that, ε̂ has the variance `doubt`."""
+        y, deviation = z / _alpha(gamma), _alpha(-gamma) / _alpha(gamma)
+        mean = self._levels.posterior_mean(y - deviation * eps, deviation**2 * doubt)
+        return (y - mean) / deviation
 
     def _bound_network(self, params: Tree, context: Context | None) -> Callable[..., jax.Array]:
         variables = {"params": params}
         if context is None or not context.training:
             last = None if self._is_ours else False
             plain = self._in_float64 if jax.enable_x64.value else self.network
-            return lambda *inputs: plain.apply(variables, *inputs, last)
+            return lambda *inputs, **more: plain.apply(variables, *inputs, last, **more)
         network = self._in_training[context.remat]
         keys = noise.fold_in(context.keys, self._dropout_use)
         if self._is_ours:
-            return lambda *inputs: network.apply(variables, *inputs, keys)
+            return lambda *inputs, **more: network.apply(variables, *inputs, keys, **more)
 
         # One example at a time, so that any network's dropout draws from that example's key.
         def one_example(key: jax.Array, *inputs: jax.Array) -> jax.Array:
@@ -279,6 +307,7 @@ class Predictor:
             fields["outputs"] = self._outputs
         if self._is_axial:
             fields["channels"] = self._shape[-1]
+            fields |= {name: model[name] for name in ("expansion", "guesses", "line_codes")}
         return modules.build(model, "network", "network_args", _NETWORKS, **fields)
 
 
@@ -301,6 +330,8 @@ def _check(model: ConfigDict, image_shape: tuple[int, ...]) -> None:
     if model.network in ("gated", "axial"):
         for name, value in model.network_args.items():
             checked(f"model.network_args.{name}", Key(1, "", at_least=1), value)
+    if model.network == "axial" and model.guesses > 1 and not model.level_grid:
+        log.warning("Without model.level_grid nothing revises a guess, so model.guesses is as 1.")
     if model.network == "unet":
         if model.network_args:
             raise UserError("model.network_args is for your own network. Set the model.sm_ keys.")

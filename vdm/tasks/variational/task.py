@@ -12,6 +12,7 @@ import optax
 from ml_collections import ConfigDict
 
 from vdm.config.keys import Key, Setting
+from vdm.data import windows
 from vdm.data.dataset import Split
 from vdm.data.source import Columns, Source
 from vdm.diffusion import guidance, noise, samplers, times
@@ -22,6 +23,7 @@ from vdm.diffusion.schedules import (
     VariancePreserving,
     mean_over_values,
     noise_denoiser,
+    require_one_gamma,
 )
 from vdm.errors import UserError
 from vdm.io.logs import log
@@ -37,7 +39,9 @@ from vdm.tasks.task import (
     Task,
     Tree,
     Variables,
+    scored_share,
 )
+from vdm.tasks.variational import sizing
 from vdm.tasks.variational.predictor import NETWORK_KEYS, Predictor
 
 _TIME_BINS = 16
@@ -68,6 +72,11 @@ KEYS = {
     "model.importance_centre": Key(-8.0, "The mean of γ under `fixed` importance sampling."),
     "model.importance_deviation": Key(
         3.5, "The standard deviation of γ under `fixed` importance sampling.", above=0
+    ),
+    "model.importance_weights": Key(
+        True,
+        "Without them, training counts each γ as often as it is drawn. Every figure is still the "
+        "bound.",
     ),
     "model.importance_in_eval": Setting(
         True, "Use importance sampling in evaluation too, in place of uniform times."
@@ -120,6 +129,7 @@ class VariationalTask(Task, Sampling, Reporting):
     keys = KEYS
     loss_name = "bpd"
     loss_is_bound = True
+    sizing = sizing
 
     def __init__(self, config: ConfigDict, source: Source) -> None:
         super().__init__(config, source)
@@ -134,15 +144,19 @@ class VariationalTask(Task, Sampling, Reporting):
         self._learns_warp = model.gamma_type == "learnable_pinned" and not model.sm_n_timesteps
         self._sampler = sampler.ConfiguredSampler(config.sample)
         self._weighting = weighting.Weighting(model)
+        self._is_weighted = bool(self._weighting) or not model.importance_weights
         self.timesteps: int = model.sm_n_timesteps
 
     def example_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
-        dtype = np.min_scalar_type(self._levels.count - 1)
-        return {
-            "images": jax.ShapeDtypeStruct(self.source.image_shape, dtype),
+        shape, dtype = self.source.image_shape, np.min_scalar_type(self._levels.count - 1)
+        spec = {
+            "images": jax.ShapeDtypeStruct(shape, dtype),
             # This is no label. It is 1 if the image was augmented, and 0 otherwise.
             "conditioning": jax.ShapeDtypeStruct((), np.float32),
         }
+        if self.source.has_whole_pictures:
+            spec[windows.SCORED] = jax.ShapeDtypeStruct(*windows.scored_field(shape))
+        return spec
 
     def image_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
         """Returns the fields that `density` needs."""
@@ -181,7 +195,9 @@ class VariationalTask(Task, Sampling, Reporting):
                     f"with t, since γ = log(σ²/α²). It goes from {gamma[0]:.3g} at t = 0 by "
                     f"{gamma[len(gamma) // 2]:.3g} to {gamma[-1]:.3g} at t = 1."
                 )
-        return variables.replace(stats=variables.stats | self.predictor.fitted(train))
+        return variables.replace(
+            stats=variables.stats | self.predictor.fitted(windows.covered(train))
+        )
 
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
         """Returns one draw of each example's bound, in bits/dim."""
@@ -208,20 +224,20 @@ class VariationalTask(Task, Sampling, Reporting):
         """
         is_our_loss = type(self).loss is VariationalTask.loss
         of_bound = self._gradient_with_warp if self._learns_warp else super().gradient
-        if is_our_loss and not self._weighting:
+        if is_our_loss and not self._is_weighted:
             return of_bound(variables, batch, context, scale)
 
         def weighted(params: Tree) -> tuple[jax.Array, Loss]:
             loss = self.loss(variables.replace(params=params), batch, context)
             total = loss.total
-            if self._weighting and "weighted_bpd_diff" not in loss.metrics:
+            if self._is_weighted and "weighted_bpd_diff" not in loss.metrics:
                 raise UserError("For a weighting, a subclass's loss must keep the bound's metrics.")
-            if self._weighting:
+            if self._is_weighted:
                 total += loss.metrics["weighted_bpd_diff"].total - loss.metrics["bpd_diff"].total
             return scale * jnp.sum(total), loss
 
         grads, loss = jax.grad(weighted, has_aux=True)(variables.params)
-        if "gamma" in grads and (self._weighting or self._learns_warp):
+        if "gamma" in grads and (self._is_weighted or self._learns_warp):
             grads["gamma"] = of_bound(variables, batch, context, scale)[0]["gamma"]
         return grads, loss
 
@@ -291,20 +307,22 @@ class VariationalTask(Task, Sampling, Reporting):
             "bpd_diff": drawn.weight * diffusion,
         }
         variance_0, variance_1 = mean_over_values(schedule(jnp.array([0.0, 1.0])).sigma ** 2)
-        metrics = {name: Average(term) for name, term in bits.items()}
+        share = scored_share(batch)
+        metrics = {name: Average(term, share) for name, term in bits.items()}
         metrics["var0"] = Average(jnp.full_like(diffusion, variance_0))
         metrics["var"] = Average(jnp.full_like(diffusion, variance_1))
         gamma = mean_over_values(schedule(bound.t).gamma)
-        if context.training and self._weighting:
+        if context.training and self._is_weighted:
             factor = self._weighting(drawn.t, gamma)
-            metrics["weighted_bpd_diff"] = Average(factor * bits["bpd_diff"])
+            factor /= 1 if model.importance_weights else drawn.weight
+            metrics["weighted_bpd_diff"] = Average(factor * bits["bpd_diff"], share)
         if not context.training:
             density = per_dim * bound.squared_error / 2
-            metrics |= _binned_by_time(bound.t, gamma, density)
+            metrics |= _binned_by_time(bound.t, gamma, Average(density, share))
         stats = {}
         if model.importance_sampling == "adaptive":
             stats["loss_by_time"] = times.moments(drawn.t, diffusion)
-        return Loss(jnp.sum(jnp.stack(list(bits.values())), axis=0), metrics=metrics, stats=stats)
+        return Loss(jnp.sum(jnp.stack(list(bits.values())), axis=0), share, metrics, stats)
 
     def bound(
         self,
@@ -321,6 +339,8 @@ class VariationalTask(Task, Sampling, Reporting):
             self.predictor, variables, conditioning=batch["conditioning"], context=context
         )
         is_constant = model.gamma_type == "fixed"
+        if windows.SCORED in batch:  # Windows that overlap must agree on each pixel's γ.
+            require_one_gamma(schedule, "Training on windows, without a data.image_size,")
         return variational_bound(
             noise_denoiser(predict, schedule),
             schedule,
@@ -331,6 +351,7 @@ class VariationalTask(Task, Sampling, Reporting):
             eps_0,
             model.sm_n_timesteps,
             gamma_0=float(self._gamma.gamma_min) if is_constant else None,
+            scored=batch.get(windows.SCORED),
         )
 
     def density(self, variables: Variables, batch: Batch, timesteps: int) -> Density:
@@ -450,6 +471,11 @@ def _check(model: ConfigDict, source: Source) -> None:
             "task=variational is for whole numbers from 0. If the data are such, say how many in "
             "data.levels. For other measurements, use task=denoising."
         )
+    if not model.importance_weights and model.time_density:
+        raise UserError(
+            "model.time_density says how much each time counts in training, so it needs "
+            "--config.model.importance_weights=True."
+        )
     if model.gamma_min >= model.gamma_max:
         raise UserError(
             f"model.gamma_min ({model.gamma_min}) must be below model.gamma_max "
@@ -465,10 +491,10 @@ def _check(model: ConfigDict, source: Source) -> None:
         log.warning(mismatch)
 
 
-def _binned_by_time(t: jax.Array, gamma: jax.Array, density: jax.Array) -> dict[str, Average]:
+def _binned_by_time(t: jax.Array, gamma: jax.Array, density: Average) -> dict[str, Average]:
     """Returns γ and ½‖ε − ε̂‖², whose integral over γ is the diffusion term, in bins of t."""
     member = times.in_bins(t, _TIME_BINS)
     return {
         "gamma_by_time": Average(member * gamma[:, None], member),
-        "density_by_time": Average(member * density[:, None], member),
+        "density_by_time": Average(*(member * jnp.reshape(x, (-1, 1)) for x in density)),
     }

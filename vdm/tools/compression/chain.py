@@ -16,10 +16,12 @@ import decimal
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from vdm.diffusion.bound import DdpmLevels, VdmLevels
+from vdm.tools.compression.pieces import Batch, PredictNoise
 from vdm.tools.compression.stack import OutOfRangeError, Stack, entropy, window
 
 # Near means within this share of the grid's spacing. That is 4e-9 for ε̂, and 2e-12 for γ.
@@ -82,14 +84,13 @@ class Chain:
     def __init__(
         self,
         gammas: Sequence[float],
-        predict_noise: Callable[[np.ndarray, float], np.ndarray],
+        network: PredictNoise,
         decoder: VdmLevels | DdpmLevels,
         is_wide: bool,
         rounded: Rounding,
         errors: np.ndarray | None = None,
     ) -> None:
-        """`predict_noise` takes the values of whole tiles, in a row, and one γ. `errors` are m at
-        each γ."""
+        """`errors` are m at each γ."""
         self._rounded, self._first_call = rounded, 0
         gammas = rounded(np.array(gammas, float), _GAMMA, -1).tolist()
         errors = np.zeros(len(gammas)) if errors is None else errors
@@ -100,7 +101,7 @@ class Chain:
             if gamma - kept[-1] > _LEAST_RISE:
                 kept.append(gamma)
                 self._errors.append(error)
-        self._predict_noise, self._decoder = predict_noise, decoder
+        self._network, self.decoder = network, decoder
         self._noise = [rounded.exp(gamma / 2) for gamma in kept]
         self._alpha = [1 / math.sqrt(1 + s * s) for s in self._noise]
         self._c = [-rounded.expm1(low - high) for low, high in itertools.pairwise(kept)]
@@ -115,9 +116,9 @@ class Chain:
         """The bits per value that the first two draws take, before any latent is pushed."""
         return entropy(self._noise[0] / self._spacing[0]) + entropy(_FINENESS)
 
-    def begin_batch(self, number: int) -> None:
+    def begin_batch(self, number: int, batch: Batch) -> None:
         """The rounding knows a call by its batch and its step, which both sides share."""
-        self._first_call = number * (len(self.gammas) + 1)
+        self._first_call, self._batch = number * (len(self.gammas) + 1), batch
 
     def encode(self, stack: Stack, levels: np.ndarray, on_step: Callable[[], None]) -> None:
         latent = stack.draw(*self._start(levels))
@@ -127,44 +128,50 @@ class Chain:
             stack.push(latent, *self._down(above, k))
             latent = above
             on_step()
-        stack.push(latent, *self._prior(len(levels)))
+        stack.push(latent, *self._prior())
 
-    def decode(self, stack: Stack, count: int, on_step: Callable[[], None]) -> np.ndarray:
-        above = stack.pop(*self._prior(count))
+    def decode(self, stack: Stack, on_step: Callable[[], None]) -> np.ndarray:
+        above = stack.pop(*self._prior())
         for k in reversed(range(len(self._c))):
             latent = stack.pop(*self._down(above, k))
             stack.give_back(above, *self._up(latent, k))
             above = latent
             on_step()
         levels = stack.pop_among(*self._candidates(above))
-        if levels.max() >= self._decoder.count:
+        if levels.max() >= self.decoder.count:
             raise OutOfRangeError
         stack.give_back(above, *self._start(levels))
         return levels
 
     def _start(self, levels: np.ndarray) -> tuple[np.ndarray, float]:
-        x = (levels - (self._decoder.count - 1) / 2) * self._decoder.spacing
+        x = (levels - (self.decoder.count - 1) / 2) * self.decoder.spacing
         return self._on_lattice(x, self._noise[0], 0)
 
     def _up(self, latent: np.ndarray, k: int) -> tuple[np.ndarray, float]:
         deviation = self._noise[k + 1] * math.sqrt(self._c[k])
         return self._on_lattice(latent * self._spacing[k], deviation, k + 1)
 
-    def _down(self, above: np.ndarray, k: int) -> tuple[np.ndarray, float]:
-        s, alpha = self._noise, self._alpha
-        deviation = s[k + 1] * alpha[k + 1] / alpha[k] if self._is_wide else s[k]
-        if error := self._errors[k]:
-            deviation = math.sqrt(s[k] * s[k] + self._c[k] * s[k + 1] * s[k + 1] * error)
-        mean = self._denoised(above, k + 1, self._c[k])
-        return self._on_lattice(mean, deviation * math.sqrt(self._c[k]), k)
+    def _down(self, above: np.ndarray, k: int) -> tuple[np.ndarray, Any]:
+        s, alpha, c, y = self._noise, self._alpha, self._c[k], above * self._spacing[k + 1]
+        eps = self._rounded_noise(y, k + 1)
+        deviation: Any = s[k + 1] * alpha[k + 1] / alpha[k] if self._is_wide else s[k]
+        if self._errors[k]:
+            deviation = np.sqrt(s[k] * s[k] + c * s[k + 1] * s[k + 1] * self._error(eps, k))
+        return self._on_lattice(y - c * s[k + 1] * eps, deviation * math.sqrt(c), k)
 
-    def _prior(self, count: int) -> tuple[np.ndarray, float]:
-        return self._on_lattice(np.zeros(count), 1 / self._alpha[-1], -1)
+    def _error(self, eps: np.ndarray, k: int) -> Any:
+        """Returns m for step k: one number, or one for each value."""
+        return self._errors[k]
+
+    def _prior(self) -> tuple[np.ndarray, float]:
+        return self._on_lattice(np.zeros(self._batch.values), 1 / self._alpha[-1], -1)
 
     def _candidates(self, latent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the first of the levels near each value, and the decoder's weights for them."""
-        decoder, deviation = self._decoder, self._noise[0]
-        centre = self._denoised(latent, 0, 1) if decoder.denoises else latent * self._spacing[0]
+        decoder, deviation = self.decoder, self._noise[0]
+        centre = latent * self._spacing[0]
+        if decoder.denoises:
+            centre = centre - deviation * self._rounded_noise(centre, 0)
         if not np.isfinite(centre).all():
             raise OutOfRangeError
         width = min(2 * window(deviation / decoder.spacing) + 1, decoder.count)
@@ -173,62 +180,11 @@ class Chain:
         weights = decoder.weights(first[:, None] + np.arange(width), centre[:, None], deviation)
         return first, self._rounded.weights(weights, self._first_call + len(self.gammas))
 
-    def _denoised(self, latent: np.ndarray, k: int, share: float) -> np.ndarray:
-        y = latent * self._spacing[k]
-        eps = self._predict_noise(self._alpha[k] * y, self.gammas[k])
-        return y - share * self._noise[k] * self._rounded(eps, _NOISE, self._first_call + k)
+    def _predicted(self, y: np.ndarray, k: int) -> np.ndarray:
+        return self._batch.predict_noise(self._network, self._alpha[k] * y, self.gammas[k])
 
-    def _on_lattice(self, mean: np.ndarray, deviation: float, k: int) -> tuple[np.ndarray, float]:
+    def _rounded_noise(self, y: np.ndarray, k: int) -> np.ndarray:
+        return self._rounded(self._predicted(y, k), _NOISE, self._first_call + k)
+
+    def _on_lattice(self, mean: np.ndarray, deviation: Any, k: int) -> tuple[np.ndarray, Any]:
         return mean / self._spacing[k], deviation / self._spacing[k]
-
-
-# Calibration fits the chain of a continuous-time model to the tiles: where its steps lie, and their
-# variances. Both follow from m(γ), which the file stores as a few whole numbers. A step down by Δ
-# with the best variance (Bao et al. 2022) costs ½·log(1 + m·expm1(Δ)) nats a value. That exceeds
-# the continuous bound by about ¼·Δ²·(m − m² + m′), and the sum of those excesses is least where Δ
-# is proportional to one over the root of the bracket.
-
-KNOTS = 33  # They are evenly spaced in γ.
-LARGEST_ERROR = 400  # This is the greatest size of a stored number, which is 32·log m.
-_PER_NAT = 32
-_VALUES_MEASURED, _MOST_TILES_MEASURED = 2**15, 64
-# As a share of m. The bracket is zero for Gaussian data, and its estimate can be below that.
-_LEAST_EXCESS = 0.1
-
-
-def calibrate(
-    predict_noise: Callable[[np.ndarray, float], np.ndarray],
-    decoder: VdmLevels | DdpmLevels,
-    ends: tuple[float, float],
-    tiles: np.ndarray,
-) -> list[int]:
-    """Returns m at each knot, as it is stored. All get the same noise, so that m is smooth."""
-    count = np.clip(_VALUES_MEASURED // tiles[0].size, 1, _MOST_TILES_MEASURED)
-    levels = tiles[np.arange(count) * len(tiles) // count].reshape(count, -1)
-    values = (levels - (decoder.count - 1) / 2) * decoder.spacing
-    draws = np.random.default_rng(0).normal(size=values.shape)
-
-    def mean_square(gamma: float) -> float:
-        deviation = np.exp(gamma / 2)
-        noisy = (values + deviation * draws) / np.hypot(1, deviation)
-        return np.mean((draws - [predict_noise(z, gamma) for z in noisy]) ** 2)
-
-    errors = np.array([mean_square(gamma) for gamma in np.linspace(*ends, KNOTS)])
-    if not np.isfinite(errors).all():
-        raise OutOfRangeError
-    stored = np.rint(_PER_NAT * np.log(errors + 1e-30)).clip(-LARGEST_ERROR, LARGEST_ERROR)
-    return stored.astype(int).tolist()
-
-
-def fitted_steps(
-    stored: Sequence[int], ends: tuple[float, float], steps: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns γ and m at each of the `steps` + 1 latents."""
-    knots = np.linspace(*ends, KNOTS)
-    errors = np.array([Rounding.exp(x / _PER_NAT) for x in stored])
-    middle = (errors[1:] + errors[:-1]) / 2
-    excess = middle - middle * middle + np.diff(errors) / np.diff(knots)
-    density = np.sqrt(np.maximum(excess, _LEAST_EXCESS * np.minimum(middle, 1)))
-    cumulative = np.append(0, np.cumsum(density))
-    gammas = np.interp(np.linspace(0, cumulative[-1], steps + 1), cumulative, knots)
-    return gammas, np.interp(gammas, knots, errors)

@@ -19,10 +19,10 @@ from vdm.runtime import cost, devices
 from vdm.runtime.version import __version__
 from vdm.tasks.protocols import WithDensity
 from vdm.tasks.task import Variables, digest
-from vdm.tools.compression import stream
-from vdm.tools.compression.chain import Chain, Rounding, calibrate, fitted_steps
+from vdm.tools.compression import fitted, stream
+from vdm.tools.compression.chain import Chain, Rounding
 from vdm.tools.compression.container import Archive, Maker
-from vdm.tools.compression.folders import ImageHeader, Tiling
+from vdm.tools.compression.folders import ImageHeader, Levels
 from vdm.tools.compression.stack import OutOfRangeError, noise
 
 _HASH_LENGTH = 12
@@ -35,10 +35,12 @@ class Float64Network:
       seconds, compile_seconds: The time that its calls have taken.
     """
 
-    def __init__(self, task: WithDensity, variables: Variables, timesteps: int) -> None:
+    def __init__(
+        self, task: WithDensity, variables: Variables, timesteps: int, batch_size: int = 1
+    ) -> None:
         """`variables` are on the host."""
-        self._shape = task.source.image_shape
-        self._compiled: dict[int, Any] = {}
+        self._shape, self._batch_size = task.source.image_shape, batch_size
+        self._compiled: Any = None
         self.seconds = self.compile_seconds = 0.0
 
         def predict_noise(variables: Variables, z: jax.Array, gamma: jax.Array) -> jax.Array:
@@ -61,16 +63,18 @@ class Float64Network:
                 self.gammas = np.asarray(schedule(times).gamma)
 
     def __call__(self, values: np.ndarray, gamma: float) -> np.ndarray:
-        """Returns ε̂ for the values of whole tiles, in a row."""
-        z = values.astype(np.float64).reshape(-1, *self._shape)
-        arguments = (self._variables, z, np.full(len(z), gamma, np.float64))
+        """Returns ε̂ for the values of whole windows, in a row."""
+        # The last batch is filled up with windows from the start.
+        shape = (self._batch_size, *self._shape)
+        z = np.resize(values, (math.ceil(values.size / math.prod(shape)), *shape))
+        gammas = np.full(self._batch_size, gamma, np.float64)
         with jax.enable_x64():
-            if len(z) not in self._compiled:
-                self._compiled[len(z)] = self._compile(self._predict_noise, *arguments)
+            if not self._compiled:
+                self._compiled = self._compile(self._predict_noise, self._variables, z[0], gammas)
             started = time.perf_counter()
-            eps = np.asarray(self._compiled[len(z)](*arguments))
+            eps = np.concatenate([self._compiled(self._variables, some, gammas) for some in z])
         self.seconds += time.perf_counter() - started
-        return eps.ravel()
+        return eps.ravel()[: values.size]
 
     def rounding(self, middles: list[list[int]]) -> Rounding:
         return Rounding(middles)
@@ -103,51 +107,67 @@ class Float64Network:
 
 
 class Codec:
-    """Compresses and decompresses tiles with one model.
+    """Compresses and decompresses pictures with one model.
 
     `network.seconds` and `coder_seconds` add up its work, without compiling.
     """
 
     def __init__(
-        self, task: WithDensity, variables: Variables, timesteps: int, name: str, version: int
+        self,
+        task: WithDensity,
+        variables: Variables,
+        timesteps: int,
+        name: str,
+        version: int,
+        batch_size: int,
     ) -> None:
         """`variables` are on the host, `name` says which weights they are, and `version` is the
         file's format."""
-        height, width, channels = task.source.image_shape
-        self.tiling = Tiling((height, width, channels), task.source.levels)
-        network = legacy.Float32Network if legacy.is_old(version) else Float64Network
-        self.network = network(task, variables, timesteps)
+        self.window, self._version = tuple(task.source.image_shape), version
+        self.levels = Levels(task.source.levels, self.window[-1])
+        self.network = (
+            legacy.Float32Network(task, variables, timesteps)
+            if legacy.is_old(version)
+            else Float64Network(task, variables, timesteps, batch_size)
+        )
         self.coder_seconds = 0.0
         self._timesteps, self._name, self._is_continuous = timesteps, name, not task.timesteps
         self._ends = (float(self.network.gammas[0]), float(self.network.gammas[-1]))
+        if not legacy.has_tiles(version):
+            self._ends = fitted.ends_for(self._ends, self.network.density.decoder)
         self._weights = digest(variables)[:_HASH_LENGTH]
 
     def compress(
-        self, tiles: np.ndarray, layouts: list[ImageHeader], largest_batch: int
+        self, pictures: list[np.ndarray], layouts: list[ImageHeader]
     ) -> tuple[Archive, int]:
-        """Returns the archive, and the bits by which the model's tiles made the stack grow."""
+        """Returns the archive, and the bits by which the model's pieces made the stack grow."""
         try:
-            measured = (self.network, self.network.density.decoder, self._ends, tiles)
-            errors = calibrate(*measured) if self._is_continuous else []
+            model = (self.network, self.network.density.decoder, self._ends)
+            errors = fitted.calibrate(*model, pictures, self.window) if self._is_continuous else []
             chain = self._chain(rounding := Rounding(), errors)
-            coded, growth = self._timed(stream.encode, chain, tiles, largest_batch)
+            coded, growth = self._timed(stream.encode, chain, pictures, self.window)
         except OutOfRangeError:
             raise UserError("The model's output is huge or not finite, so it can't code.") from None
         maker = self._maker(chain, coded.batches)
-        facts = (maker, self._timesteps, layouts, _pixels_hash(tiles))
+        facts = (maker, self._timesteps, layouts, _pixels_hash(pictures))
         return Archive(*facts, coded, rounding.middles, errors), growth
 
-    def decompress(self, archive: Archive, title: str = "Decompressing") -> np.ndarray:
-        """Returns exactly the tiles that were compressed, or raises a `UserError`."""
+    def decompress(self, archive: Archive, title: str = "Decompressing") -> list[np.ndarray]:
+        """Returns exactly the pictures that were compressed, or raises a `UserError`."""
         (weights, machine), theirs = archive.maker.described, archive.maker
         if theirs.weights != self._weights:
             raise UserError(
                 f"The file was made with another model: {weights}, of fingerprint "
                 f"{theirs.weights}. This is {self._name}, of {self._weights}. Name the right one."
             )
-        count, values = sum(map(self.tiling.count, archive.layouts)), math.prod(self.tiling.shape)
-        if count != archive.stream.tiles or not archive.stream.can_pay_for_batches(values):
-            raise UserError("The file is damaged, or was made with another data.image_size.")
+        sizes, has_tiles = [x[1:3] for x in archive.layouts], legacy.has_tiles(self._version)
+        coded_sizes = legacy.Tiles(sizes, self.window) if has_tiles else sizes
+        try:
+            archive.stream.pieces(coded_sizes, self.window)
+        except OutOfRangeError:
+            raise UserError(
+                "The file is damaged, or was made with another data.image_size."
+            ) from None
         chain = self._chain(self.network.rounding(archive.middles), archive.errors)
         ours = self._maker(chain, archive.stream.batches)
         if len(theirs.behaviour) != len(ours.behaviour) or not np.allclose(
@@ -161,19 +181,22 @@ class Codec:
         if ours.arithmetic != theirs.arithmetic:
             raise differs
         try:
-            tiles = self._timed(stream.decode, chain, archive.stream, self.tiling.shape, title)
+            found = self._timed(
+                stream.decode, chain, archive.stream, coded_sizes, self.window, title
+            )
         except OutOfRangeError:
             raise differs from None
-        if _pixels_hash(tiles) != archive.pixels_hash:
+        if _pixels_hash(found) != archive.pixels_hash:
             raise differs
-        return tiles
+        return legacy.Tiles(sizes, self.window).joined(found) if has_tiles else found
 
     def _chain(self, rounding: Any, stored_errors: list[int]) -> Chain:
-        gammas, errors, density = self.network.gammas, None, self.network.density
+        gammas, errors, density, kind = self.network.gammas, None, self.network.density, Chain
         if stored_errors:
-            gammas, errors = fitted_steps(stored_errors, self._ends, density.steps)
+            gammas, errors = fitted.fitted_steps(stored_errors, self._ends, density.steps)
+            kind = Chain if legacy.has_tiles(self._version) else fitted.FittedChain
         model = (self.network, density.decoder, density.is_wide)
-        return Chain(gammas.tolist(), *model, rounding, errors)
+        return kind(gammas.tolist(), *model, rounding, errors)
 
     def _timed(self, work: Any, *arguments: Any) -> Any:
         def clock() -> float:
@@ -185,10 +208,10 @@ class Codec:
 
     def _maker(self, chain: Chain, batches: list[int]) -> Maker:
         """Tries the network on fixed inputs, so that most differences show in seconds."""
-        gammas, values = chain.gammas, math.prod(self.tiling.shape)
+        gammas, values = chain.gammas, math.prod(self.window)
         outputs = [
             self.network(noise(size * values) / 2**31 - 1, gammas[k])
-            for size in sorted({*batches})
+            for size in (sorted({*batches}) if legacy.has_tiles(self._version) else [1])
             for k in (len(gammas) // 2, 0)
         ]
         figures = (gammas[0], gammas[-1], outputs[0].std(), self.network.density.is_wide)
@@ -198,5 +221,8 @@ class Codec:
         return Maker(self._weights, behaviour, arithmetic, [self._name, machine])
 
 
-def _pixels_hash(tiles: np.ndarray) -> str:
-    return hashlib.sha256(tiles.astype("<u2").tobytes()).hexdigest()[: 2 * _HASH_LENGTH]
+def _pixels_hash(pictures: list[np.ndarray]) -> str:
+    found = hashlib.sha256()
+    for picture in pictures:
+        found.update(picture.astype("<u2").tobytes())
+    return found.hexdigest()[: 2 * _HASH_LENGTH]

@@ -17,11 +17,11 @@ from vdm.errors import UserError
 from vdm.io import storage
 from vdm.legacy import compressed as legacy
 from vdm.tools.compression import folders
-from vdm.tools.compression.chain import KNOTS, LARGEST_ERROR
+from vdm.tools.compression.fitted import KNOTS, LARGEST_ERROR
 from vdm.tools.compression.folders import ImageHeader
 from vdm.tools.compression.stream import Stream
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MAGIC = b"\x89VDM"
 _START = struct.Struct("<4sHI")  # the magic, the version and the header's length
 _CHECKSUM_BYTES, _LONGEST_HEADER = 16, 2**27

@@ -1,11 +1,10 @@
-"""From a folder's images to tiles of the model's levels, and back exactly."""
+"""From a folder's images to the model's levels, and back exactly."""
 
 import collections
 import dataclasses
 import io
-import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -42,60 +41,44 @@ class ImageHeader(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiling:
-    shape: tuple[int, int, int]
-    levels: int
+class Levels:
+    """What a model takes: `count` levels in so many channels."""
 
-    def count(self, layout: ImageHeader) -> int:
-        return math.prod(self._grid(layout))
+    count: int
+    channels: int
 
-    def tiles(self, pixels: np.ndarray, layout: ImageHeader) -> np.ndarray:
-        """Cuts an image into tiles, row by row. The last ones are filled by repeating its edge."""
-        height, width, channels = self.shape
+    def of(self, pixels: np.ndarray, layout: ImageHeader) -> np.ndarray:
         self._require_kind(layout)
-        levels = np.rint(pixels * ((self.levels - 1) / (2**layout.bits - 1))).astype(np.uint16)
-        rows, columns = self._grid(layout)
-        filling = ((0, rows * height - layout.height), (0, columns * width - layout.width))
-        levels = np.pad(
-            levels[..., :channels], (*filling, (0, max(channels - layout.channels, 0))), "edge"
-        )
-        tiles = levels.reshape(rows, height, columns, width, channels).swapaxes(1, 2)
-        tiles = tiles.reshape(-1, *self.shape)
-        if not np.array_equal(self.pixels(tiles, layout), pixels):
-            is_coloured = channels == 1 and np.ptp(pixels, axis=-1).any()
-            lack = "is grey" if is_coloured else f"has only {self.levels} levels"
+        levels = np.rint(pixels * ((self.count - 1) / (2**layout.bits - 1))).astype(np.uint16)
+        levels = levels[..., np.minimum(np.arange(self.channels), layout.channels - 1)]
+        if not np.array_equal(self.pixels(levels, layout), pixels):
+            is_coloured = self.channels == 1 and np.ptp(pixels, axis=-1).any()
+            lack = "is grey" if is_coloured else f"has only {self.count} levels"
             raise Unusable(f"it would be altered, since the model {lack}")
-        return tiles
+        return levels
 
-    def pixels(self, tiles: np.ndarray, layout: ImageHeader) -> np.ndarray:
-        (height, width, channels), (rows, columns) = self.shape, self._grid(layout)
-        whole = tiles.reshape(rows, columns, *self.shape).swapaxes(1, 2)
-        whole = whole.reshape(rows * height, columns * width, channels)
-        levels = whole[: layout.height, : layout.width, np.arange(layout.channels) % channels]
-        pixels = np.rint(levels * ((2**layout.bits - 1) / (self.levels - 1)))
-        return pixels.astype(f"uint{layout.bits}")
-
-    def _grid(self, layout: ImageHeader) -> tuple[int, int]:
-        return -(-layout.height // self.shape[0]), -(-layout.width // self.shape[1])
+    def pixels(self, levels: np.ndarray, layout: ImageHeader) -> np.ndarray:
+        own = levels[..., np.arange(layout.channels) % self.channels]
+        return np.rint(own * ((2**layout.bits - 1) / (self.count - 1))).astype(f"uint{layout.bits}")
 
     def _require_kind(self, layout: ImageHeader) -> None:
-        channels = self.shape[-1]
+        channels = self.channels
         if layout.channels in (2, 4) and layout.channels != channels:
             raise Unusable(f"it has an alpha channel, and the model has {channels} channels")
-        if layout.bits == 16 and self.levels <= 256:
-            raise Unusable(f"it has 16 bits a value, and the model has {self.levels} levels")
+        if layout.bits == 16 and self.count <= 256:
+            raise Unusable(f"it has 16 bits a value, and the model has {self.count} levels")
         if layout.bits == 16 and layout.channels > 1:
             raise Unusable("it has 16 bits a value in colour, which couldn't be written back")
 
 
 class Folder:
-    """The images of a folder that is to be compressed. `tiles` are all images' in turn."""
+    """The images of a folder that is to be compressed. `pictures` are in the model's levels."""
 
-    def __init__(self, path: Path, tiling: Tiling) -> None:
+    def __init__(self, path: Path, levels: Levels) -> None:
         self.layouts: list[ImageHeader] = []
         self.skipped: list[dict[str, str]] = []
-        self._tiling = tiling
-        tiles, refused = [], []
+        self.pictures: list[np.ndarray] = []
+        self._levels, refused = levels, []
         for found in images_in(path, "--input"):
             if isinstance(found, Ignored):
                 name, reason = found
@@ -105,7 +88,7 @@ class Folder:
             name, file = found
             try:
                 pixels, layout = _read(name, file)
-                tiles.append(tiling.tiles(pixels, layout))
+                self.pictures.append(levels.of(pixels, layout))
             except (Unusable, OSError) as error:
                 refused.append(f"{name}: {error}")
                 continue
@@ -115,17 +98,16 @@ class Folder:
                 f"These can't be compressed exactly, so nothing was. {_some(refused, '; ')}. "
                 "Convert them, or move them out of --input."
             )
-        if not tiles:
+        if not self.pictures:
             raise UserError(f"--input is {path}, which holds no image.")
         if clashing := clashes(layout.name for layout in self.layouts):
             raise UserError(f"Two files would come back as {clashing[0]}. Rename one.")
-        self.tiles = np.concatenate(tiles)
 
     def rivals(self) -> dict[str, float]:
         """Returns the images' bytes in other formats, or NaN where one can't hold them."""
         sizes = {"png": 0.0, "webp": 0.0}
         with progress("Measuring PNG and WebP", len(self.layouts), "images") as bar:
-            for pixels in _each(self.layouts, self.tiles, self._tiling):
+            for pixels in map(self._levels.pixels, self.pictures, self.layouts):
                 fits = pixels.dtype == np.uint8 and max(pixels.shape) <= _LONGEST_WEBP_SIDE
                 sizes["webp"] += len(to_webp(pixels)) if fits else np.nan
                 sizes["png"] += len(_encoded(pixels, "PNG"))
@@ -159,19 +141,14 @@ def require_room(folder: Path, layouts: Sequence[ImageHeader], overwrite: bool) 
         raise UserError(f"--output holds {_some(taken, ', ')}. Choose another, or add --overwrite.")
 
 
-def write(folder: Path, layouts: Sequence[ImageHeader], tiles: np.ndarray, tiling: Tiling) -> None:
+def write(
+    folder: Path, layouts: Sequence[ImageHeader], pictures: Sequence[np.ndarray], levels: Levels
+) -> None:
     contents = {
         layout.name: _encoded(pixels, _LOSSLESS[PurePosixPath(layout.name).suffix.lower()])
-        for layout, pixels in zip(layouts, _each(layouts, tiles, tiling), strict=True)
+        for layout, pixels in zip(layouts, map(levels.pixels, pictures, layouts), strict=True)
     }
     storage.write_together(folder, contents, durable=False)
-
-
-def _each(
-    layouts: Sequence[ImageHeader], tiles: np.ndarray, tiling: Tiling
-) -> Iterator[np.ndarray]:
-    ends = np.cumsum([tiling.count(layout) for layout in layouts])
-    return map(tiling.pixels, np.split(tiles, ends[:-1]), layouts)
 
 
 def _read(name: str, file: Path) -> tuple[np.ndarray, ImageHeader]:

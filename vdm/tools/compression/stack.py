@@ -37,26 +37,26 @@ class Stack:
         """Returns a sample, whose random bits come off the stack."""
         normal = _Normal(mean, deviation)
         self._scramble(len(mean) * entropy(deviation))
-        return normal.centre + self._coder.decode(normal.model, normal.fraction)
+        return normal.centre + self._coder.decode(*normal.model)
 
     def give_back(self, values: np.ndarray, mean: np.ndarray, deviation: float) -> None:
         normal = _Normal(mean, deviation)
         offsets = values - normal.centre
         if np.abs(offsets).max() > normal.reach:
             raise OutOfRangeError
-        self._coder.encode_reverse(offsets.astype(np.int32), normal.model, normal.fraction)
+        self._coder.encode_reverse(offsets.astype(np.int32), *normal.model)
         self._scramble(len(mean) * entropy(deviation))
 
-    def push(self, values: np.ndarray, mean: np.ndarray, deviation: float) -> None:
+    def push(self, values: np.ndarray, mean: np.ndarray, deviation: np.ndarray | float) -> None:
         normal = _Normal(mean, deviation)
         offsets = values - normal.centre
         symbols = offsets.clip(-normal.reach, normal.reach).astype(np.int32)
         self._push_plain(np.abs(offsets[np.abs(symbols) == normal.reach]))
-        self._coder.encode_reverse(symbols, normal.model, normal.fraction)
+        self._coder.encode_reverse(symbols, *normal.model)
 
-    def pop(self, mean: np.ndarray, deviation: float) -> np.ndarray:
+    def pop(self, mean: np.ndarray, deviation: np.ndarray | float) -> np.ndarray:
         normal = _Normal(mean, deviation)
-        offsets = self._coder.decode(normal.model, normal.fraction).astype(np.int64)
+        offsets = self._coder.decode(*normal.model).astype(np.int64)
         is_far = np.abs(offsets) == normal.reach
         offsets[is_far] = np.sign(offsets[is_far]) * self._pop_plain(is_far.sum())
         return normal.centre + offsets
@@ -113,14 +113,14 @@ def window(deviation: float) -> int:
 
 
 class _Normal:
-    def __init__(self, mean: np.ndarray, deviation: float) -> None:
+    def __init__(self, mean: np.ndarray, deviation: np.ndarray | float) -> None:
         if not np.abs(mean).max() < _FARTHEST:
             raise OutOfRangeError
-        centre, self.reach = np.rint(mean), window(deviation)
-        self.centre, self.fraction = centre.astype(np.int64), mean - centre
+        centre, self.reach = np.rint(mean), window(float(np.max(deviation)))
+        self.centre = centre.astype(np.int64)
         # Rounding adds a twelfth to the variance, which over many steps would add up.
-        unrounded = math.sqrt(deviation * deviation - 1 / 12)
-        self.model = _MODELS.QuantizedGaussian(-self.reach, self.reach, std=unrounded)
+        unrounded = np.full(len(mean), np.sqrt(deviation * deviation - 1 / 12))
+        self.model = (_MODELS.QuantizedGaussian(-self.reach, self.reach), mean - centre, unrounded)
 
 
 def _categorical(weights: np.ndarray) -> tuple[object, np.ndarray]:

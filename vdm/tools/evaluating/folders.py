@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 
 from vdm.data import held_out
 from vdm.data.dataset import checked_split
+from vdm.data.windows import WholePictures
 from vdm.errors import UserError
 from vdm.evaluation.base import Evaluation
 from vdm.evaluation.cache import EvaluationCache, scored_by
@@ -31,10 +32,18 @@ def score(model: Model, folder: Path, evals: AnyPath) -> dict[str, Any]:
     """Scores each image. That needs none of the model's own data."""
     config, task = model.config, with_density(model._task, "Scoring a folder")
     require_pictures(task.source, "Scoring a folder")
-    given = usable(folder, task.source.image_shape, task.source.levels)
+    source, data = task.source, config.data
+    size = (data.image_size, data.image_width or data.image_size)
+    shape = (*size, source.image_shape[-1]) if source.has_whole_pictures else source.image_shape
+    given = usable(folder, shape, source.levels)
     trained_on = hosts.from_process_0(lambda: held_out.holds(model._trained_on(), given.signatures))
     _report_trained_on(trained_on, config.eval.per_image)
-    columns = {"names": np.array(given.names, object), "images": given.images}
+    columns: dict[str, Any] = {"names": np.array(given.names, object)}
+    if source.has_whole_pictures:
+        whole = WholePictures.of(given.images, source.image_shape, source.levels)
+        columns |= whole.columns(np.arange(len(given.images)))
+    else:
+        columns["images"] = np.stack(given.images)
     split = checked_split("--input", columns, task.source, task.image_spec())
 
     content = digest([model._variables, given.images, trained_on])
@@ -74,6 +83,8 @@ def judge(config: ConfigDict, folder: Path) -> dict[str, Any]:
     """Returns the pictures' distances from the config's data."""
     source = build_source(config.data)
     require_pictures(source, "Judging a folder", may_be_paired=True)
+    if source.has_whole_pictures:
+        raise UserError("Judging a folder takes one size, such as --config.data.image_size=32.")
     images = read_pictures(folder, source.image_shape, source.levels, "--input").images
     if source.image_shape[-1] not in (1, 3):
         raise UserError("Only grey or colour pictures can be judged from a folder.")
