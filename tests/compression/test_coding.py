@@ -115,12 +115,14 @@ def test_colours_that_go_together_cost_little_more_than_their_entropy():
     picture = np.rint(127.5 + normal.rvs((96, 128), random_state=0)).astype(int)
 
     def wiener(z, gamma):
-        y = z.reshape(-1, 3) * special.expit(-gamma) ** -0.5
-        return (
-            np.exp(gamma / 2) * (y @ np.linalg.inv(covariance + np.exp(gamma) * np.eye(3))).ravel()
-        )
+        y, deviation = z.reshape(-1, 3) * special.expit(-gamma) ** -0.5, np.exp(gamma / 2)
+        smooth = deviation * y @ np.linalg.inv(covariance + deviation**2 * np.eye(3))
+        # The levels multiply that density by a periodic one, which is flat under wider noise.
+        to_levels = ((128 * y)[..., None] % 1 - 0.5 + np.arange(-5, 6)) / (128 * deviation)
+        periodic = np.sum(special.softmax(-(to_levels**2) / 2, axis=-1) * to_levels, axis=-1)
+        return (smooth + periodic * (128 * deviation < 1)).ravel()
 
-    chain = calibrated(wiener, VdmLevels(256), (-13.3, 8), [picture], 24, (32, 32, 3))
+    chain = calibrated(wiener, VdmLevels(256), (-13.3, 8), [picture], 56, (32, 32, 3))
     coded, growth = encode(chain, [picture], (32, 32, 3))
     truth = -normal.logpdf(picture[32:] - 127.5).mean() / 3 / math.log(2)
     assert -0.02 < growth / (picture.size - 3072) - truth < 0.08

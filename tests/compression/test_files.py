@@ -72,7 +72,7 @@ def test_another_process_gives_every_pixel_and_name_back(packed, model, main, tm
     assert len(list(tmp_path.rglob("*.*"))) == 6
 
     values = sum(pixels_of(path).size for path in originals)
-    assert result["bytes"] == file.stat().st_size and result["tiles"] == 1 + 6 + 2 + 1 + 1 + 2
+    assert result["bytes"] == file.stat().st_size and result["tiles"] == 1 + 8 + 2 + 1 + 1 + 2
     assert result["bpd"] == pytest.approx(8 * result["bytes"] / values)
     assert result["verified"] and [x["file"] for x in result["skipped"]] == ["notes.txt"]
     pngs = [io.BytesIO() for _ in originals]

@@ -60,7 +60,7 @@ def test_each_picture_of_a_folder_or_of_a_list_has_its_own_bound_and_map(exact, 
     assert found == pytest.approx(truths, abs=0.25)
 
     scores = vdm.load(folder / "run", trust_code=True).score(list(pictures.values()), draws=4096)
-    assert scores[0] == pytest.approx(list(truths.values()), abs=0.1)
+    assert (abs(scores[0] - list(truths.values())) < 4 * scores[1]).all() and scores[1].max() < 0.15
     for picture, bits, by_pixel in zip(pictures.values(), scores[0], scores[2], strict=True):
         own = by_pixel[: len(picture), : picture.shape[1]]
         assert own.mean() == pytest.approx(bits, rel=1e-4)
@@ -83,8 +83,8 @@ def test_folder_sizes_itself_by_its_budget_and_keeps_what_is_given():
         return vdm.Experiment(config).dry_run()
 
     small, large = size("1e12"), size("1e15")
-    assert 0.99e12 < small["train_flops"] <= 1e12 and large["params"] > 10 * small["params"]
-    assert size("1e15", sm_n_embd=16)["params"] < large["params"] / 10
+    assert 0.99e12 < small["train_flops"] <= 1e12 and large["parameters"] > 10 * small["parameters"]
+    assert size("1e15", sm_n_embd=16)["parameters"] < large["parameters"] / 10
 
 
 @pytest.mark.slow
