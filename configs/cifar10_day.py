@@ -7,8 +7,8 @@ import vdm
 
 def get_config() -> ConfigDict:
     config = vdm.load_config("cifar10_hour")
-    config.model.sm_n_embd = 640
-    config.model.sm_n_layer = 64
+    config.model.sm_n_embd = 768
+    config.model.sm_n_layer = 40
     config.model.sm_pdrop = 0.1  # It sees each image about 450 times.
     config.training.num_steps_train = 352_000
     config.training.num_steps_lr_warmup = 1000

@@ -32,6 +32,7 @@ def get_config() -> ConfigDict:
     config.training.result = "best"
     config.training.batch_size_eval = 16
     config.training.num_steps_eval = 16
+    config.training.eval_repeats = 4
     config.training.cpu_devices = 4
     config.optimizer.name = "soap"
     config.optimizer.args.b1 = 0.92

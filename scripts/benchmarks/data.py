@@ -17,6 +17,7 @@ import vdm
 from vdm.data.batching import training_batches
 
 _FILES_PER_FOLDER, _BATCH, _BATCHES, _COMPARED, _TURNS = 1000, 128, 2000, 20_000, 3
+_AS_TIMED: Keys = {"data.image_size": 32, "training.num_steps_train": 10_000}
 
 
 class Start(NamedTuple):
@@ -28,6 +29,7 @@ def measure(scratch: Path, count: int, other: Path | None) -> dict[str, float]:
     """Prepares `count` small PNG files in class folders, and then ten times as many."""
     folder, keys = scratch / "images", {"data.cache_dir": str(scratch / "cache")}
     keys["data.path"] = str(folder)
+    keys |= _AS_TIMED
     flags = ["--config=folder", f"--workdir={scratch}", *config_flags(keys)]
     _write_images(folder, range(count))
     few = _start(flags)
@@ -58,6 +60,7 @@ def against(scratch: Path, other: Path) -> dict[str, float]:
         _write_images(scratch / ending, range(_COMPARED), ending)
         keys = {"path": scratch / ending, "cache_dir": scratch / "cache", "ignore_cache": True}
         flags = ["--config=folder", f"--workdir={scratch}"]
+        flags += config_flags(_AS_TIMED)
         flags += [f"--config.data.{key}={value}" for key, value in keys.items()]
         turns = [[_start(flags, x).seconds for x in programs.values()] for _ in range(_TURNS)]
         ours, theirs = np.min(turns, axis=0).tolist()
@@ -96,6 +99,7 @@ def _memory_for_a_large_picture(scratch: Path) -> float:
     folder, side = scratch / "large", 10_000
     _write_images(folder, range(10))
     flags = ["--config=folder", f"--workdir={scratch}", f"--config.data.path={folder}"]
+    flags += config_flags(_AS_TIMED)
     flags.append(f"--config.data.cache_dir={scratch / 'cache'}")
     without = _start(flags)
     Image.new("RGBA", (side, side), (0, 0, 0, 102)).save(folder / "large.png", compress_level=1)

@@ -1,39 +1,45 @@
 """Remakes the curves and tables of docs/likelihood.md, on CIFAR-10's validation images.
 
-Every run is an ordinary one in --workdir, so running this again resumes it. It takes up to
-three hours on two cores.
+Every run is an ordinary one in --workdir, so running this again resumes it. It takes about 80
+minutes, and its times are for one core if it is started with `taskset -c 0`.
 
 The recipe leaves out what didn't help at these budgets: Muon, a level at lower resolution, patches,
-dilated and depthwise convolutions, squeeze-and-excitation, a mixture for each value, inputs divided
-by the local contrast, and antithetic noise.
+dilated and depthwise convolutions, squeeze-and-excitation, attention, a mixture for each value,
+inputs divided by the local contrast, a bank of linear guesses, a schedule for each colour, a rate
+for each layer, and antithetic noise.
 """
 
 import argparse
-import functools
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from _commands import Keys, config_flags, config_of, result_of
+from _commands import Keys, config_flags, metrics_of, result_of
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import vdm
 from studies import PICTURES, print_table
 
 
-def sized(width: int, depth: int, rate: float) -> Keys:
-    return {"model.sm_n_embd": width, "model.sm_n_layer": depth, "optimizer.learning_rate": rate}
+def sized(width: int, depth: int, steps: int, rate: float, decay: float) -> Keys:
+    keys: Keys = {"model.sm_n_embd": width, "model.sm_n_layer": depth}
+    keys |= {"model.network_args.line_size": 8, "model.network_args.line_hidden": 64}
+    keys |= {"training.num_steps_train": steps, "training.batch_size_train": 4}
+    return keys | {"optimizer.learning_rate": rate, "optimizer.args.weight_decay": decay}
 
 
-SHORT_CODES = {"model.network_args.line_size": 8, "model.network_args.line_hidden": 64}
-# This is cifar10_fast for each budget in TFLOP. The last is the recipe itself.
-OURS: dict[int, Keys] = {
-    2: sized(32, 6, 1e-2) | SHORT_CODES,
-    8: sized(40, 10, 8e-3) | SHORT_CODES,
-    12: sized(40, 11, 8e-3) | SHORT_CODES,
-    100: {},
+# This is cifar10_fast for each budget. The last is the recipe itself.
+OURS: tuple[Keys, ...] = (sized(32, 6, 1200, 1e-2, 0.1), sized(40, 8, 4000, 8e-3, 0.07), {})
+# Each changes the smallest of those.
+ABLATIONS = {
+    "model.importance_weights": True,
+    "model.expansion": 1,
+    "model.guesses": 1,
+    "model.line_codes": False,
+    "optimizer.args.whiten": False,
 }
 # Test bits/dim, at their papers' steps times our count of a step of the same network.
 PUBLISHED = {
@@ -46,79 +52,109 @@ PUBLISHED = {
 LEVELS = {"PNG": 5.87, "WebP": 4.62, "JPEG XL": 4.10}
 # No run shows where the curve levels off. These are none, and the best published figure.
 FLOORS = (0.0, 2.55)
-ORIGINAL_BUDGETS, RATES = (8, 20), (2e-3, 6e-3)
-ORIGINAL = {"weights": "raw", "data.validation_size": 2048, "training.num_steps_eval": 0}
-TUNED = ORIGINAL | {
+ORIGINAL_STEPS = (25, 98)
+ORIGINAL = {
+    "weights": "raw",
+    "data.validation_size": 2048,
+    "training.num_steps_eval": 0,
     "training.num_steps_lr_warmup": 10,
+    "training.steps_per_logging": 5,
+    "optimizer.learning_rate": 2e-3,
     "optimizer.lr_schedule": "cosine",
     "optimizer.gradient_clip_norm": 1.0,
 }
 
 
-def trained(options: argparse.Namespace, recipe: str, tflop: int, keys: Keys) -> Keys:
-    """Returns the result of as many steps as fit into the budget."""
-    if keys:
-        per_step = vdm.Experiment(config_of(recipe, keys)).dry_run()["flops_per_step"]
-        keys = keys | {"training.num_steps_train": int(tflop * 1e12 // per_step)}
+class Point(NamedTuple):
+    flops: float
+    seconds: float
+    bpd: float
+    error: float
+
+    def cells(self) -> tuple[str, ...]:
+        return (
+            f"{self.flops / 1e12:.1f}",
+            f"{self.seconds:.0f}",
+            f"{self.bpd:.3f} ± {self.error:.3f}",
+        )
+
+
+def trained(options: argparse.Namespace, recipe: str, keys: Keys) -> Point:
+    """The time is that of the steps alone, at their median speed."""
     keys = keys | {"sample.count": 0, "training.seed": options.seed}
     if options.data:
         keys["data.path"] = options.data
     result = result_of(f"--config={recipe}", f"--workdir={options.workdir}", *config_flags(keys))
-    print(recipe, tflop, keys, bits(result), file=sys.stderr)
-    return result
-
-
-def bits(result: Keys) -> str:
-    return f"{result['eval_bpd']:.3f} ± {result['eval_bpd_stderr']:.3f}"
+    rows = metrics_of(result["workdir"])
+    rate = np.median([row["flops_per_second"] for row in rows if "flops_per_second" in row])
+    flops = result["train_flops"]
+    point = Point(flops, flops / rate, result["eval_bpd"], result["eval_bpd_stderr"])
+    print(recipe, keys, *point.cells(), file=sys.stderr)
+    return point
 
 
 def curves(options: argparse.Namespace) -> None:
-    original = functools.partial(trained, options, "cifar10_small")
-
-    @functools.cache
-    def tuned(tflop: int, rate: float) -> Keys:
-        return original(tflop, TUNED | {"optimizer.learning_rate": rate})
-
-    rate = min(RATES, key=lambda rate: tuned(ORIGINAL_BUDGETS[0], rate)["eval_bpd"])
-    lines = {
-        "the original's recipe": {n: original(n, ORIGINAL) for n in ORIGINAL_BUDGETS},
-        f"its rate tuned ({rate:g})": {n: tuned(n, rate) for n in ORIGINAL_BUDGETS},
-        "ours": {n: trained(options, "cifar10_fast", n, keys) for n, keys in OURS.items()},
-    }
-    rows = [(name, n, bits(result)) for name, line in lines.items() for n, result in line.items()]
-    print_table(("recipe", "TFLOP", "bits/dim"), *rows)
-    points = {name: {n: x["eval_bpd"] for n, x in line.items()} for name, line in lines.items()}
-    predict(points["ours"])
-    plot(points, options.picture)
+    ours = [trained(options, "cifar10_fast", keys) for keys in OURS]
+    originals = [ORIGINAL | {"training.num_steps_train": steps} for steps in ORIGINAL_STEPS]
+    lines = {"the original's U-Net": [trained(options, "cifar10_small", x) for x in originals]}
+    lines["ours"] = ours
+    columns = ("TFLOP", "seconds", "bits/dim")
+    print_table(("recipe", *columns), *((n, *x.cells()) for n in lines for x in lines[n]))
+    rows = [
+        (f"{name}={value}", *trained(options, "cifar10_fast", OURS[0] | {name: value}).cells())
+        for name, value in ABLATIONS.items()
+    ]
+    print_table(("changed", *columns), *rows)
+    predict(ours)
+    plot(lines, options.picture)
 
 
-def power_law(points: dict[int, float], floor: float) -> Callable[[Any], Any]:
-    """Fits floor + a·TFLOP^b."""
-    budgets, bounds = np.array(list(points.items())).T
-    line = np.polyfit(np.log(budgets), np.log(bounds - floor), 1)
-    return lambda tflop: floor + np.exp(np.polyval(line, np.log(tflop)))
+def power_law(points: list[Point], floor: float) -> Callable[[Any], Any]:
+    """Fits floor + a·FLOPs^b."""
+    flops, _, bounds, _ = np.array(points).T
+    line = np.polyfit(np.log(flops), np.log(bounds - floor), 1)
+    return lambda flops: floor + np.exp(np.polyval(line, np.log(flops)))
 
 
-def predict(points: dict[int, float]) -> None:
-    def row(name: str, fitted: dict[int, float], tflop: float) -> tuple[str, ...]:
-        return name, *(f"{power_law(fitted, floor)(tflop):.3f}" for floor in FLOORS)
+def predict(points: list[Point]) -> None:
+    def row(name: str, fitted: list[Point], flops: float) -> tuple[str, ...]:
+        return name, f"{flops:.2g}", *(f"{power_law(fitted, x)(flops):.3f}" for x in FLOORS)
 
-    *smaller, largest = sorted(points)
-    rows = [row(f"{largest} TFLOP, from the others", {n: points[n] for n in smaller}, largest)]
+    rows = [row("cifar10_fast, from the others", points[:-1], points[-1].flops)]
     for recipe in ("cifar10_hour", "cifar10_day"):
-        rows.append(row(recipe, points, vdm.Experiment(recipe).dry_run()["train_flops"] / 1e12))
-    print_table(("predicted", *(f"with a floor of {floor}" for floor in FLOORS)), *rows)
+        rows.append(row(recipe, points, vdm.Experiment(recipe).dry_run()["train_flops"]))
+    print_table(("predicted", "FLOPs", *(f"with a floor of {floor}" for floor in FLOORS)), *rows)
 
 
-def plot(lines: dict[str, dict[int, float]], picture: Path) -> None:
-    figure = Figure(figsize=(7.5, 5), layout="constrained")
-    axes, tflop = figure.subplots(), np.geomspace(max(OURS), 1e7)
+def plot(lines: dict[str, list[Point]], picture: Path) -> None:
+    figure = Figure(figsize=(10, 4.5), layout="constrained")
+    by_time, by_flops = figure.subplots(1, 2, sharey=True, width_ratios=(2, 3))
     for name, line in lines.items():
-        (drawn,) = axes.loglog(1e12 * np.array(list(line)), line.values(), "o-", label=name)
-    extended = (power_law(lines["ours"], floor)(tflop) for floor in FLOORS)
+        flops, seconds, bounds, _ = np.array(line).T
+        by_time.loglog(seconds / 60, bounds, "o-")
+        (drawn,) = by_flops.loglog(flops, bounds, "o-", label=name)
+    beyond = np.geomspace(lines["ours"][-1].flops, 3e19)
+    extended = (power_law(lines["ours"], floor)(beyond) for floor in FLOORS)
     style: Keys = {"color": drawn.get_color(), "alpha": 0.2, "linewidth": 0}
-    axes.fill_between(1e12 * tflop, *extended, label="ours, predicted", **style)
+    by_flops.fill_between(beyond, *extended, label="ours, predicted", **style)
+    _add_published(by_flops)
 
+    for name, level in LEVELS.items():
+        by_flops.text(1e22, level, name, color="grey", size=8, ha="right", va="bottom")
+        for axes in (by_time, by_flops):
+            axes.axhline(level, color="grey", linestyle=":", linewidth=1)
+    by_time.set(xlabel="minutes of steps on one core", ylabel="bits/dim on CIFAR-10")
+    by_time.set_xticks(minutes := (1, 3, 10, 30, 60), map(str, minutes))
+    by_flops.set(xlabel="training FLOPs", ylim=(2.2, 9.5))
+    by_flops.set_yticks(ticks := (2.5, 3, 3.5, 4, 5, 6, 7, 8), map(str, ticks))
+    for axes in (by_time, by_flops):
+        axes.minorticks_off()
+        axes.grid(alpha=0.3)
+    by_flops.legend(loc="upper center", fontsize=9)
+    figure.savefig(picture, dpi=110)
+
+
+def _add_published(axes: Axes) -> None:
     costs, bounds = np.array(list(PUBLISHED.values())).T
     axes.plot(1e12 * costs, bounds, "k^", label="published, on the test images")
     for name, (cost, bound) in PUBLISHED.items():
@@ -128,15 +164,6 @@ def plot(lines: dict[str, dict[int, float]], picture: Path) -> None:
             "ha": "right" if is_left else "left",
         }
         axes.annotate(name, (1e12 * cost, bound), textcoords="offset points", size=8, **place)
-    for name, level in LEVELS.items():
-        axes.axhline(level, color="grey", linestyle=":", linewidth=1)
-        axes.text(1e22, level, name, color="grey", size=8, ha="right", va="bottom")
-    axes.set(xlabel="training FLOPs", ylabel="bits/dim", title="CIFAR-10", ylim=(2.3, 8.5))
-    axes.set_yticks(ticks := (2.5, 3, 3.5, 4, 5, 6, 7, 8), map(str, ticks))
-    axes.minorticks_off()
-    axes.grid(alpha=0.3)
-    axes.legend(loc="upper center", fontsize=9)
-    figure.savefig(picture, dpi=110)
 
 
 def main() -> None:

@@ -239,7 +239,7 @@ class _Ranked:
         pictures = self._pictures(chosen)
         if windows.has_whole_pictures(self._split):
             small = (ImageOps.pad(images.to_pillow(x), (_THUMBNAIL,) * 2) for x in pictures)
-            pictures = map(np.atleast_3d, small)
+            pictures = (np.atleast_3d(np.asarray(x)) for x in small)
         return images.png_bytes(images.whole_sheet(np.stack(list(pictures)), captions))
 
     def _maps(self, maps: np.ndarray) -> bytes:

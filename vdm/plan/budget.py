@@ -11,6 +11,7 @@ from vdm.errors import UserError, suggestion
 from vdm.io.logs import log
 from vdm.plan.configs import Request
 from vdm.runtime import accelerators, devices, hosts, machine
+from vdm.tasks import size_keys
 
 STEPS, CHOSEN_FOR = "training.num_steps_train", "training.chosen_for"
 _BUDGET, _KEEP_EVERY = "training.budget", "training.keep_every"
@@ -30,12 +31,6 @@ _FOR_LENGTH = {STEPS, *_INTERVALS, *PACE, "model.dropout", "model.sm_pdrop"}
 _SHARE_FOR_STEPS = 0.85
 # These guesses only size the model. The number of steps comes from timing them.
 _CORE_FLOPS, _UNKNOWN_CHIP_FLOPS, _SHARE_OF_PEAK = 2.5e10, 5e13, 0.1
-
-
-def size_keys(task: type) -> set[str]:
-    """Returns the keys of the model and of its data that a budget can choose for this task."""
-    sizing = getattr(task, "sizing", None)
-    return {*sizing.FOR_DATA, *sizing.FOR_MODEL} if sizing else set()
 
 
 def open_keys(request: Request, continued: Mapping[str, Any] | None) -> set[str]:

@@ -17,7 +17,7 @@ from vdm.config.schema import COMMON_KEYS
 from vdm.errors import UserError
 from vdm.io.logs import log
 from vdm.legacy.configs import as_originally
-from vdm.tasks import TASK_NAMES, find_task, keys_of
+from vdm.tasks import TASK_NAMES, find_task, keys_of, size_keys
 from vdm.tasks.task import Task
 from vdm.training.optimizer import find_optimizer
 
@@ -143,6 +143,8 @@ def _drop_other_tasks_keys(given: ConfigDict, own: type[Task], task: type[Task])
     with given.unlocked():
         for name in names - COMMON_KEYS.keys():
             del given[name]
+        if chosen := given.get("training", {}).get("choose"):
+            given.training.choose = tuple(x for x in chosen if x not in size_keys(own))
 
 
 def _drop_other_optimizers_args(given: ConfigDict, overrides: Overrides) -> None:

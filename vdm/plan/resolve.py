@@ -20,6 +20,7 @@ from vdm.runs.locating import find_checkpoint
 from vdm.runs.models import Checkpoint
 from vdm.runs.plan import Beginning, Plan
 from vdm.runtime import devices, hosts
+from vdm.tasks import size_keys
 from vdm.tasks.common import adapters
 
 
@@ -157,7 +158,7 @@ def _sizes(
 
         chosen = hosts.from_process_0(architecture)
     flops = budget.expected_flops(rules.budget(values["training.budget"]))
-    if sizing and (wanted := (to_choose - chosen.keys()) & budget.size_keys(request.task)):
+    if sizing and (wanted := (to_choose - chosen.keys()) & size_keys(request.task)):
         settled = {name: x for name, x in {**values, **chosen}.items() if name not in wanted}
         source, _ = builder.source(values)
         splits = source.load() if destination else None

@@ -80,3 +80,9 @@ def ready(task: Task) -> Task:
     from vdm.tasks.common import adapters  # A run imports only what it uses.
 
     return adapters.wrap(task)
+
+
+def size_keys(task: type[Task]) -> set[str]:
+    """Returns the keys of the model and of its data that a budget can choose for this task."""
+    sizing = getattr(task, "sizing", None)
+    return {*sizing.FOR_DATA, *sizing.FOR_MODEL} if sizing else set()

@@ -1,5 +1,6 @@
 """A trained model as a compressor."""
 
+import concurrent.futures
 import hashlib
 import math
 import time
@@ -15,7 +16,7 @@ from vdm.errors import UserError
 from vdm.io.logs import progress
 from vdm.legacy import compressed as legacy
 from vdm.nets import kernels
-from vdm.runtime import cost, devices
+from vdm.runtime import cost, devices, machine
 from vdm.runtime.version import __version__
 from vdm.tasks.protocols import WithDensity
 from vdm.tasks.task import Variables, digest
@@ -68,11 +69,18 @@ class Float64Network:
         shape = (self._batch_size, *self._shape)
         z = np.resize(values, (math.ceil(values.size / math.prod(shape)), *shape))
         gammas = np.full(self._batch_size, gamma, np.float64)
-        with jax.enable_x64():
-            if not self._compiled:
+        if not self._compiled:
+            with jax.enable_x64():
                 self._compiled = self._compile(self._predict_noise, self._variables, z[0], gammas)
-            started = time.perf_counter()
-            eps = np.concatenate([self._compiled(self._variables, some, gammas) for some in z])
+
+        def predicted(some: np.ndarray) -> np.ndarray:
+            with jax.enable_x64():
+                return np.asarray(self._compiled(self._variables, some, gammas))
+
+        started = time.perf_counter()
+        # A batch's products are too small to share among cores, so each core takes its own batch.
+        with concurrent.futures.ThreadPoolExecutor(len(machine.cores())) as threads:
+            eps = np.concatenate(list(threads.map(predicted, z)))
         self.seconds += time.perf_counter() - started
         return eps.ravel()[: values.size]
 
@@ -154,7 +162,7 @@ class Codec:
 
     def decompress(self, archive: Archive, title: str = "Decompressing") -> list[np.ndarray]:
         """Returns exactly the pictures that were compressed, or raises a `UserError`."""
-        (weights, machine), theirs = archive.maker.described, archive.maker
+        (weights, made_on), theirs = archive.maker.described, archive.maker
         if theirs.weights != self._weights:
             raise UserError(
                 f"The file was made with another model: {weights}, of fingerprint "
@@ -177,7 +185,7 @@ class Codec:
                 "The file was made with these weights in another model. Give the same overrides "
                 "of the model's keys as when it was compressed."
             )
-        differs = UserError(self.network.why_undecodable(machine, ours.described[1]))
+        differs = UserError(self.network.why_undecodable(made_on, ours.described[1]))
         if ours.arithmetic != theirs.arithmetic:
             raise differs
         try:
@@ -217,8 +225,8 @@ class Codec:
         figures = (gammas[0], gammas[-1], outputs[0].std(), self.network.density.is_wide)
         behaviour = [round(float(x), 3) for x in figures]
         arithmetic = self.network.fingerprint([np.array(gammas), *outputs])
-        machine = f"{devices.model_name()} with vdm {__version__} and jax {jax.__version__}"
-        return Maker(self._weights, behaviour, arithmetic, [self._name, machine])
+        here = f"{devices.model_name()} with vdm {__version__} and jax {jax.__version__}"
+        return Maker(self._weights, behaviour, arithmetic, [self._name, here])
 
 
 def _pixels_hash(pictures: list[np.ndarray]) -> str:
