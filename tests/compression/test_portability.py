@@ -17,16 +17,16 @@ from tests.support import ROOT, command, images, toy
 from tests.support.data import encoded, photo, write_folder
 from vdm.tools.compression.codec import Float64Network
 
-STORED = ROOT / "tests/formats/compressed-2"
+STORED = ROOT / "tests/formats/compressed"
 RELEASE = "37e4467"
 _PROGRAM = """
 import os, sys
 stored, output, threads = sys.argv[1:]
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(threads)])
 from vdm import cli
-for name in ("gated", "unet"):
-    flags = [f"--checkpoint={stored}/{name}", f"--input={stored}/{name}.vdm"]
-    assert cli.main(["--mode=decompress", *flags, f"--output={output}/{name}"]) == 0
+for version, name in ((2, "gated"), (2, "unet"), (3, "gated")):
+    flags = [f"--checkpoint={stored}-2/{name}", f"--input={stored}-{version}/{name}.vdm"]
+    assert cli.main(["--mode=decompress", *flags, f"--output={output}/{name}-{version}"]) == 0
 """
 # What XLA, NumPy and the C library may each use.
 _UNITS = {
@@ -64,7 +64,7 @@ def test_stored_files_of_trained_networks_decode_on_any_vector_units(units, thre
     }
     program = [sys.executable, "-c", _PROGRAM, STORED, tmp_path, str(threads)]
     subprocess.run(program, cwd=ROOT, env=environment, check=True)
-    for name in ("gated", "unet"):
+    for name in ("gated-2", "unet-2", "gated-3"):
         assert np.array_equal(Image.open(tmp_path / name / "picture.png"), picture())
 
 

@@ -69,3 +69,11 @@ def test_training_draws_every_place_and_scores_only_the_pictures_own_pixels(load
     assert set(drawn) == {(top, left) for top in (0, 8, 16) for left in range(0, 48, 8)}
     areas = [min(45 - top, 32) * min(70 - left, 32) for top, left in drawn]
     assert batch["scored"].sum(axis=(1, 2, 3)).tolist() == areas
+
+
+def test_pictures_that_fill_no_window_are_told_the_size_that_fits(main, tmp_path):
+    write_folder(tmp_path, {f"data/{i}.png": encoded(photo(i)[:12, :14]) for i in range(12)})
+    flags = ("--config=folder", "--mode=data", f"--config.data.path={tmp_path}/data")
+    assert "--config.data.crop=12,14" in main(*flags, f"--output={tmp_path}/a").stderr
+    fitted = main(*flags, "--config.data.crop=12,14", f"--output={tmp_path}/b")
+    assert fitted.code == 0 and "fills a window" not in fitted.stderr
