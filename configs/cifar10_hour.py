@@ -9,10 +9,10 @@ def get_config() -> ConfigDict:
     config = vdm.load_config("cifar10_fast")
     # A card waits for its memory, so the FLOPs that `axial` saves would buy no time.
     config.model.network = "gated"
-    config.model.sm_n_embd = 512
-    config.model.sm_n_layer = 24
+    config.model.sm_n_embd = 576
+    config.model.sm_n_layer = 20
     config.model.network_args = {"kernels": 2, "code_size": 64}
-    config.model.sm_pdrop = 0.05  # It sees each image about 60 times.
+    config.model.sm_pdrop = 0.05  # It sees each image about 50 times.
     config.training.precision = "bfloat16"
     config.training.num_steps_train = 20_000
     config.training.num_steps_lr_warmup = 400

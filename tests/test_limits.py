@@ -119,6 +119,7 @@ def test_a_checkpoint_that_is_pruned_as_it_is_read_is_named(mode, run, main, tmp
 def test_another_task_can_be_given_to_a_recipe(main, tmp_path):
     write_folder(tmp_path / "data", {f"{i}.png": tile(i) for i in range(12)})
     flags = (f"--config.data.path={tmp_path}/data", f"--output={tmp_path}")
+    flags += ("--config.data.image_size=8",)
     finished = main("--config=folder", "--config.task=denoising", "--mode=data", *flags)
     assert finished.result["train_examples"] > 0 and "keys for task=variational" in finished.stderr
 

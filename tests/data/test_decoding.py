@@ -59,7 +59,7 @@ def test_a_colour_profile_is_converted_to_srgb(name, tmp_path):
 
 def test_compression_refuses_a_picture_that_would_come_back_in_other_colours(tmp_path):
     with pytest.raises(vdm.UserError, match=r"a\.png: its colour profile isn't sRGB"):
-        folders.Folder(write_folder(tmp_path, {"a.png": PROFILED["PNG"]}), tiling=None)
+        folders.Folder(write_folder(tmp_path, {"a.png": PROFILED["PNG"]}), levels=None)
 
 
 def test_the_decoder_is_the_same_inside_parquet(tmp_path):

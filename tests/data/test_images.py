@@ -55,7 +55,7 @@ def tiff_by_hand(values, order, is_deflated):
 def test_the_untidy_folder_gives_its_expected_images_through_the_command_line(tmp_path):
     fixture = shared("fixtures/untidy-folder")
     flags = ("--mode=data", "--config=configs/folder.py", f"--config.data.path={fixture}/images")
-    finished = command(*flags, f"--output={tmp_path}")
+    finished = command(*flags, "--config.data.image_size=32", f"--output={tmp_path}")
     result = finished.result
     assert result["train_examples"] + result["eval_examples"] == 10
     assert [item["file"] for item in result["skipped"]] == ["cut short.png"]

@@ -48,7 +48,7 @@ def test_every_source_declares_its_keys():
     ("dataset", "key", "value", "readers"),
     [
         ("digits", "split_by", "patient", "files, arrays, shapes, tfds:NAME"),
-        ("files", "crop", (8,), "arrays"),
+        ("digits", "crop", (8,), "files, arrays, tfds:NAME"),
         ("files", "url", "http://127.0.0.1/a", "cifar10, .*"),
         ("arrays", "caption", "a tile", "files, shapes, tfds:NAME"),
         ("tfds:mnist", "eval_path", "test", "files, arrays, shapes"),

@@ -81,6 +81,7 @@ def test_copies_are_caught_and_fresh_pictures_are_not(monkeypatch):
 def test_emoji_with_noise_are_copies_though_emoji_have_twins_of_their_own(main, tmp_path):
     path = shared("data/openmoji-captions")
     flags = ("--config=folder", f"--config.data.path={path}", "--config.distances.encoder=")
+    flags += ("--config.data.image_size=32",)
     flags += ("--config.data.validation_share=0",)  # Those would be no training examples.
     found = Loaded(path)
     trained, random = found.field("images", "train")[::6], np.random.default_rng(0)

@@ -161,6 +161,9 @@ def _sizes(
     if sizing and (wanted := (to_choose - chosen.keys()) & size_keys(request.task)):
         settled = {name: x for name, x in {**values, **chosen}.items() if name not in wanted}
         source, _ = builder.source(values)
+        if destination and not sizing.FOR_DATA:  # Then the sizes can be refused before any reading.
+            sizes = sizing.choices(flops, source, None, devices.count(), settled)
+            _checked(builder.setup({**values, **chosen, **sizes}, destination.beside), destination)
         splits = source.load() if destination else None
         chosen |= sizing.choices(flops, source, splits, devices.count(), settled)
     return chosen
