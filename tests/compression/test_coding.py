@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 import pytest
-from scipy import ndimage, special, stats
+from scipy import fft, ndimage, special, stats
 
 from tests.support import parts
 from vdm.diffusion.bound import DdpmLevels, VdmLevels
 from vdm.tools.compression import stream
+from vdm.tools.compression.block_dct import BlockDct
 from vdm.tools.compression.chain import Chain, Rounding
 from vdm.tools.compression.fitted import FittedChain, calibrate, ends_for, fitted_steps
 from vdm.tools.compression.pieces import Batch, Cutter
@@ -122,7 +123,7 @@ def test_colours_that_go_together_cost_little_more_than_their_entropy():
         periodic = np.sum(special.softmax(-(to_levels**2) / 2, axis=-1) * to_levels, axis=-1)
         return (smooth + periodic * (128 * deviation < 1)).ravel()
 
-    chain = calibrated(wiener, VdmLevels(256), (-13.3, 8), [picture], 56, (32, 32, 3))
+    chain = calibrated(wiener, VdmLevels(256), (-13.3, 8), [picture], 48, (32, 32, 3))
     coded, growth = encode(chain, [picture], (32, 32, 3))
     truth = -normal.logpdf(picture[32:] - 127.5).mean() / 3 / math.log(2)
     assert -0.02 < growth / (picture.size - 3072) - truth < 0.08
@@ -141,6 +142,16 @@ def test_pieces_hold_each_pixel_once_and_no_more_than_their_room(seed):
             part += 1
         room += random.integers(3)
     assert all((x == 1).all() for x in pictures)
+
+
+def test_the_block_dct_is_scipys_and_keeps_the_pixels_that_fill_no_block():
+    picture = np.random.default_rng(0).normal(size=(9, 14, 3))
+    dct = BlockDct(Batch(Cutter([(9, 14)], (8, 8)).take(99), (8, 8, 3), VdmLevels(256)))
+    blocks, rest = dct.groups(dct(picture.ravel()))
+    expected = fft.dctn(picture[4:8, 8:12], norm="ortho").reshape(16, 3).T
+    np.testing.assert_allclose(blocks[..., 5], expected, atol=1e-12)
+    np.testing.assert_allclose(rest[:, 0, -1], fft.dct(picture[7, 13], norm="ortho"))
+    np.testing.assert_allclose(dct.inverse(dct(picture.ravel())), picture.ravel())
 
 
 def test_a_window_s_network_sees_past_every_seam_between_windows():

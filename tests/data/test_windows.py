@@ -8,6 +8,7 @@ import vdm
 from tests.support import toy
 from tests.support.data import encoded, photo, write_folder
 from vdm.data import windows
+from vdm.data.batching import training_batches
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -77,3 +78,15 @@ def test_pictures_that_fill_no_window_are_told_the_size_that_fits(main, tmp_path
     assert "--config.data.crop=12,14" in main(*flags, f"--output={tmp_path}/a").stderr
     fitted = main(*flags, "--config.data.crop=12,14", f"--output={tmp_path}/b")
     assert fitted.code == 0 and "fills a window" not in fitted.stderr
+
+
+def test_the_scored_pixels_of_a_batch_flip_and_turn_with_their_picture(tmp_path):
+    dark = {f"{i}.png": encoded(photo(i)[:11, :13] // 4) for i in range(12)}
+    keys = {"data.dataset": "files", "data.path": str(write_folder(tmp_path, dark)), "data.crop": 8}
+    keys |= {"data.channels": 3, "data.flip": True, "data.turn": True, "model.vocab_size": 256}
+    experiment = vdm.Experiment(toy(keys))
+    source, split = experiment.task.source, experiment.dataset.splits["train"]
+    with training_batches(source, split, 200, 0, range(1), prefetch=1) as batches:
+        (batch,) = batches
+    assert np.array_equal(batch["scored"], batch["images"][..., :1] < 64)
+    assert not batch["scored"][:, 0].all() and not batch["scored"][:, :, 0].all()

@@ -60,6 +60,14 @@ def test_the_main_recipe_keeps_within_its_bytes(precision, most_gb, dry_run, tmp
     assert compiled["least_seconds_per_step"] >= compiled["bytes_per_step"] / 3.35e12
 
 
+@pytest.mark.slow
+def test_the_recipe_for_an_hour_fits_into_it_with_100_flops_for_each_byte(dry_run):
+    result = dry_run("--config=cifar10_hour", "--compile_for=h100")
+    compiled = result["compiled"]
+    assert result["flops_per_step"] >= 100 * compiled["bytes_per_step"]
+    assert compiled["fits"] and compiled["least_seconds"] < 3600
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

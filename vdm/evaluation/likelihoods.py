@@ -165,10 +165,14 @@ class Likelihoods:
         def with_map(split: Split, plan: estimate.Draws) -> Scores:
             return score(self._bound_task(steps, True), split, plan, next(parts))
 
-        found = by_example.bounds(each, split, np.arange(len(split)), draws, _SETS)
+        # A whole picture's map is seen from afar, and so needs no more draws than its score does.
+        is_whole, rows = windows.has_whole_pictures(split), np.arange(len(split))
+        at_once = is_whole and len(split) <= 2 * _MAPPED
+        found = by_example.bounds(with_map if at_once else each, split, rows, draws, _SETS, at_once)
         ranked = _Ranked(split, found, functools.partial(render, cast(Task, self._task)))
-        # A whole picture's map is seen from afar, where its noise averages out.
-        sets = _SETS if windows.has_whole_pictures(split) else _SETS_FOR_A_MAP
+        if at_once:
+            return ranked.files(found.maps[ranked.mapped], trained_on)
+        sets = _SETS if is_whole else _SETS_FOR_A_MAP
         maps = by_example.bounds(with_map, split, ranked.mapped, draws, sets, with_maps=True).maps
         return ranked.files(maps, trained_on)
 
@@ -203,12 +207,8 @@ class _Ranked:
     def __init__(
         self, split: Split, found: by_example.Bounds, render: Callable[[np.ndarray], np.ndarray]
     ) -> None:
-        self._split, self._render, self._bits, self._errors = (
-            split,
-            render,
-            found.means,
-            found.errors,
-        )
+        self._split, self._render = split, render
+        self._bits, self._errors = found.means, found.errors
         self._order = order = np.argsort(self._bits)
         self.mapped = np.append(order[:_MAPPED], order[_MAPPED:][-_MAPPED:])
         has_names = "names" in split.columns

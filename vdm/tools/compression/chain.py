@@ -156,10 +156,10 @@ class Chain:
         eps = self._rounded_noise(y, k + 1)
         deviation: Any = s[k + 1] * alpha[k + 1] / alpha[k] if self._is_wide else s[k]
         if self._errors[k]:
-            deviation = np.sqrt(s[k] * s[k] + c * s[k + 1] * s[k + 1] * self._error(eps, k))
+            deviation = np.sqrt(s[k] * s[k] + c * s[k + 1] * s[k + 1] * self._error(y, eps, k))
         return self._on_lattice(y - c * s[k + 1] * eps, deviation * math.sqrt(c), k)
 
-    def _error(self, eps: np.ndarray, k: int) -> Any:
+    def _error(self, y: np.ndarray, eps: np.ndarray, k: int) -> Any:
         """Returns m for step k: one number, or one for each value."""
         return self._errors[k]
 

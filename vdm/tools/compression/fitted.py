@@ -4,8 +4,9 @@ A step down is normal, with one variance for all values. It loses bits wherever 
 errors are unequal, or go together. Four things take most of that loss away.
 
 - The steps lie where they save the most, and each has the best variance (Bao et al. 2022).
-- The latents are in brightness and two colour differences, whose errors hardly go together.
-- E[(ε − ε̂)²] = 1 − E[ε̂²], so ε̂ itself says how the error varies by window and by channel.
+- The latents are a DCT of the colours and of blocks of 4×4, whose errors hardly go together.
+- Each latent has its own variance. E[(ε − ε̂)²] = 1 − E[ε̂²], so ε̂ itself says how the error varies
+  by frequency and by window. It is also larger where x̂ has more detail.
 - Where the noise is below a third of a level, x̂ leaves little doubt, and one step does the rest.
 """
 
@@ -14,45 +15,48 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from vdm.data import windows
 from vdm.diffusion.bound import DdpmLevels, VdmLevels
+from vdm.tools.compression.block_dct import BlockDct
 from vdm.tools.compression.chain import Chain, Rounding
 from vdm.tools.compression.pieces import Batch, Piece, PredictNoise
 from vdm.tools.compression.stack import OutOfRangeError
 
 _LAST_NOISE = 0.32  # in levels
 _CANDIDATES, _FINE_SPACING = 4, 2.0**-9
-_MEANS_NOISE = 0.1
+# How the error's log-odds move with the detail in a block, with that in the value itself, and with
+# its window's mean of ε̂². These were fitted on training pictures of CIFAR-10 and of Kodak.
+_BY_BLOCK, _BY_VALUE, _BY_WINDOW = 0.3, 0.5, -2.3
 # The least weights of a level that is near y, and of any other, where x̂ rules it out.
 _NEAR_Y, _FAR_FROM_Y = 0.004, 1e-5
-# The DCT of three channels, which is about the principal components of any photograph's colours.
-_COLOURS = np.array([[1, 1, 1], [1, 0, -1], [1, -2, 1]]) / np.sqrt([[3.0], [2.0], [6.0]])
 
 
 class FittedChain(Chain):
+    def begin_batch(self, number: int, batch: Batch) -> None:
+        super().begin_batch(number, batch)
+        self._dct = BlockDct(batch)
+
     def _start(self, levels: np.ndarray) -> tuple[np.ndarray, float]:
         mean, deviation = super()._start(levels)
-        return self._turned(mean, _COLOURS), deviation
+        return self._dct(mean), deviation
 
     def _predicted(self, y: np.ndarray, k: int) -> np.ndarray:
-        return self._turned(super()._predicted(self._turned(y, _COLOURS.T), k), _COLOURS)
+        return self._dct(super()._predicted(self._dct.inverse(y), k))
 
-    def _error(self, eps: np.ndarray, k: int) -> np.ndarray:
+    def _error(self, y: np.ndarray, eps: np.ndarray, k: int) -> np.ndarray:
         # The squares are on a coarse grid, and so their sums are exact in any order.
-        windows = self._batch.window_of
-        squares = np.square(eps.clip(-8, 8)).reshape(len(windows), -1)
-        sums = np.column_stack([np.bincount(windows, channel) for channel in squares.T])
-        above_usual = sums / np.bincount(windows)[:, None] - sums.sum() / eps.size
-        # Where m is as small as the noise in those means, they say little.
-        m = self._errors[k]
-        errors = m - m * m / (m * m + _MEANS_NOISE * _MEANS_NOISE) * above_usual
-        return errors.clip(min(m, _MEANS_NOISE / 2)).take(windows, axis=0).ravel()
+        squares = np.square(eps.clip(-8, 8))
+        detail = np.square(_on_grid(y / self._noise[k + 1] - eps).clip(-512, 512))
+        groups = zip(*map(self._dct.groups, (squares, detail)), self._dct.windows, strict=True)
+        errors = (_errors(self._errors[k], squares.mean(), *group) for group in groups)
+        return np.concatenate([x.reshape(len(x), -1) for x in errors], axis=1).ravel()
 
     def _candidates(self, latent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The two levels around x̂ share its weight, so that their mean is x̂."""
         count, y = self.decoder.count, latent * self._spacing[0]
         eps = self._rounded(self._predicted(y, 0), _FINE_SPACING, self._first_call)
         y, x = (
-            (self._turned(value, _COLOURS.T) / self.decoder.spacing + (count - 1) / 2)[:, None]
+            (self._dct.inverse(value) / self.decoder.spacing + (count - 1) / 2)[:, None]
             for value in (y, y - self._noise[0] * eps)
         )
         if not np.isfinite(x).all():
@@ -63,12 +67,39 @@ class FittedChain(Chain):
         least = np.maximum(_NEAR_Y * (1.5 - np.abs(levels - y)), _FAR_FROM_Y)
         return first.ravel().astype(np.int64), np.maximum(1 - np.abs(levels - x), least)
 
-    def _turned(self, values: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-        """Unlike a matrix product, plain sums round alike on every machine."""
-        if self._batch.channels != len(matrix):
-            return values
-        first, second, third = values.reshape(-1, len(matrix)).T.copy()
-        return np.column_stack([a * first + b * second + c * third for a, b, c in matrix]).ravel()
+
+def _errors(
+    m: float, mean_square: float, squares: np.ndarray, detail: np.ndarray, owners: np.ndarray
+) -> np.ndarray:
+    """Returns each value's m. `squares` of ε̂ and of x̂/σ are [channels, frequencies, blocks], and
+    `owners` are the blocks' windows."""
+    if not len(owners):
+        return squares
+    _, frequencies, blocks = squares.shape
+    usual = squares.mean(axis=2, keepdims=True)
+    of_channel = squares.mean(axis=(1, 2), keepdims=True)
+    # Where m is as small as the noise in those means, they say little.
+    base = m - m * m / (m * m + 2 / (frequencies * blocks)) * (of_channel - mean_square)
+    base = base - m * m / (m * m + 2 / blocks) * (usual - of_channel)
+    base = base.clip(min(m, 0.05) / 2, max(m, 1.3))
+
+    counts = frequencies * np.bincount(owners).clip(1)
+    by_window = np.stack([np.bincount(owners, x) for x in squares.sum(axis=1)]) / counts
+    by_window = (by_window - of_channel[:, 0]).clip(-0.5, 0.5)
+    detail[:, 0] = 0  # A block's mean is no detail.
+    change = _BY_VALUE * _relative(detail) + _BY_WINDOW * by_window[:, None, owners]
+    change += _BY_BLOCK * _relative(detail.mean(axis=1, keepdims=True))
+    return np.maximum(base + base * np.maximum(1 - base, 0.15) * change, base / 5)
+
+
+def _relative(power: np.ndarray) -> np.ndarray:
+    """A fourth root stands for a logarithm, which machines round differently."""
+    roots = _on_grid(4 * np.sqrt(np.sqrt(power + 0.05)))
+    return roots / roots.mean(axis=2, keepdims=True) - 1
+
+
+def _on_grid(values: np.ndarray) -> np.ndarray:
+    return np.rint(16 * values) / 16
 
 
 def ends_for(ends: tuple[float, float], decoder: VdmLevels | DdpmLevels) -> tuple[float, float]:
@@ -103,7 +134,8 @@ def calibrate(
     pieces = []
     for number in np.searchsorted(areas, (np.arange(count) + 0.5) / count * areas[-1]):
         size = np.minimum(whole := pictures[number].shape[:2], window[:2])
-        pieces.append(Piece(number, *random.integers(whole - size + 1), *size))
+        corner = random.integers(whole - size + 1)
+        pieces.append(Piece(number, *(corner - corner % windows.alignment(window)), *size))
     batch = Batch(pieces, window, decoder)
     values = (batch.levels(pictures) - (decoder.count - 1) / 2) * decoder.spacing
     draws = random.normal(size=values.shape)

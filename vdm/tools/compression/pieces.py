@@ -71,14 +71,14 @@ class Cutter:
 class Batch:
     """Pieces whose values lie in a row, each piece's by row, column and channel.
 
-    `window_of` has, for each pixel, the window that it belongs to.
+    `sizes` are the pieces', and `window_of` has the window that each pixel belongs to.
     """
 
     def __init__(
         self, pieces: Sequence[Piece], window: Sequence[int], decoder: VdmLevels | DdpmLevels
     ) -> None:
         self._pieces, self.channels, area = pieces, window[2], window[0] * window[1]
-        sizes = np.array([piece[3:] for piece in pieces])
+        self.sizes = sizes = np.array([piece[3:] for piece in pieces])
         areas, counts = sizes.prod(axis=1), windows.counts(sizes, window).prod(axis=1)
         self._ends, self.values = np.cumsum(areas), int(areas.sum()) * self.channels
         owners = np.repeat(np.arange(len(pieces)), counts)
