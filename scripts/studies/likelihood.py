@@ -10,6 +10,7 @@ for each layer, and antithetic noise.
 """
 
 import argparse
+import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -87,7 +88,8 @@ def trained(options: argparse.Namespace, recipe: str, keys: Keys) -> Point:
     result = result_of(f"--config={recipe}", f"--workdir={options.workdir}", *config_flags(keys))
     rows = metrics_of(result["workdir"])
     rate = np.median([row["flops_per_second"] for row in rows if "flops_per_second" in row])
-    flops = result["train_flops"]
+    facts = json.loads(Path(result["workdir"], "run.json").read_text())
+    flops = result["step"] * facts["flops_per_step"]
     point = Point(flops, flops / rate, result["eval_bpd"], result["eval_bpd_stderr"])
     print(recipe, keys, *point.cells(), file=sys.stderr)
     return point

@@ -22,7 +22,7 @@ from vdm.tools.compression.codec import Codec
 from vdm.tools.compression.folders import Folder
 from vdm.tools.compression.pieces import Piece
 
-_TIMESTEPS = 48  # for a model in continuous time
+_TIMESTEPS = 52  # for a model in continuous time
 
 
 def run(command: Command) -> dict[str, Any]:

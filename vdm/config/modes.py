@@ -51,7 +51,7 @@ EXPORT_KEYS = {
 COMPRESS_KEYS = {
     "compress.timesteps": Setting(
         0,
-        "T, the network's calls for each window that is compressed. 0 is the model's own T, or 48 "
+        "T, the network's calls for each window that is compressed. 0 is the model's own T, or 52 "
         "if it has none.",
         at_least=0,
         at_most=_MOST_TIMESTEPS,
