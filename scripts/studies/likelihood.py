@@ -47,7 +47,7 @@ PUBLISHED = {
     "DDPM": (0.8e6 * 4.8, 3.75),
     "VDM": (10e6 * 21, 2.65),
     "VDM, augmented": (10e6 * 490, 2.49),
-    "MuLAN, 2M steps": (2e6 * 21, 2.65),
+    "MuLAN 2M": (2e6 * 21, 2.65),
     "MuLAN": (8e6 * 21, 2.60),
 }
 LEVELS = {"PNG": 5.87, "WebP": 4.62, "JPEG XL": 4.10}
@@ -124,7 +124,7 @@ def predict(points: list[Point]) -> None:
 
     rows = [row("cifar10_fast, from the others", points[:-1], points[-1].flops)]
     for recipe in ("cifar10_hour", "cifar10_day"):
-        rows.append(row(recipe, points, vdm.Experiment(recipe).dry_run()["train_flops"]))
+        rows.append(row(recipe, points, float(vdm.Experiment(recipe).dry_run()["train_flops"])))
     print_table(("predicted", "FLOPs", *(f"with a floor of {floor}" for floor in FLOORS)), *rows)
 
 
@@ -162,7 +162,7 @@ def _add_published(axes: Axes) -> None:
     for name, (cost, bound) in PUBLISHED.items():
         is_left = name.startswith("MuLAN") or "," in name
         place: Keys = {
-            "xytext": (-5, -10) if is_left else (5, 3),
+            "xytext": (-3, 4 if "2M" in name else -10) if is_left else (5, 3),
             "ha": "right" if is_left else "left",
         }
         axes.annotate(name, (1e12 * cost, bound), textcoords="offset points", size=8, **place)
