@@ -58,6 +58,8 @@ def test_the_linear_start_is_the_exact_denoiser_of_a_gaussian_field():
     levels = np.floor((rng.multivariate_normal(mean, covariance, 100_000) + 1) * 128)
 
     class Train:
+        columns = {}
+
         def __len__(self):
             return len(levels)
 
