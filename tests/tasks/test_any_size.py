@@ -101,7 +101,7 @@ def test_a_network_trained_on_windows_never_scores_under_the_entropy(levels, sla
     keys |= {"model.vocab_size": levels, "data.levels": levels, "model.sm_n_embd": 16}
     keys |= {"model.sm_n_layer": 2, "model.sm_pdrop": 0, "training.num_steps_train": 2000}
     keys |= {"training.batch_size_eval": 500, "training.num_steps_eval": 0}
-    keys |= {"training.eval_repeats": 100, "optimizer.lr_schedule": "linear"}
+    keys |= {"training.eval_repeats": 2000, "optimizer.lr_schedule": "linear"}
     flags = as_flags(of_files(tmp_path / "data", keys))
     result, entropy = main(*flags, f"--workdir={tmp_path}").result, stats.entropy(shares, base=2)
     assert result["eval_bpd_stderr"] < 0.02 and result["skipped_steps"] == 0
