@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from vdm.data.columns import DRAW_BITS, Lazy, Values
+from vdm.data.columns import DRAW_BITS, Lazy, Values, drawn_slots
 from vdm.data.dataset import Field, Split
 
 SCORED = "scored"  # The field that says which of a window's pixels count.
@@ -131,7 +131,7 @@ class WholePictures:
             numbers, starts = drawn(slots)
             return mask(0 * starts, self.sizes[numbers] - starts, self.window)
 
-        slots, choices = numbers << DRAW_BITS, np.full(len(numbers), 1 << DRAW_BITS)
+        slots, choices = (x[numbers] for x in drawn_slots(len(self.sizes)))
         of_sizes = hashlib.sha256(self.sizes[numbers].astype("<i8").tobytes()).hexdigest()
         return {
             "images": _Windows(

@@ -8,7 +8,7 @@ from vdm.data import windows
 from vdm.data.source import Columns, Source
 
 _WIDTHS = (16, 24, 32, 40, 48, 64, 80, 96, 128, 192, 256, 384, 512, 768, 1024)
-# These sizes were the best for so many FLOPs.
+# These sizes were measured at so many FLOPs, and all others are scaled from them.
 _FLOPS, _WIDTH, _DEPTH, _BATCH_PIXELS, _RATE = 1.3e13, 40, 8, 4096, 8e-3
 _EPOCHS_WITH_DROPOUT = 50
 
