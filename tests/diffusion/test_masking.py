@@ -47,6 +47,6 @@ def test_no_mask_is_left_and_no_given_token_changes(steps):
 
 def test_the_masked_share_is_a_cosine_at_even_places():
     uniforms = np.tile([0, 1 / 3, 2 / 3, 0.9999], 500)
-    masks = np.asarray(masking.random_mask(KEYS[:2000], uniforms, 20))
+    masks = np.asarray(masking.cosine_mask(KEYS[:2000], uniforms, 20))
     assert masks.sum(axis=1).tolist() == [20, 17, 10, 1] * 500
     np.testing.assert_allclose(masks.mean(axis=0), 0.6, atol=0.03)

@@ -25,6 +25,7 @@ from vdm.tasks.task import Task
 _MOST_EXAMPLES, _MOST_PICTURES, _CLASSES_SHOWN = 1000, 100, 20
 _MOST_PLOTS, _MOST_VALUES = 16, 2**26
 _SUMMARY = "preview.json"
+_FIELDS = {"names", "images", "tokens", "inputs", "labels", "captions"}
 
 
 def run(command: Command) -> dict[str, Any]:
@@ -109,7 +110,7 @@ def _examples(dataset: Dataset, source: Source) -> dict[str, np.ndarray]:
 def _first(name: str, split: Split, count: int) -> dict[str, np.ndarray]:
     rows = split.rows[:count]
     fields = {"names": [f"{name}[{row:09}]" for row in rows], "splits": [name] * count}
-    for field in {"names", "images", "inputs", "labels", "captions"} & split.columns.keys():
+    for field in _FIELDS & split.columns.keys():
         values = split.columns[field][rows]
         fields[field] = values.tolist() if values.dtype == object else values
     # Text as NumPy's own strings: an array of objects would be pickled.

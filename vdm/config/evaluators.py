@@ -10,7 +10,7 @@ _SAMPLER = {
     "sample.steps": Setting(
         0,
         "Steps of the sampler. 0 is T if the model has one; else 1,000 for `variational`, and 50 "
-        "for `denoising`.",
+        "for `denoising`. For text they are those for a chunk, and 0 is one for each token.",
         at_least=0,
     ),
     "sample.seed": Setting(
@@ -34,7 +34,8 @@ _STATISTICS = {
     "statistics.count": Setting(
         64,
         "For [pairs](pairs.md#evaluation), the examples that each evaluation draws for. For other "
-        "[arrays](arrays.md#evaluation), the samples that it compares with the data. 0 is off.",
+        "[arrays](arrays.md#evaluation), the samples that it compares with the data, and for "
+        "[text](text.md#samples) those that the last one draws. 0 is off.",
         at_least=0,
     ),
     "statistics.draws": Setting(

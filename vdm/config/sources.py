@@ -62,7 +62,7 @@ _PREPARING = {
 _ARGS = {"data.args": Key({}, "Arguments for your own data source, or for TFDS's builder.")}
 _URL = {
     "data.url": DataSetting(
-        "", "A mirror of CIFAR-10's archive, or of the folder of MNIST's files."
+        "", "A mirror of CIFAR-10's or text8's archive, or of the folder of MNIST's files."
     ),
 }
 _EVAL_PATH = {
@@ -166,12 +166,29 @@ _ARRAYS = {
     "data.input_column": Key("", "The inputs' array, in a file that has several."),
 }
 
+_TOKENS = {
+    "data.tokenizer": DataSetting(
+        "", "A `tokenizer.json`, its folder or a hub's id. Without one, the tokens are bytes."
+    ),
+    "data.chunk_length": Key(256, "An example of text has so many tokens.", at_least=1),
+}
+_TEXT = {
+    **_TOKENS,
+    "data.text_column": DataSetting(
+        "", "The column of the text in JSON lines or Parquet, if it isn't found."
+    ),
+    "data.encoding": DataSetting("utf-8", "The encoding of the text files, by Python's name."),
+    **{name: _FILES[name] for name in ("data.test_share", "data.use_splits")},
+}
+
 _NAMED = _IMAGES | _PREPARING | _URL | _ARGS
 _OF_SOURCES = {
     "files": _IMAGES | _CROP | _VALUE_RANGE | _EVAL_PATH | _FILES | _LABELS | _PREPARING,
     "arrays": _IMAGES | _VALUE_RANGE | _EVAL_PATH | _FILES | _DATED_TABLES | _ARRAYS,
     "series": _ANY_OF_YOURS | _DATED_TABLES,
     "shapes": _SIZE | _EVAL_PATH | _FILES | _LABELS | _PREPARING,
+    "text": _TEXT | _EVAL_PATH,
+    "text8": _TOKENS | _URL | {"data.download_seconds": _PREPARING["data.download_seconds"]},
     "cifar10": _NAMED,
     "cifar10_aug": _NAMED,
     "cifar10_aug_with_channel": _NAMED,
@@ -187,7 +204,7 @@ _OF_SOURCES = {
 DATA_KEYS = {
     "data.dataset": Key(
         "cifar10",
-        "The data's source: `files` for whatever `data.path` holds, a "
+        "The data's source: `files` for whatever `data.path` holds, `text`, a "
         "[named data set](data-sets.md), `tfds:NAME`, or your own.",
         is_part=True,
         parts=_OF_SOURCES,
@@ -229,7 +246,8 @@ DATA_KEYS = {
     "data.ignore_cache": Setting(False, "Download and prepare the data again."),
     "data.layout": Setting(
         {},
-        "The size, type and order of axes of measurements. It is filled in from their files.",
+        "The size, type and order of axes of measurements, or a text's vocabulary. It is filled in "
+        "from their files.",
         is_filled=True,
     ),
     "data.dead_links": Setting(

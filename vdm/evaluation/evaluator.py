@@ -14,6 +14,7 @@ from vdm.config.evaluators import EVALUATION_KEYS, EXAMPLES
 from vdm.config.keys import declared
 from vdm.data import signatures, windows
 from vdm.data.dataset import Dataset, Split
+from vdm.data.text import Corpus
 from vdm.errors import UserError
 from vdm.evaluation import estimate
 from vdm.evaluation.base import Evaluation, Forecaster, SampleEvaluator, Setup
@@ -49,7 +50,11 @@ def sample_evaluators(config: ConfigDict, task: Task) -> list[type[SampleEvaluat
         from vdm.evaluation.metric import Metric
 
         found.append(Metric)
-    if config.statistics.count and isinstance(task, Sampling):
+    if isinstance(source, Corpus):
+        from vdm.evaluation.text import TextFigures
+
+        found.append(TextFigures)
+    elif config.statistics.count and isinstance(task, Sampling):
         if isinstance(task, Forecaster):
             from vdm.evaluation.forecast_scores import ForecastScores
 
@@ -156,6 +161,8 @@ class LossEvaluator:
         deviations = {key: estimate.deviations(scores[key], draws) for key in means}
         found.subject |= self._subject
         found.add({name: means[name], f"{name}_stderr": result.stderr} | means)
+        if "bpd" in means:  # A task may give a bound beside its loss.
+            found.add({"bpd_stderr": float(np.linalg.norm(deviations["bpd"]))})
         if self._swapped:
             split = self._split.with_swapped(self._swapped)
             wrong = self.scorer(variables, split, draws, self.seed, cache and cache.part("swapped"))

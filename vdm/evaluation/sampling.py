@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
+from vdm.data.columns import TEXT
 from vdm.data.dataset import Split
 from vdm.data.source import Columns
 from vdm.diffusion.noise import RandomStream, stream_key
@@ -173,11 +174,13 @@ class Snapshots:
     def compile_ahead(self) -> None:
         self._sampler.compile_ahead()
 
-    def __call__(self, variables: Variables) -> tuple[np.ndarray, list[str]]:
-        """Returns the grid, and each sample's caption."""
+    def __call__(self, variables: Variables) -> tuple[np.ndarray | None, list[str]]:
+        """Returns the grid and each sample's caption, or else None and the samples' text."""
         count, request = self._sampler.count, self._sampler.request
         samples = joined(self._sampler(variables, self._seed))
         pictures = self._task.snapshot(samples, request.arrays(np.arange(count)))
+        if pictures.dtype == TEXT:
+            return None, pictures.tolist()
         captions = [request.caption(number) for number in range(count)]
         return images.contact_sheet(pictures, captions), captions
 

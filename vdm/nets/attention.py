@@ -12,10 +12,14 @@ import numpy as np
 from vdm.nets import kernels
 from vdm.nets.layers import ZEROS, dense
 
+_SLOWEST_TURN = 1e-3  # in radians from one place to the next
+
 
 class Tokens(NamedTuple):
     values: jax.Array  # [n, places, width]
-    is_real: jax.Array | None = None  # [n, places], and False for padding
+    # It is [n, places], and False for padding. Or it is [n, queries, places], for what each sees.
+    is_real: jax.Array | None = None
+    angles: jax.Array | None = None  # Those of `rotary_angles`, for rotary positions.
 
 
 class Attention(nn.Module):
@@ -24,24 +28,49 @@ class Attention(nn.Module):
     Attributes:
       head_width: Channels of a head. With 0, or in a narrower layer, there is one head.
       favor_features: Random features of FAVOR+. With 0 the attention is exact.
+      qk_norm: Queries and keys are normalised, which keeps the scores from growing without limit
+        (Dehghani et al. 2023).
     """
 
     head_width: int
     favor_features: int = 0
+    qk_norm: bool = False
 
     @nn.compact
-    def __call__(self, x: jax.Array, others: Tokens) -> jax.Array:
+    def __call__(self, x: jax.Array, others: Tokens, angles: jax.Array | None = None) -> jax.Array:
+        """`angles` are those of x. They count only if the others have some too."""
         width = x.shape[-1]
         heads = width // min(self.head_width or width, width)
         q, k, v = (
             dense(name, width, source).reshape(*source.shape[:2], heads, -1)
             for name, source in (("q", x), ("k", others.values), ("v", others.values))
         )
+        if self.qk_norm:
+            q, k = (nn.RMSNorm(dtype=x.dtype, name=f"{n}_norm")(y) for n, y in (("q", q), ("k", k)))
+        if angles is not None and others.angles is not None:
+            q, k = _turned(q, angles), _turned(k, others.angles)
         if self.favor_features:
             attended = favor(q, k, v, others.is_real, self.favor_features)
         else:
             attended = kernels.attend_heads(q, k, v, others.is_real)
         return dense("out", width, attended.reshape(x.shape), ZEROS)
+
+
+def rotary_angles(places: jax.Array, width: int, head_width: int) -> jax.Array:
+    """Returns the angle of each pair of a head's channels, for [places, axes] (Su et al. 2021).
+
+    The axes share the pairs equally, and those that are left over don't turn.
+    """
+    pairs = min(head_width or width, width) // 2
+    rates = _SLOWEST_TURN ** jnp.linspace(0, 1, pairs // places.shape[1], endpoint=False)
+    angles = (places[..., None] * rates).reshape(len(places), -1)
+    return jnp.pad(angles, ((0, 0), (0, pairs - angles.shape[1])))
+
+
+def _turned(x: jax.Array, angles: jax.Array) -> jax.Array:
+    cos, sin = (f(angles)[:, None].astype(x.dtype) for f in (jnp.cos, jnp.sin))
+    first, second, odd = jnp.split(x, [angles.shape[1], 2 * angles.shape[1]], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, first * sin + second * cos, odd], axis=-1)
 
 
 def favor(

@@ -435,10 +435,11 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
 def attend_heads(
     q: jax.Array, k: jax.Array, v: jax.Array, is_real: jax.Array | None = None
 ) -> jax.Array:
-    """Attends over [n, places, heads, width]. `is_real` is [n, keys], and False for padding."""
+    """Attends over [n, places, heads, width]. `is_real` is [n, keys] or [n, queries, keys], and
+    False for a key that isn't seen."""
+    mask = None if is_real is None else is_real.reshape(len(is_real), 1, -1, k.shape[1])
     if _suits_cudnn(q):
-        return _by_cudnn(q, k, v, is_real)
-    mask = None if is_real is None else is_real[:, None, None]
+        return _by_cudnn(q, k, v, mask)
     if q.dtype == jnp.float64:  # JAX's own form takes the softmax in float32.
         logits = jnp.einsum("nqhc,nkhc->nhqk", q, k) / math.sqrt(q.shape[-1])
         return jnp.einsum("nhqk,nkhc->nqhc", jax.nn.softmax(logits, where=mask), v)
@@ -454,17 +455,19 @@ def _suits_cudnn(q: jax.Array) -> bool:
     return fits and q.dtype.itemsize == 2 and backend() == "gpu" and _cuda_generation() >= 8
 
 
-def _by_cudnn(q: jax.Array, k: jax.Array, v: jax.Array, is_real: jax.Array | None) -> jax.Array:
+def _by_cudnn(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None) -> jax.Array:
     """Pads the places to whole blocks. cuDNN takes a mask only with an entry for every score."""
 
     def padded(x: jax.Array) -> jax.Array:
         return jnp.pad(x, [(0, 0), (0, -x.shape[1] % _FUSED_BLOCK), *[(0, 0)] * (x.ndim - 2)])
 
-    if is_real is None and k.shape[1] % _FUSED_BLOCK:
-        is_real = jnp.ones(k.shape[:2], bool)
     query, key, value = map(padded, (q, k, v))
-    scores = (len(q), 1, query.shape[1], key.shape[1])
-    mask = None if is_real is None else jnp.broadcast_to(padded(is_real)[:, None, None], scores)
+    if mask is not None or key.shape != k.shape:
+        mask = jnp.broadcast_to(True if mask is None else mask, (len(q), 1, q.shape[1], k.shape[1]))
+        # A query that saw no key would give NaN, so the padded ones see them all.
+        none, queries, keys = (0, 0), query.shape[1] - q.shape[1], key.shape[1] - k.shape[1]
+        mask = jnp.pad(mask, (none, none, (0, queries), none), constant_values=True)
+        mask = jnp.pad(mask, (none, none, none, (0, keys)))
     attended = jax.nn.dot_product_attention(query, key, value, mask=mask, implementation="cudnn")
     return attended[:, : q.shape[1]]
 

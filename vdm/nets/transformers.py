@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from vdm.nets import kernels
-from vdm.nets.attention import Attention, Tokens
+from vdm.nets.attention import Attention, Tokens, rotary_angles
 from vdm.nets.conditioning import Condition, Conditioning, Embedded, with_grid
 from vdm.nets.layers import (
     ZEROS,
@@ -22,33 +22,73 @@ from vdm.nets.layers import (
 )
 
 _TIME_FEATURES = 128
-_UNIT = nn.initializers.normal(1.0)
+UNIT = nn.initializers.normal(1.0)
 
 
-class _Block(nn.Module):
+class Block(nn.Module):
     """Attention and an MLP. A `vector` scales and shifts their inputs, and scales their outputs.
 
     Each branch starts at zero, so a new block is the identity.
+
+    Attributes:
+      attends: It has attention among its own tokens.
+      taps: The MLP's input is first convolved over so many places, each channel by itself.
+      is_gated: The MLP is SwiGLU (Shazeer 2020).
+      span: Its tokens fall into runs of this length, which don't see each other. 0 is one run.
+      is_causal: No token sees a later one.
     """
 
     head_width: int
     favor_features: int
     dropout: float
+    qk_norm: bool = False
+    attends: bool = True
+    taps: int = 0
+    expansion: int = 4
+    is_gated: bool = False
+    span: int = 0
+    is_causal: bool = False
 
     @nn.compact
     def __call__(
         self, own: Tokens, vector: jax.Array | None, others: Tokens | None, keys: jax.Array | None
     ) -> jax.Array:
         x, width = own.values, own.values.shape[-1]
-        h, gate = modulated("own", x, vector)
-        among = Attention(self.head_width, self.favor_features, name="own")
-        x += gate * among(h, own._replace(values=h))
+        runs = (-1, self.span or x.shape[1], width)
+        if self.attends:
+            h, gate = modulated("own", x, vector)
+            x += gate * self._among(own._replace(values=h.reshape(runs))).reshape(x.shape)
         if others is not None:
             h, _ = modulated("cross", x, None)
-            x += Attention(self.head_width, name="cross")(h, others)
+            x += Attention(self.head_width, 0, self.qk_norm, name="cross")(h, others, own.angles)
         h, gate = modulated("mlp", x, vector)
-        h = dropout(kernels.gelu(dense("mlp_in", 4 * width, h)), keys, self.dropout)
+        if self.taps > 1 and runs[1] > 1:
+            h = self._convolved(h.reshape(runs)).reshape(x.shape)
+        wide = dense("mlp_in", self.expansion * width, h)
+        if self.is_gated:
+            wide *= nn.swish(dense("mlp_gate", self.expansion * width, h))
+        h = dropout(wide if self.is_gated else kernels.gelu(wide), keys, self.dropout)
         return x + gate * dense("mlp_out", width, h, ZEROS)
+
+    @nn.nowrap
+    def _among(self, own: Tokens) -> jax.Array:
+        length = own.values.shape[1]
+        if own.angles is not None:  # Only their differences count, and so all runs have the same.
+            own = own._replace(angles=own.angles[:length])
+        if self.is_causal:
+            own = own._replace(is_real=jnp.tri(length, dtype=bool)[None])
+        attention = Attention(self.head_width, self.favor_features, self.qk_norm, name="own")
+        return attention(own.values, own, own.angles)
+
+    @nn.nowrap
+    def _convolved(self, x: jax.Array) -> jax.Array:
+        before, length = self.taps - 1 if self.is_causal else self.taps // 2, x.shape[1]
+        # As a vector, it isn't rotated by SOAP, since its channels have nothing in common.
+        taps = self.param("taps", nn.initializers.normal(0.3), (self.taps * x.shape[-1],))
+        taps = taps.reshape(self.taps, -1).at[before].add(1).astype(x.dtype)
+        padded = jnp.pad(x, ((0, 0), (before, self.taps - 1 - before), (0, 0)))
+        first, *rest = (tap * padded[:, i : i + length] for i, tap in enumerate(taps))
+        return sum(rest, first)
 
 
 class _Transformer(nn.Module):
@@ -61,6 +101,8 @@ class _Transformer(nn.Module):
     dropout: float = 0.0
     remat: bool = False
     dtype: Any = jnp.float32
+    rotary: bool = False
+    qk_norm: bool = False
 
     @property
     def size_multiple(self) -> int:
@@ -69,41 +111,45 @@ class _Transformer(nn.Module):
     @nn.nowrap
     def _embedded(
         self, z: jax.Array, time: jax.Array, condition: Condition
-    ) -> tuple[jax.Array, Embedded]:
+    ) -> tuple[Tokens, Embedded]:
         patches = to_patches(with_grid(z, condition).astype(self.dtype), self.patch_size)
         return self._placed(dense("patches", self.width, patches), time, condition)
 
     @nn.nowrap
     def _placed(
         self, grid: jax.Array, time: jax.Array, condition: Condition
-    ) -> tuple[jax.Array, Embedded]:
+    ) -> tuple[Tokens, Embedded]:
         x = grid.reshape(len(grid), -1, grid.shape[-1])
         x += place_embedding(grid.shape[1:-1], self.width).astype(self.dtype)
         embed = Conditioning(
             self.width, _TIME_FEATURES, self.classes, self.dtype, name="conditioning"
         )
-        return x, embed(time, condition)
+        places = jnp.indices(grid.shape[1:-1]).reshape(grid.ndim - 2, -1).T
+        angles = rotary_angles(places, self.width, self.head_width) if self.rotary else None
+        return Tokens(x, angles=angles), embed(time, condition)
 
     @nn.nowrap
-    def _block(self, i: int) -> _Block:
-        kind = nn.remat(_Block) if self.remat else _Block
-        return kind(self.head_width, self.favor_features, self.dropout, name=f"block_{i}")
+    def _block(self, i: int) -> Block:
+        kind, name = nn.remat(Block) if self.remat else Block, f"block_{i}"
+        return kind(self.head_width, self.favor_features, self.dropout, self.qk_norm, name=name)
 
     @nn.nowrap
     def _with_long_skips(
-        self, places: jax.Array, embedded: Embedded, keys: jax.Array | None
+        self, own: Tokens, embedded: Embedded, keys: jax.Array | None
     ) -> jax.Array:
-        vector, tokens = embedded
+        (places, _, angles), (vector, tokens) = own, embedded
         x, is_real = jnp.concatenate([places, vector[:, None]], axis=1), None
         if tokens is not None and tokens.is_real is not None:
             is_real = jnp.concatenate([jnp.ones(x.shape[:2], bool), tokens.is_real], axis=1)
             x = jnp.concatenate([x, tokens.values], axis=1)
+        if angles is not None:  # The conditions have no place.
+            angles = jnp.pad(angles, ((0, x.shape[1] - len(angles)), (0, 0)))
 
         skips: list[jax.Array] = []
         for i in range(self.depth):
             if i >= self.depth - self.depth // 2:
                 x = dense(f"skip_{i}", self.width, jnp.concatenate([x, skips.pop()], axis=-1))
-            x = self._block(i)(Tokens(x, is_real), None, None, keys_for(keys, i))
+            x = self._block(i)(Tokens(x, is_real, angles), None, None, keys_for(keys, i))
             if i < self.depth // 2:
                 skips.append(x)
         return modulated("last", x[:, : places.shape[1]], None)[0]
@@ -127,9 +173,9 @@ class DiT(_Transformer):
     def __call__(
         self, z: jax.Array, time: jax.Array, condition: Condition, keys: jax.Array | None
     ) -> jax.Array:
-        x, (vector, tokens) = self._embedded(z, time, condition)
+        (x, _, angles), (vector, tokens) = self._embedded(z, time, condition)
         for i in range(self.depth):
-            x = self._block(i)(Tokens(x), vector, tokens, keys_for(keys, i))
+            x = self._block(i)(Tokens(x, angles=angles), vector, tokens, keys_for(keys, i))
         h, gate = modulated("last", x, vector)
         return self._image(gate * h, z, kernel_init=ZEROS).astype(z.dtype)
 
@@ -163,7 +209,7 @@ class TokenUViT(_Transformer):
         self, tokens: jax.Array, condition: Condition, keys: jax.Array | None
     ) -> jax.Array:
         table = nn.Embed(
-            self.choices + 1, self.width, self.dtype, embedding_init=_UNIT, name="tokens"
+            self.choices + 1, self.width, self.dtype, embedding_init=UNIT, name="tokens"
         )
         # It takes the place of a time.
         masked_share = jnp.mean(tokens == self.choices, axis=(1, 2))

@@ -82,11 +82,11 @@ def kept(request: Request, continued: Mapping[str, Any], names: set[str]) -> dic
     return {name: stored[name] for name in stored.get("training.chosen", ()) if name in names}
 
 
-def paced(values: Values, names: set[str]) -> dict[str, Any]:
+def paced(request: Request, values: Values, names: set[str]) -> dict[str, Any]:
     """Returns those of a resumed run's intervals that are open, fitted to its length."""
     if not names:
         return {}
-    return for_steps(values[STEPS], names & PACE) | {CHOSEN_FOR: values[_BUDGET]}
+    return for_steps(request, values[STEPS], names & PACE) | {CHOSEN_FOR: values[_BUDGET]}
 
 
 def expected_flops(budget: Budget) -> float:
@@ -102,12 +102,13 @@ def steps_in_time(budget: Budget, seconds_per_step: float) -> int:
     return hosts.broadcast(int(_SHARE_FOR_STEPS * budget.seconds / seconds_per_step))
 
 
-def for_steps(steps: int, names: Collection[str]) -> dict[str, int]:
+def for_steps(request: Request, steps: int, names: Collection[str]) -> dict[str, int]:
     """Returns those of the keys that follow from the number of steps."""
     if steps < 1:
         raise UserError("training.budget doesn't pay for one step. Raise it, or shrink the model.")
     steps = min(steps, INT32_MAX)
-    rounded = {name: int(float(f"{share * steps:.2g}")) for name, share in _INTERVALS.items()}
+    shares = _INTERVALS | getattr(getattr(request.task, "sizing", None), "INTERVALS", {})
+    rounded = {name: int(float(f"{share * steps:.2g}")) for name, share in shares.items()}
     found = {STEPS: steps} | {name: max(interval, 1) for name, interval in rounded.items()}
     found[_KEEP_EVERY] = 0  # With that, it is fitted to the steps and the saves.
     return {name: value for name, value in found.items() if name in names}

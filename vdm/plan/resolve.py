@@ -78,7 +78,7 @@ def _resumed(
         for name, value in earlier.items():  # A frozen model's keys may name the user's code.
             configs.require_trust(name, value, request.trust_code or not isinstance(value, dict))
         theirs = {**values, **earlier}
-        theirs |= budget.paced(theirs, to_choose)
+        theirs |= budget.paced(request, theirs, to_choose)
         setup = _checked(builder.setup(theirs, destination.beside), destination)
         try:
             resolved = _planned(setup, destination, checkpoint)
@@ -132,7 +132,7 @@ def _new(
     steps = values[budget.STEPS]
     if budget.STEPS in to_choose - sizes.keys():
         steps = _steps_paid_for(setup, destination, checkpoint)
-    chosen = budget.for_steps(steps, to_choose) | sizes
+    chosen = budget.for_steps(builder.request, steps, to_choose) | sizes
     budget.explain(values["training.budget"], chosen)
     return builder.setup(values | chosen | budget.noted(builder.request, to_choose), workdir)
 

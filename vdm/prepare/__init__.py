@@ -37,6 +37,8 @@ SOURCES = {
     "arrays": "arrays.source:Arrays",
     "series": "series:SeriesTable",
     "shapes": "files.shapes:ShapeFiles",
+    "text": "text.source:TextFiles",
+    "text8": "text.source:Text8",
     **_OF_OWN_SHAPE,
     "imagenet32": "files.source:ImageNet",
     "imagenet64": "files.source:ImageNet",

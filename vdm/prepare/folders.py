@@ -19,8 +19,10 @@ from vdm.prepare.entries import Ignored, printable
 _OUTPUT_MARKS = (
     {CACHE_MARK},
     {"run.json", "config.json"},
+    {"preview.json", "examples.npz"},
     {"preview.json", "preview.png"},
     {"samples.jsonl", "00000.png"},
+    {"samples.jsonl", "00000.txt"},
 )
 
 _NO_FILE = "it is a link to a folder, or no plain file"

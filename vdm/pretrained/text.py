@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from vdm.errors import UserError
+from vdm.io.tokenizers import tokenizer_of
 from vdm.pretrained import layers
 from vdm.pretrained.hub import Repository
 from vdm.pretrained.layers import Scope
@@ -75,8 +76,8 @@ def _bert(config: Config, model: Scope, ids: jax.Array, is_real: jax.Array) -> j
     return x
 
 
-def _clip(config: Config, model: Scope, ids: jax.Array, is_real: jax.Array) -> jax.Array:
-    """It is causal, so no real token sees the padding."""
+def causal_tower(config: Config, model: Scope, ids: jax.Array, is_real: Any) -> jax.Array:
+    """CLIP's is causal, so no real token sees the padding."""
     epsilon, activate = config["layer_norm_eps"], layers.activation(config["hidden_act"])
     heads, names = config["num_attention_heads"], ("q_proj", "k_proj", "v_proj")
     x = model["embeddings.token_embedding.weight"][ids]
@@ -106,7 +107,7 @@ _CLIP_DEFAULTS = {
     "hidden_act": "quick_gelu",
     "layer_norm_eps": 1e-5,
 }
-_CLIP = _Family(_clip, "text_model.", ("vision_model.",), _CLIP_DEFAULTS)
+_CLIP = _Family(causal_tower, "text_model.", ("vision_model.",), _CLIP_DEFAULTS)
 _FAMILIES = {
     "t5": _Family(_t5, "", ("decoder.", "lm_head."), {}),
     "bert": _Family(_bert, "bert.", ("cls.",), {}),
@@ -186,13 +187,10 @@ class TextEncoder:
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
-        import tokenizers
-
-        path = self.repository.file("tokenizer.json")
-        try:
-            tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # It raises no narrower type.
-            raise UserError(f"{path} is damaged: {error}.") from error
-        tokenizer.no_padding()
+        tokenizer = read_tokenizer(self.repository)
         tokenizer.enable_truncation(self._length)
         return tokenizer
+
+
+def read_tokenizer(repository: Repository) -> Any:
+    return tokenizer_of((path := repository.file("tokenizer.json")).read_bytes(), str(path))

@@ -38,8 +38,8 @@ class RunWriter:
     ) -> None:
         """Writes a row of metrics, and pictures for TensorBoard."""
 
-    def write_snapshot(self, step: int, grid: np.ndarray, captions: Sequence[str]) -> None:
-        """Writes a grid of samples."""
+    def write_snapshot(self, step: int, grid: np.ndarray | None, texts: Sequence[str]) -> None:
+        """Writes a grid of samples with their captions, or without one the samples of text."""
 
     def write_evaluation(self, step: int, evaluation: Mapping[str, Any]) -> None:
         """Keeps the newest evaluation for reports."""
@@ -147,14 +147,23 @@ class FileRunWriter(RunWriter):
             if pictures:
                 self._writer.write_images(step, pictures)
 
-    def write_snapshot(self, step: int, grid: np.ndarray, captions: Sequence[str]) -> None:
+    def write_snapshot(self, step: int, grid: np.ndarray | None, texts: Sequence[str]) -> None:
+        folder = self._local / "samples"
         with self._writing():
+            if grid is None:
+                shown = "\n\n".join(f"[{i}] {text}" for i, text in enumerate(texts))
+                self._write_text(step, "samples", shown)
+                storage.write(folder / f"{step:08d}.txt", shown.encode())
+                return
             self._writer.write_images(step, {"samples": grid})
-            if any(captions):
-                # Indented, so that Markdown leaves the text as it is.
-                lines = (f"    {i}  {' '.join(text.split())}" for i, text in enumerate(captions))
-                self._writer.write_texts(step, {"captions": "\n".join(lines)})
-            storage.write(self._local / "samples" / f"{step:08d}.png", images.png_bytes(grid))
+            if any(texts):
+                lines = (f"{i}  {' '.join(text.split())}" for i, text in enumerate(texts))
+                self._write_text(step, "captions", "\n".join(lines))
+            storage.write(folder / f"{step:08d}.png", images.png_bytes(grid))
+
+    def _write_text(self, step: int, tag: str, text: str) -> None:
+        """It is indented, so that Markdown leaves it as it is."""
+        self._writer.write_texts(step, {tag: "\n".join(f"    {x}" for x in text.splitlines())})
 
     def write_evaluation(self, step: int, evaluation: Mapping[str, Any]) -> None:
         stored = result_files.sealed({"step": step, **evaluation})

@@ -10,6 +10,7 @@ from vdm.config.keys import Key, declared
 from vdm.config.plugins import returning
 from vdm.config.schema import COMMON_KEYS
 from vdm.data.source import Source
+from vdm.data.text import Corpus
 from vdm.errors import UserError
 from vdm.runtime import memory
 from vdm.tasks import protocols
@@ -25,6 +26,7 @@ TASK_NAMES = {
     "sparse_flow": "vdm.tasks.shapes.flow:SparseFlowTask",
     "voxel_autoencoder": "vdm.tasks.shapes.autoencoder:VoxelAutoencoderTask",
     "masked": "vdm.tasks.masked:MaskedTask",
+    "text": "vdm.tasks.text.task:TextTask",
     "forecast": "vdm.tasks.forecast:ForecastTask",
 }
 _CONTRACTS = {
@@ -60,6 +62,8 @@ def keys_of(task: type[Task]) -> dict[str, Key]:
 
 def build_task(config: ConfigDict, task: type[Task], source: Source) -> Task:
     """Builds a task of that class, without reading any data."""
+    if isinstance(source, Corpus) and config.task in TASK_NAMES.keys() - {"text"}:
+        raise UserError(f"task={config.task} isn't for text. Use --config=text.")
     memory.require_possible(config, source.image_shape)
     plugins.require_complete(task)
     protocols.join(task)

@@ -17,7 +17,7 @@ from vdm.diffusion import masking, noise
 from vdm.errors import UserError
 from vdm.nets import codebook
 from vdm.nets.transformers import TokenUViT
-from vdm.tasks.common import adapters, conditions, modules, sampler
+from vdm.tasks.common import adapters, conditions, modules, sampler, unmasking
 from vdm.tasks.common.autoencoders import FrozenAutoencoder, require_multiple
 from vdm.tasks.task import (
     Average,
@@ -38,6 +38,7 @@ _OF_NETWORK = {
         64, "The channels of each head of attention. 0 is one head.", at_least=0
     ),
     "model.dropout": Key(0.1, "Dropout has this rate.", at_least=0, below=1),
+    **modules.OF_TRANSFORMERS,
 }
 KEYS = {
     **modules.keys("uvit", _OF_NETWORK),
@@ -58,13 +59,7 @@ KEYS = {
     ),
     **{name: key for name, key in conditions.KEYS.items() if name != "sample.guidance_interval"},
     **adapters.KEYS,
-    "sample.order": Setting(
-        "confidence", "Tokens are settled in this order.", choices=("confidence", "random")
-    ),
-    "sample.order_noise": Setting(
-        4.5, "At the first step, noise of this size blurs the order of confidence.", at_least=0
-    ),
-    "sample.temperature": Setting(1.0, "The logits are divided by this.", above=0),
+    **unmasking.keys("confidence"),
     "sample.image": Setting(
         "", "The pictures that inpainting fills in. `--input` sets it.", is_path=True
     ),
@@ -74,7 +69,7 @@ KEYS = {
 }
 _MOST_SAMPLE_STEPS = 36
 # The uses of an example's key.
-_MASK, _CONDITION, _DROPOUT = range(3)
+_MASK, _CONDITION, _DROPOUT, _BOUND = range(4)
 
 
 class MaskedTask(conditions.ConditionalTask):
@@ -123,7 +118,7 @@ class MaskedTask(conditions.ConditionalTask):
         """Returns the cross-entropy of a masked token, in nats."""
         keys, training = context.keys, context.training
         truth = self.tokens.of_batch(variables.frozen, batch).reshape(len(keys), -1)
-        is_masked = masking.random_mask(noise.fold_in(keys, _MASK), context.uniforms, self._places)
+        is_masked = masking.cosine_mask(noise.fold_in(keys, _MASK), context.uniforms, self._places)
         dropping = noise.fold_in(keys, _CONDITION) if training else None
         condition = self.conditions.of_batch(variables.stats, batch, dropping)
         logits = self.logits(
@@ -132,11 +127,26 @@ class MaskedTask(conditions.ConditionalTask):
             condition,
             context.replace(keys=noise.fold_in(keys, _DROPOUT)) if training else None,
         )
-        surprise, smoothing = -jax.nn.log_softmax(logits), self.config.model.label_smoothing
-        each = jnp.take_along_axis(surprise, truth[..., None], axis=-1)[..., 0]
-        each = (1 - smoothing) * each + smoothing * surprise.mean(axis=-1) if training else each
+        each = masking.surprise(logits, truth, self.config.model.label_smoothing if training else 0)
         count, hits = is_masked.sum(axis=1), jnp.sum(is_masked & (logits.argmax(-1) == truth), 1)
         return Loss(jnp.sum(each * is_masked, axis=1), count, {"accuracy": Average(hits, count)})
+
+    def evaluated_loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
+        """Adds the bound in bits/dim, where the tokens are the pixels themselves."""
+        loss = self.loss(variables, batch, context)
+        if self.config.model.autoencoder:
+            return loss
+        truth = self.tokens.of_batch(variables.frozen, batch).reshape(len(context.keys), -1)
+        keys = noise.fold_in(context.keys, _BOUND)
+        weights = masking.mask_by_count(keys, context.uniforms, truth, self._places)
+        condition = self.conditions.of_batch(variables.stats, batch, None)
+        logits = self.logits(variables, jnp.where(weights > 0, self._mask_id, truth), condition)
+        bits = jnp.mean(weights * masking.surprise(logits, truth), axis=1) / math.log(2)
+        return loss.replace(metrics={**loss.metrics, "bpd": Average(bits)})
+
+    def describe_evaluation(self) -> dict[str, Any]:
+        model = self.config.model
+        return {} if model.autoencoder else {"bound_given": list(model.conditions)}
 
     def logits(
         self,
@@ -170,11 +180,11 @@ class MaskedTask(conditions.ConditionalTask):
         if "mask" in asked:
             is_open = sampler.is_open(asked["mask"], self.tokens.factor)
             tokens = jnp.where(is_open, tokens, self.tokens.encode(frozen, asked["image"]))
-        order_noise = sample.order_noise if sample.order == "confidence" else None
         drawn = masking.decode(
             functools.partial(self._guided_logits, variables, asked),
             *(tokens.reshape(len(keys), -1), self._mask_id, keys, steps),
-            *(sample.temperature, order_noise),
+            **unmasking.choices(sample),
+            gumbel_mode="low",  # Stored runs keep their samples.
         )
         images = self.tokens.decode(frozen, drawn.reshape(tokens.shape))
         if "mask" in asked:  # An autoencoder would blur what is known.

@@ -60,6 +60,10 @@ class Sampling:
 
     # The methods from here on run on the host.
 
+    def describe_samples(self, steps: int) -> Mapping[str, Any]:
+        """Returns what a reader needs to know of how they are drawn, beside the seed and steps."""
+        return {}
+
     def standardised(self, stats: Tree, asked: Columns) -> Columns:
         """Returns a request's fields as `sample` takes them."""
         return asked
@@ -83,7 +87,7 @@ class Sampling:
         return [SampleFiles(files, {}) for files in self.source.layout.files(samples)]
 
     def snapshot(self, samples: Any, asked: Columns) -> np.ndarray:
-        """Returns a picture of each sample for TensorBoard. `asked` are its request's fields."""
+        """Returns a picture or a string for each sample. `asked` are its request's fields."""
         shown = self.render(samples)
         if "inputs" in asked and self.source.input_layout:
             return side_by_side(self.source.input_layout.render(asked["inputs"]), shown)

@@ -283,7 +283,7 @@ class Conditions:
 
     def configured_inputs(self) -> dict[str, Any]:
         sample = self._config.sample
-        prompts = Path(sample.prompt_file) if sample.prompt_file else sample.prompt
+        prompts = configured_prompts(sample)
         inputs = {"label": sample.label, "prompt": prompts, "reference": sample.reference}
         return {name: value for name, value in inputs.items() if value}
 
@@ -307,7 +307,7 @@ class Conditions:
 
     def _prompts(self, inputs: dict[str, Any], examples: Split | None) -> SampleRequest:
         if "prompt" in inputs:
-            prompts = _texts(inputs["prompt"])
+            prompts = texts_of(inputs["prompt"])
             self._warn_of_length(self._text_encoder.too_long(list(prompts)), "prompts")
         elif examples is not None:
             prompts = examples.column("captions")[:]
@@ -464,8 +464,6 @@ def _check(model: ConfigDict, sample: ConfigDict) -> None:
         raise UserError("model.conditions has class, so set model.classes to their number.")
     if model.text_length in (1, 2):
         raise UserError("model.text_length must be at least 3, or 0 to fit the data's captions.")
-    if sample.prompt and sample.prompt_file:
-        raise UserError("Set sample.prompt or sample.prompt_file, but not both.")
     if sample.guidance != 1 and not (model.conditions and model.condition_drop):
         lack = "model.condition_drop is 0" if model.conditions else "model.conditions is empty"
         raise UserError(
@@ -500,7 +498,13 @@ def _in_pieces(texts: Lazy) -> Iterator[list[str]]:
         yield list(map(str, texts[start : start + _TEXTS_CHECKED_AT_ONCE]))
 
 
-def _texts(prompts: Any) -> np.ndarray:
+def configured_prompts(sample: ConfigDict) -> Path | str:
+    if sample.prompt and sample.prompt_file:
+        raise UserError("Set sample.prompt or sample.prompt_file, but not both.")
+    return Path(sample.prompt_file) if sample.prompt_file else sample.prompt
+
+
+def texts_of(prompts: Any) -> np.ndarray:
     """Returns an array of one prompt, of several, or of a file's lines that aren't blank."""
     if isinstance(prompts, Path):
         try:

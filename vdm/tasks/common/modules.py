@@ -12,6 +12,11 @@ from vdm.config.keys import OWN, Key
 from vdm.errors import UserError
 from vdm.tasks.task import Context, Tree
 
+OF_TRANSFORMERS = {
+    "model.rotary": Key(False, "A transformer's attention also has rotary positions."),
+    "model.qk_norm": Key(False, "A transformer's attention normalises its queries and keys."),
+}
+
 
 def keys(network: str, own: Mapping[str, Key] | None = None) -> dict[str, Key]:
     """Returns the keys of a task that has one network of ours. A user's gets its `own` too."""

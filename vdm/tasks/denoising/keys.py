@@ -11,7 +11,7 @@ from vdm.data.layout import Layout
 from vdm.data.source import Source
 from vdm.diffusion.predictions import PREDICTIONS
 from vdm.errors import UserError
-from vdm.tasks.common import adapters, conditions, sampler, weighting
+from vdm.tasks.common import adapters, conditions, modules, sampler, weighting
 from vdm.tasks.task import require_pictures
 
 _MOST_PLACES_ATTENDING, _MOST_PLACES_WIDE = 128, 256
@@ -52,6 +52,7 @@ _OF_UNET = _OF_EVERY_NETWORK | {
     ),
 }
 _OF_TRANSFORMERS = _OF_EVERY_NETWORK | {
+    **modules.OF_TRANSFORMERS,
     "model.patch_size": Key(2, "A transformer's patches have sides of this length.", at_least=1),
 }
 NETWORK_KEYS = _OF_UNET | _OF_TRANSFORMERS

@@ -16,6 +16,7 @@ from vdm.config.keys import flatten
 from vdm.errors import redacted
 from vdm.evaluation.intervals import Interval
 from vdm.io.logs import duration
+from vdm.io.storage import AnyPath
 from vdm.plan.configs import read_config
 from vdm.runs.identity import STARTING_POINTS
 from vdm.runs.record import Record
@@ -93,13 +94,13 @@ def _snapshots(run: Run, most: int) -> list[dict[str, Any]]:
     """Evenly spaced, and always the last."""
     last = len(run.snapshots) - 1
     places = np.unique(np.linspace(last, 0, min(most, last + 1)).round().astype(int))
-    return [
-        {
-            "step": int(file.name.partition(".")[0]),
-            "png": base64.b64encode(file.read_bytes()).decode(),
-        }
-        for file in (run.snapshots[place] for place in places)
-    ]
+    return [_snapshot(run.snapshots[place]) for place in places]
+
+
+def _snapshot(file: AnyPath) -> dict[str, Any]:
+    (step, kind), data = file.name.split("."), file.read_bytes()
+    shown = data.decode(errors="replace") if kind == "txt" else base64.b64encode(data).decode()
+    return {"step": int(step), "is_text": kind == "txt", "content": shown}
 
 
 def _reproducing(run: Record) -> str:

@@ -19,7 +19,7 @@ _WIDTH, _HEIGHT = 3.25, 2.3  # One column of a paper, in inches.
 _MOST_IN_A_LEGEND = 10
 # Publishers refuse Type 3 fonts, and a user's text must not be read as mathematics.
 _STYLE: Any = {"pdf.fonttype": 42, "font.size": 8, "legend.fontsize": 7, "text.parse_math": False}
-_NAMES = {"eval_bpd": "bits/dim"}
+_NAMES = {"eval_bpd": "bits/dim", "eval_bits_per_byte": "bits/byte"}
 
 
 def table(comparison: Comparison) -> bytes:

@@ -221,7 +221,7 @@ def read(record: Record, name: str, arms: Sequence[Arm] = ()) -> Run:
         evaluation = best | {"deviations": deviations, "curves": curves}
         source = "full"
     snapshots = [
-        n for n in storage.names_in(folder / "samples") if n.removesuffix(".png").isdecimal()
+        n for n in storage.names_in(folder / "samples") if re.fullmatch(r"\d+\.(png|txt)", n)
     ]
     figure = _figure(evaluation, record, source)
     pictures = [folder / "samples" / name for name in snapshots]

@@ -1,0 +1,50 @@
+"""The keys that suit a budget and a corpus. docs/text.md says what was measured."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from vdm.data.source import Columns, Source
+
+_WIDTHS = (32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
+# These sizes were measured at so many FLOPs, and all others are scaled from them.
+_FLOPS, _WIDTH, _DEPTH, _BATCH_TOKENS, _RATE, _NGRAMS = 2e13, 96, 8, 2048, 5e-3, 2**14
+# Beyond this budget the run is on accelerators, which would wait for the n-grams' many small steps.
+_MOST_FLOPS_WITH_NGRAMS, _MOST_NGRAMS, _TOKENS_FOR_AN_NGRAM = 1e15, 2**16, 100
+_EPOCHS_WITH_DROPOUT = 4
+
+# These are shares of the run. With n-grams, evaluating a token costs nearly what training does.
+INTERVALS = {"training.steps_per_eval": 0.2, "training.steps_per_sample": 0.5}
+FOR_DATA = ()
+ARCHITECTURE = ("model.width", "model.depth", "model.ngrams")
+FOR_MODEL = (*ARCHITECTURE, "model.dropout", "training.batch_size_train", "optimizer.learning_rate")
+
+
+def choices(
+    flops: float,
+    source: Source,
+    splits: Mapping[str, Columns] | None,
+    devices: int,
+    settled: Mapping[str, Any],
+) -> dict[str, Any]:
+    """Returns the keys that aren't `settled`. Without `splits`, the text is taken to be plenty.
+
+    A token's cost and the number of tokens each grow as the root of the budget.
+    """
+    scale, length = flops / _FLOPS, source.image_shape[0]
+    tokens = len(splits["train"]["tokens"]) * length if splits else math.inf
+    fitting = min(_WIDTHS, key=lambda width: abs(math.log(width / (_WIDTH * scale**0.19))))
+    width = settled.get("model.width", fitting)
+    depth = settled.get("model.depth", max(2 * round(_DEPTH * scale**0.12 / 2), 2))
+    batch_size = max(2 ** round(math.log2(_BATCH_TOKENS * scale**0.3 / length)), 2)
+    ngrams = min(_NGRAMS * scale**0.5, _MOST_NGRAMS, tokens / _TOKENS_FOR_AN_NGRAM)
+    epochs = flops / (6 * width * (6 * depth * width + 2 * source.levels)) / tokens
+    found = {
+        "model.width": width,
+        "model.depth": depth,
+        "model.ngrams": 2 ** round(math.log2(max(ngrams, 1))) * (flops < _MOST_FLOPS_WITH_NGRAMS),
+        "model.dropout": 0.1 if epochs > _EPOCHS_WITH_DROPOUT else 0.0,
+        "training.batch_size_train": devices * math.ceil(batch_size / devices),
+        "optimizer.learning_rate": float(f"{_RATE * (_WIDTH / width) ** 0.75:.2g}"),
+    }
+    return {name: value for name, value in found.items() if name not in settled}
