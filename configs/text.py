@@ -13,7 +13,7 @@ def get_config() -> ConfigDict:
     config.model.head_width = 32
     config.model.attention_every = 0
     config.model.taps = 5
-    config.model.expansion = 2
+    config.model.expansion = 1
     config.model.count_weights = False
     config.training.budget = "30m"
     config.training.choose = (

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import vdm
-from tests.support import toy
+from tests.support import toy, train
 from tests.support.data import encoded, photo, write_folder
 from vdm.data import windows
 from vdm.data.batching import training_batches
@@ -72,12 +72,16 @@ def test_training_draws_every_place_and_scores_only_the_pictures_own_pixels(load
     assert batch["scored"].sum(axis=(1, 2, 3)).tolist() == areas
 
 
-def test_pictures_that_fill_no_window_are_told_the_size_that_fits(main, tmp_path):
+def test_the_usual_window_shrinks_to_pictures_that_do_not_fill_it(tmp_path, caplog):
     write_folder(tmp_path, {f"data/{i}.png": encoded(photo(i)[:12, :14]) for i in range(12)})
-    flags = ("--config=folder", "--mode=data", f"--config.data.path={tmp_path}/data")
-    assert "--config.data.crop=12,14" in main(*flags, f"--output={tmp_path}/a").stderr
-    fitted = main(*flags, "--config.data.crop=12,14", f"--output={tmp_path}/b")
-    assert fitted.code == 0 and "fills a window" not in fitted.stderr
+    keys = {"data.dataset": "files", "data.path": str(tmp_path / "data"), "data.channels": 3}
+    keys |= {"model.vocab_size": 256}
+    train(toy(keys), tmp_path / "run")
+    assert vdm.load(tmp_path / "run", trust_code=True).sample(1, steps=2).shape == (1, 12, 14, 3)
+    assert train(toy(keys), tmp_path / "run")["start_step"] == 4
+    assert "fills a window" not in caplog.text
+    assert vdm.Experiment(toy(keys | {"data.crop": 13})).dataset
+    assert "--config.data.crop=12,13" in caplog.text
 
 
 def test_the_scored_pixels_of_a_batch_flip_and_turn_with_their_picture(tmp_path):

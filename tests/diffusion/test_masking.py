@@ -11,7 +11,7 @@ from vdm.diffusion import masking
 CHOICES, PLACES, MASK = 3, 4, 3
 EVERY = np.array(list(itertools.product(range(CHOICES), repeat=PLACES)))
 TRUTH = np.random.default_rng(0).dirichlet(np.ones(len(EVERY)) * 2)
-KEYS = jax.random.split(jax.random.key(0), 20_000)
+KEYS = jax.random.split(jax.random.key(0), 100_000)
 
 
 def exact_logits(tokens, _):

@@ -166,7 +166,7 @@ def test_a_key_that_the_user_has_set_is_no_longer_the_budgets():
     ("steps", "expected"), [(3, (1, 1)), (200, (10, 4)), (123_456, (6200, 2500))]
 )
 def test_intervals_follow_the_steps(steps, expected):
-    assert budget.for_steps(steps, (SAVES, WARMUP)) == dict(
+    assert budget.for_steps(request(LARGER, []), steps, (SAVES, WARMUP)) == dict(
         zip((SAVES, WARMUP), expected, strict=True)
     )
 

@@ -18,7 +18,7 @@ from vdm.runs.locating import find_checkpoint
 
 ROOT = Path(__file__).parents[2]
 PARTS = Path(__file__).with_name("parts.py")
-# The other two read their examples' shape from the data.
+# The others read their examples' shape from the data.
 RECIPES_OF_KNOWN_SHAPE = sorted(
     {x.stem for x in ROOT.glob("configs/*.py")} - {"arrays", "pairs", "forecast"}
 )

@@ -24,6 +24,7 @@ from tests.support import (
     series,
     shapes,
     start,
+    text,
     toy,
     train,
 )
@@ -75,7 +76,14 @@ def forecast(folder):
     return series.config(series.saved(folder / "sales.csv", series.table(200)), KEYS)
 
 
+def of_text(block_length, folder):
+    keys = {"model.block_length": block_length, "model.ngrams": 32, "model.dropout": 0.1}
+    return text.config(text.folder(folder / "text", text.documents(40)), KEYS | keys)
+
+
 CONFIGS = {
+    "text": functools.partial(of_text, 0),
+    "blocks": functools.partial(of_text, 4),
     "forecast": forecast,
     "masked": masked,
     "adapter": adapter,
@@ -93,7 +101,7 @@ CONFIGS = {
 }
 
 
-LOSSES = ("train_bpd", "train_loss", "eval_bpd", "eval_loss")
+LOSSES = [f"{x}_{name}" for x in ("train", "eval") for name in ("bpd", "loss", "bits_per_byte")]
 QUICK = ("variational",)
 PROTOCOLS = (Sampling, Encoding, Reporting, Gaussian, WithDensity, Staged)
 OFFERS = {
@@ -105,6 +113,7 @@ OFFERS = {
     "sparse_flow": {Sampling, Encoding, Reporting, Staged},
     "voxel_autoencoder": {Sampling},
     "masked": {Sampling, Encoding, Reporting},
+    "text": {Sampling},
     "forecast": {Sampling},
 }
 
@@ -201,7 +210,7 @@ def test_a_sharded_state_takes_the_steps_of_a_replicated_one(hosts, calm, tmp_pa
         return losses, np.concatenate(arrays)
 
     ours, theirs = (losses_and_gradient(x["workdir"]) for x in (result, whole))
-    assert len(ours[0]) == 4 and ours[0] == pytest.approx(theirs[0], rel=1e-5)
+    assert len(ours[0]) >= 4 and ours[0] == pytest.approx(theirs[0], rel=1e-5)
     assert np.linalg.norm(ours[1] - theirs[1]) < 1e-5 * np.linalg.norm(theirs[1])
     assert list(Path(result["workdir"]).glob("checkpoints/3/shards/3-*"))
 

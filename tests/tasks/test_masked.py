@@ -12,6 +12,8 @@ def test_the_loss_nears_the_entropy_of_independent_levels(tmp_path):
     keys |= {"training.batch_size_eval": 500, "optimizer.lr_schedule": "linear"}
     result, truth = train(masked(keys) | {"data": data}, tmp_path), parts.bumps(16)
     assert result["eval_loss"] == pytest.approx(-truth @ np.log(truth), abs=0.04)
+    bits, error = -truth @ np.log2(truth), result["eval_bpd_stderr"]
+    assert 0 < error < 0.02 and bits - 3 * error < result["eval_bpd"] < bits + 0.06
     assert result["eval_accuracy"] == pytest.approx(truth.max(), abs=0.015)
     drawn = vdm.load(tmp_path, trust_code=True).sample(400, order="random")
     np.testing.assert_allclose(

@@ -41,7 +41,8 @@ _CROP = {
     "data.crop": Key(
         (),
         "The size of a training window: one number, or one for each axis. Files of pictures "
-        "without a `data.image_size` have windows of 32 by default.",
+        "without a `data.image_size` have windows of 32 by default, or less if no picture is "
+        "that large.",
         items=int,
         at_least=1,
     ),
@@ -246,8 +247,8 @@ DATA_KEYS = {
     "data.ignore_cache": Setting(False, "Download and prepare the data again."),
     "data.layout": Setting(
         {},
-        "The size, type and order of axes of measurements, or a text's vocabulary. It is filled in "
-        "from their files.",
+        "The size, type and order of axes of measurements, a text's vocabulary, or the window of "
+        "small pictures. It is filled in from their files.",
         is_filled=True,
     ),
     "data.dead_links": Setting(

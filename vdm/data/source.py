@@ -32,6 +32,7 @@ class Source(abc.ABC):
         training split has copies of its examples.
       found: What reading has found out, by the config's dotted key. `data.layout` is there once the
         source is built, and `data.dead_links` once it has loaded.
+      fitted: Values of keys that suit what `load` has read. A new run is made with those.
       is_cropped: Its examples are windows of larger ones.
       has_whole_pictures: A split's rows are pictures of any size, as `data.windows` has them.
       given: Reads the files that are given beside the data, such as `--input`.
@@ -44,6 +45,7 @@ class Source(abc.ABC):
     is_streamed: bool = False
     has_official_test: bool = False
     found: Mapping[str, Any] = {}
+    fitted: Mapping[str, Any] = {}
     is_cropped: bool = False
     has_whole_pictures: bool = False
     given: GivenReader
@@ -117,7 +119,7 @@ class Wrapping(Source):
 
     def load(self) -> Mapping[str, Columns]:
         splits = self._source.load()
-        self.has_official_test = self._source.has_official_test
+        self.has_official_test, self.fitted = self._source.has_official_test, self._source.fitted
         self.is_streamed, self.found = self._source.is_streamed, self._source.found
         return splits
 

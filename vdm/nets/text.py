@@ -11,6 +11,7 @@ from vdm.nets.layers import ZEROS, dense, keys_for, modulated
 from vdm.nets.transformers import UNIT, Block
 
 _LEAST_CHANCE = 1e-7
+_PLACES_WITH_OWN_VIEW = 8  # Each of a block's first places reads the context by its own matrix.
 
 
 class TextTransformer(nn.Module):
@@ -64,8 +65,10 @@ class TextTransformer(nn.Module):
             shifted = jnp.pad(chunk[:, :-1], ((0, 0), (1, 0)), constant_values=self.choices)
             every, first = jnp.arange(chunk.shape[1]), self.context_depth
             read = self._layers(range(first), table(shifted), every, None, keys, is_causal=True)
+            near = min(length, _PLACES_WITH_OWN_VIEW)
+            views = dense("ahead", near * self.width, read[:, starts])
+            x = x.at[:, :, :near].add(views.reshape(count, -1, near, self.width))
             x += read[:, starts, None]
-            x += self.param("places", UNIT, (length, self.width)).astype(self.dtype)
             is_before = every <= jnp.repeat(starts, length)[:, None]
             normalised, _ = modulated("context", read, None)
             context = Tokens(normalised, is_before[None], self._angles(every))

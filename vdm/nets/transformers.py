@@ -85,7 +85,7 @@ class Block(nn.Module):
         before, length = self.taps - 1 if self.is_causal else self.taps // 2, x.shape[1]
         # As a vector, it isn't rotated by SOAP, since its channels have nothing in common.
         taps = self.param("taps", nn.initializers.normal(0.3), (self.taps * x.shape[-1],))
-        taps = taps.reshape(self.taps, -1).at[before].add(1).astype(x.dtype)
+        taps = jnp.asarray(taps, x.dtype).reshape(self.taps, -1).at[before].add(1)
         padded = jnp.pad(x, ((0, 0), (before, self.taps - 1 - before), (0, 0)))
         first, *rest = (tap * padded[:, i : i + length] for i, tap in enumerate(taps))
         return sum(rest, first)

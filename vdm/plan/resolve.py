@@ -119,10 +119,13 @@ def _new(
     """Gives the open keys the values that suit the data and the budget."""
     workdir = destination.beside if destination else None
     sizes = _sizes(builder, values, to_choose, destination, checkpoint) if to_choose else {}
-    values = {**values, **sizes}
+    asked, values = values, {**values, **sizes}
     setup = builder.setup(values, workdir)
     if destination:
         _checked(setup, destination).trainer.check_batches()
+        if setup.task.source.has_whole_pictures and setup.dataset and setup.task.source.fitted:
+            fitted = {**asked, **setup.task.source.fitted}
+            return _new(builder, fitted, to_choose, destination, checkpoint)
         if fitted_keys := getattr(setup.task, "fitted_keys", None):
             values |= fitted_keys(setup.dataset.splits["train"])
             setup = builder.setup(values, workdir)

@@ -26,7 +26,7 @@ from vdm.prepare.conversion import Target
 from vdm.prepare.entries import Entry, Found, Reading, Skipped, warn_of
 from vdm.prepare.fetching import listed_version, local_path
 from vdm.prepare.files import reading
-from vdm.prepare.files.building import Builder, ImageBuilder
+from vdm.prepare.files.building import SIZES, Builder, ImageBuilder
 from vdm.prepare.files.urls import Downloader
 from vdm.prepare.files.whole_pictures import WindowBuilder
 from vdm.prepare.rules import Rules, options
@@ -93,9 +93,25 @@ class Files(Source):
         self.is_streamed = self._summary["is_streamed"]
         self.has_official_test = self._is_named and self._summary["is_test_given"]
         self._report()
+        if self.is_cropped:
+            self._fit_window(self._summary["largest"])
         if data.get("caption"):
             return {name: _captioned(columns, data.caption) for name, columns in splits.items()}
         return splits
+
+    def _fit_window(self, largest: np.ndarray) -> None:
+        """Training never scores what lies beyond every picture, so samples would be noise there."""
+        height, width = fitting = np.minimum(largest, self.image_shape[:2]).tolist()
+        if (height, width) == self.image_shape[:2]:
+            return
+        if self._data.crop:
+            log.warning(
+                "No picture fills a window, so a sample's edge would be noise. Set "
+                f"--config.data.crop={height},{width}."
+            )
+        else:
+            log.info(f"The pictures are small, so a new run's windows are {height}×{width}")
+            self.fitted = {"data.layout": {"window": fitting}}
 
     def _prepared_splits(self) -> dict[str, Columns]:
         data, cache, builder = self._data, self._cache, self._builder()
@@ -117,6 +133,8 @@ class Files(Source):
         subject = (name, builder, 0.0 if cache.bucket else cache.most_gb)
         with cache.entry("prepared", subject, write, version, self._has_other_links) as stored:
             self._summary = stored.summary
+            if self.is_cropped:
+                self._summary = stored.summary | {"largest": stored.array(SIZES).max(axis=0)}
             return builder.splits(stored)
 
     def _builder(self) -> Builder:
@@ -213,7 +231,7 @@ class Files(Source):
 
 
 def _window(data: ConfigDict, shape: tuple[int, ...]) -> tuple[int, ...]:
-    crop = tuple(data.crop) or (_WINDOW,)
+    crop = tuple(data.crop or data.layout.get("window", [_WINDOW]))
     if len(crop) > 2:
         raise UserError(f"data.crop is {crop}, but a picture has two axes.")
     return (crop[0], crop[-1], shape[2])

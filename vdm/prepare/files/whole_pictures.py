@@ -41,13 +41,6 @@ class WindowBuilder(ImageBuilder):
                 "The pictures don't fit into the cache, so a whole one is decoded for each window, "
                 "which is slow. Raise data.cache_gb, or shrink them with data.image_size."
             )
-        height, width = sizes.max(axis=0)
-        if split == "train" and (height < self.window[0] or width < self.window[1]):
-            log.warning(
-                f"No picture is over {height}×{width}, so none fills a window, and a sample's edge "
-                f"would be noise. Set --config.data.crop={min(height, self.window[0])},"
-                f"{min(width, self.window[1])}."
-            )
         read = self._from_files(table) if summary["is_streamed"] else self._from(stored, sizes)
         pictures = WholePictures(sizes, read, self.window, self.target.levels)
         fingerprint = summary["fingerprints"][split]

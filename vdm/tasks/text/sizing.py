@@ -8,7 +8,7 @@ from vdm.data.source import Columns, Source
 
 _WIDTHS = (32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
 # These sizes were measured at so many FLOPs, and all others are scaled from them.
-_FLOPS, _WIDTH, _DEPTH, _BATCH_TOKENS, _RATE, _NGRAMS = 2e13, 96, 8, 2048, 5e-3, 2**14
+_FLOPS, _WIDTH, _DEPTH, _BATCH_TOKENS, _RATE, _NGRAMS = 2e13, 96, 12, 2048, 5e-3, 2**15
 # Beyond this budget the run is on accelerators, which would wait for the n-grams' many small steps.
 _MOST_FLOPS_WITH_NGRAMS, _MOST_NGRAMS, _TOKENS_FOR_AN_NGRAM = 1e15, 2**16, 100
 _EPOCHS_WITH_DROPOUT = 4
@@ -38,11 +38,11 @@ def choices(
     depth = settled.get("model.depth", max(2 * round(_DEPTH * scale**0.12 / 2), 2))
     batch_size = max(2 ** round(math.log2(_BATCH_TOKENS * scale**0.3 / length)), 2)
     ngrams = min(_NGRAMS * scale**0.5, _MOST_NGRAMS, tokens / _TOKENS_FOR_AN_NGRAM)
-    epochs = flops / (6 * width * (6 * depth * width + 2 * source.levels)) / tokens
+    epochs = flops / (6 * width * (3 * depth * width + 2 * source.levels)) / tokens
     found = {
         "model.width": width,
         "model.depth": depth,
-        "model.ngrams": 2 ** round(math.log2(max(ngrams, 1))) * (flops < _MOST_FLOPS_WITH_NGRAMS),
+        "model.ngrams": 256 * math.ceil(ngrams / 256) if flops < _MOST_FLOPS_WITH_NGRAMS else 0,
         "model.dropout": 0.1 if epochs > _EPOCHS_WITH_DROPOUT else 0.0,
         "training.batch_size_train": devices * math.ceil(batch_size / devices),
         "optimizer.learning_rate": float(f"{_RATE * (_WIDTH / width) ** 0.75:.2g}"),

@@ -18,7 +18,7 @@ from vdm.errors import UserError
 from vdm.io.logs import log
 from vdm.nets.text import TextTransformer
 from vdm.tasks.common import conditions, modules, unmasking
-from vdm.tasks.protocols import Reporting, Sampling
+from vdm.tasks.protocols import Sampling
 from vdm.tasks.task import (
     Average,
     Batch,
@@ -95,7 +95,7 @@ _MASK, _DROPOUT = range(2)
 _MOST_COUNTED, _COUNTED_FOR_A_SIZE, _RUNS_COUNTED = 2**24, 64, 256
 
 
-class TextTask(Task, Sampling, Reporting):
+class TextTask(Task, Sampling):
     """Its loss is a bound on −log p of the text, in bits for each byte."""
 
     keys = KEYS

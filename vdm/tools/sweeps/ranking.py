@@ -25,6 +25,7 @@ from vdm.runs import result_files
 from vdm.runs.result_files import Result
 from vdm.tasks import find_task
 from vdm.tasks.denoising.task import DenoisingTask
+from vdm.tasks.masked import MaskedTask
 from vdm.tasks.task import Context, Task, batch_spec
 from vdm.tools.sweeps import space
 from vdm.tools.sweeps.space import Point, Trial
@@ -78,8 +79,9 @@ def why_uncommon(config: ConfigDict, trials: Sequence[Trial], metric: str) -> st
 
 
 def _gives_a_bound(task: type[Task]) -> bool:
-    """Says whether its `eval_bpd` is a bound. `--mode=eval` adds one to a denoising task's loss."""
-    return task.loss_is_bound or (issubclass(task, DenoisingTask) and task.loss_name != "bpd")
+    """Says whether its `eval_bpd` is a bound. Two tasks give one beside their loss."""
+    adds_one = issubclass(task, DenoisingTask | MaskedTask) and task.loss_name != "bpd"
+    return task.loss_is_bound or adds_one
 
 
 def _of_the_loss(task: type[Task]) -> tuple[str, str]:
