@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import vdm
-from tests.support import ROOT, rain, series, shared
+from tests.support import ROOT, rain, series, shared, text
 from vdm.cli import flags
 from vdm.config.files import RECIPES
 from vdm.plan.configs import read_config
@@ -49,7 +49,7 @@ CAPPED = {
 NEED_A_RUN = ("evaluation", "compression", "resuming", "reuse", "results", "judging", "reports")
 # Other tests run these, with stand-ins for the services, or with files that fit them.
 ELSEWHERE = ("ablations", "hosts", "launchers", "from-google-research")
-NEEDS_A_SERVICE = ("tfds:", "wandb.project")
+NEEDS_A_SERVICE = ("tfds:", "wandb.project", "statistics.judge")
 
 
 def commands(page):
@@ -105,6 +105,7 @@ def lay_out(folder):
     series.saved(folder / "recent.csv", load)
     for side in ("input", "target"):
         shutil.copytree(folder / "my_images", folder / "pairs" / side)
+    text.folder(folder / "my_texts", text.documents(60, words=100))
     (folder / "prompts.txt").write_text("red heart\nflag\n")
     mine = {"data": {"dataset": "digits"}, "model": {"vocab_size": 17}}
     (folder / "mine.py").write_text(f"get_config = lambda: {mine}")

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
         Task,
         Variables,
     )
+    from vdm.tasks.text.task import TextTask
     from vdm.tasks.variational.task import VariationalTask
 
 __all__ = [
@@ -61,6 +62,7 @@ __all__ = [
     "Split",
     "StructureTask",
     "Task",
+    "TextTask",
     "UserError",
     "Variables",
     "VariationalTask",
@@ -99,6 +101,7 @@ _HOMES = {
     "vdm.tasks.mean_flow": ("MeanFlowTask",),
     "vdm.tasks.shapes.autoencoder": ("VoxelAutoencoderTask",),
     "vdm.tasks.shapes.flow": ("SparseFlowTask", "StructureTask"),
+    "vdm.tasks.text.task": ("TextTask",),
     "vdm.tasks.variational.task": ("VariationalTask",),
 }
 

@@ -20,6 +20,7 @@ TASKS: dict[str, tuple[str, str, Keys]] = {
     "denoising": ("digits_class", "", {"model.patch_size": 1}),
     "mean_flow": ("digits_mean_flow", "", {}),
     "masked": ("digits_masked", "", {}),
+    "text": ("text", "letters.txt", {"training.budget": "1e12", "model.attention_every": 4}),
     "autoencoder": ("emoji_autoencoder", "pictures.npy", {}),
     "forecast": ("forecast", "table.csv", {"data.horizon": 7}),
     "structure": ("shapes_structure", "boxes", _BY_CLASS),
@@ -99,6 +100,7 @@ def make_data(folder: Path) -> Path:
         records[:, 0] %= 10
         records.tofile(folder / f"cifar10/{name}.bin")
     np.save(folder / "pictures.npy", records[:, 1:].reshape(-1, 32, 32, 3))
+    random.integers(ord("a"), ord("e"), 100_000, np.uint8).tofile(folder / "letters.txt")
 
     days, walks = pd.date_range("2001-01-01", periods=_DAYS), random.normal(size=(2, _DAYS))
     table = pd.DataFrame({"day": days, "a": walks[0].cumsum(), "b": walks[1].cumsum()})

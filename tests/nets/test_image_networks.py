@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from vdm.nets import kernels
-from vdm.nets.attention import favor
+from vdm.nets.attention import Attention, Tokens, favor, rotary_angles
 from vdm.nets.ddpm_unet import DdpmUNet
 from vdm.nets.transformers import DiT, UViT
 
@@ -13,6 +13,7 @@ NETWORKS = {
     "unet": DdpmUNet(32, 0, (1, 1), (), **SHARED),
     "dit": DiT(16, 1, 2, **SHARED),
     "uvit": UViT(16, 2, 2, favor_features=8, **SHARED),
+    "rotary uvit": UViT(16, 2, 2, rotary=True, qk_norm=True, **SHARED),
 }
 
 
@@ -74,3 +75,28 @@ def test_favor_nears_softmax_attention_as_its_features_grow():
     few, many = (np.abs(favor(q, k, v, is_real, count) - exact).mean() for count in (64, 16384))
     assert many < few / 5 and many < 0.005
     assert np.isfinite(favor(100 * q, 100 * k, v, is_real, 64)).all()
+
+
+def test_rotary_attention_is_that_of_complex_numbers_and_knows_only_distances():
+    random = np.random.default_rng(0)
+    x, places = random.standard_normal((1, 6, 8), np.float32), np.argwhere(np.ones((2, 3)))
+    layers = {n: {"kernel": np.eye(8), "bias": np.zeros(8)} for n in ("q", "k", "v", "out")}
+    params = layers | {"q_norm": {"scale": np.ones(8)}, "k_norm": {"scale": np.ones(8)}}
+
+    def attended(places):
+        angles = rotary_angles(places, 8, 0)
+        tokens = Tokens(x, angles=angles)
+        return Attention(0, qk_norm=True).apply({"params": params}, x, tokens, angles)[0]
+
+    unit = x[0] / np.sqrt(np.mean(x[0] ** 2, axis=1, keepdims=True))
+    turns = np.exp(1j * places[..., None] * [1, 1e-3**0.5]).reshape(6, 4)
+    turned = (unit[:, :4] + 1j * unit[:, 4:]) * turns
+    expected = jax.nn.softmax((turned @ turned.conj().T).real / 8**0.5) @ x[0]
+    for shift in ((0, 0), (5, -9)):
+        np.testing.assert_allclose(attended(places + shift), expected, atol=1e-5)
+
+
+def test_a_dit_with_rotary_positions_has_the_same_weights_and_another_output():
+    plain, variables = NETWORKS["dit"], disturbed(NETWORKS["dit"])
+    first, second = (x.apply(variables, *inputs(), None) for x in (plain, plain.clone(rotary=True)))
+    assert np.abs(first - second).max() > 1e-3

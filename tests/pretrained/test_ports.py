@@ -17,6 +17,7 @@ from vdm.diffusion.samplers import GRIDS, SAMPLERS, ddim, uniform_grid
 from vdm.pretrained import layers, perceptual
 from vdm.pretrained.dinov2 import ImageEncoder
 from vdm.pretrained.hub import Repository
+from vdm.pretrained.judge import Judge
 from vdm.pretrained.text import TextEncoder
 from vdm.tasks.denoising.model import is_wide
 
@@ -402,3 +403,17 @@ def test_the_perceptual_resnet(torch):
         perceptual.features(layers.Scope(weights), x)[1:], expected, strict=True
     ):
         np.testing.assert_allclose(ours, last(theirs), atol=1e-3)
+
+
+def test_the_judges_perplexity_is_that_of_transformers(torch):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name, nats, count = "distilbert/distilgpt2", 0.0, 0
+    theirs, tokenizer = (x.from_pretrained(name) for x in (AutoModelForCausalLM, AutoTokenizer))
+    for ids in tokenizer(TEXTS[1:]).input_ids:
+        for part in (ids[i : i + 256] for i in range(0, len(ids), 256)):
+            given = torch.tensor([[tokenizer.bos_token_id, *part]])
+            nats += theirs(given, labels=given).loss.item() * len(part)
+            count += len(part)
+    ours = Judge(Repository(name, "key")).perplexity(TEXTS[1:])
+    assert ours == pytest.approx(np.exp(nats / count), rel=1e-4)

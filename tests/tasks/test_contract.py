@@ -215,6 +215,25 @@ def test_a_sharded_state_takes_the_steps_of_a_replicated_one(hosts, calm, tmp_pa
     assert list(Path(result["workdir"]).glob("checkpoints/3/shards/3-*"))
 
 
+def test_an_export_has_the_runs_figure(calm, main, tmp_path):
+    main("--mode=export", f"--checkpoint={calm[1]}", f"--output={tmp_path}/export", "--trust_code")
+    flags = ("--mode=eval", *calm[0], "--config.statistics.count=0", f"--output={tmp_path}")
+    ours, theirs = (
+        main(*flags, f"--checkpoint={x}").result for x in (tmp_path / "export", calm[1])
+    )
+    names = theirs.keys() & LOSSES
+    assert names and all(ours[name] == theirs[name] for name in names)
+
+
+def test_a_sweep_trains_its_trials_and_a_report_has_them(calm, main, tmp_path):
+    flags = (*calm[0], "--config.training.num_steps_train=3")
+    grid, workdir = "--config.sweep.grid.training.num_steps_lr_warmup=0,2", f"--workdir={tmp_path}"
+    trials = main("--mode=sweep", *flags, grid, workdir).result["trials"]
+    assert [trial["state"] for trial in trials] == ["finished"] * 2
+    report = main("--mode=report", workdir).result
+    assert (report["runs"], report["rows"], report["problems"]) == (2, 2, [])
+
+
 def assert_same_first_steps(run, other):
     ours, theirs = curves(run)[:6], curves(other)[:6]
     for row in (*ours, *theirs):

@@ -9,6 +9,7 @@ import pytest
 
 import vdm
 from tests.support import images, series, shapes, toy
+from tests.support import text as corpora
 from vdm.data.dataset import checked_split
 from vdm.evaluation.sampling import Sampler
 from vdm.nets import kernels
@@ -27,6 +28,7 @@ CONFIGS = {
     "autoencoder": images.autoencoder(KEYS | {"model.codebook_size": 8}),
     "forecast": series.config("unread", KEYS | {"data.layout": series.LAYOUT._asdict()}),
     "masked": images.masked(KEYS),
+    "text": corpora.config("unread", KEYS | {"model.block_length": 4, "model.ngrams": 32}),
     **{
         task: shapes.config(task, "unread", KEYS)
         for task in ("structure", "sparse_flow", "voxel_autoencoder")

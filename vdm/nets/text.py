@@ -11,7 +11,6 @@ from vdm.nets.layers import ZEROS, dense, keys_for, modulated
 from vdm.nets.transformers import UNIT, Block
 
 _LEAST_CHANCE = 1e-7
-_PLACES_WITH_OWN_VIEW = 8  # Each of a block's first places reads the context by its own matrix.
 
 
 class TextTransformer(nn.Module):
@@ -59,22 +58,23 @@ class TextTransformer(nn.Module):
         x, places = table(blocks), (starts[:, None] + jnp.arange(length)).ravel()
         if guess is not None:
             x += dense("guess", self.width, guess.astype(self.dtype), UNIT)
-        context, first = None, 0
+        context, lead, first = None, None, 0
         if chunk is not None:
             # Moved on by one, so that place i holds what is known before token i.
             shifted = jnp.pad(chunk[:, :-1], ((0, 0), (1, 0)), constant_values=self.choices)
             every, first = jnp.arange(chunk.shape[1]), self.context_depth
             read = self._layers(range(first), table(shifted), every, None, keys, is_causal=True)
-            near = min(length, _PLACES_WITH_OWN_VIEW)
-            views = dense("ahead", near * self.width, read[:, starts])
-            x = x.at[:, :, :near].add(views.reshape(count, -1, near, self.width))
             x += read[:, starts, None]
+            x += self.param("places", UNIT, (length, self.width)).astype(self.dtype)
             is_before = every <= jnp.repeat(starts, length)[:, None]
             normalised, _ = modulated("context", read, None)
             context = Tokens(normalised, is_before[None], self._angles(every))
+            last_read = starts[:, None] + jnp.arange(1 - self.taps // 2, 1)
+            lead = normalised[:, last_read] * (last_read >= 0)[..., None]
+            lead = lead.reshape(count * len(starts), self.taps // 2, self.width)
 
         x = x.reshape(count, -1, self.width)
-        x = self._layers(range(first, self.depth), x, places, context, keys, span=length)
+        x = self._layers(range(first, self.depth), x, places, context, keys, lead, span=length)
         h, _ = modulated("last", x.reshape(*blocks.shape, -1), None)
         logits = dense("logits", self.choices, h, ZEROS).astype(jnp.float32)
         if guess is None:
@@ -90,6 +90,7 @@ class TextTransformer(nn.Module):
         places: jax.Array,
         context: Tokens | None,
         keys: jax.Array | None,
+        lead: jax.Array | None = None,
         **reach: Any,
     ) -> jax.Array:
         kind, angles = nn.remat(Block) if self.remat else Block, self._angles(places)
@@ -99,7 +100,7 @@ class TextTransformer(nn.Module):
             options = shared | reach | {"attends": attends and reach.get("span") != 1}
             layer = kind(self.head_width, 0, self.dropout, name=f"block_{i}", **options)
             others = context if attends else None
-            x = layer(Tokens(x, angles=angles), None, others, keys_for(keys, i))
+            x = layer(Tokens(x, angles=angles), None, others, keys_for(keys, i), lead)
         return x
 
     @nn.nowrap

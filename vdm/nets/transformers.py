@@ -51,8 +51,14 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, own: Tokens, vector: jax.Array | None, others: Tokens | None, keys: jax.Array | None
+        self,
+        own: Tokens,
+        vector: jax.Array | None,
+        others: Tokens | None,
+        keys: jax.Array | None,
+        lead: jax.Array | None = None,
     ) -> jax.Array:
+        """`lead` is [runs, taps // 2, width]: what the convolution finds before each run."""
         x, width = own.values, own.values.shape[-1]
         runs = (-1, self.span or x.shape[1], width)
         if self.attends:
@@ -62,8 +68,8 @@ class Block(nn.Module):
             h, _ = modulated("cross", x, None)
             x += Attention(self.head_width, 0, self.qk_norm, name="cross")(h, others, own.angles)
         h, gate = modulated("mlp", x, vector)
-        if self.taps > 1 and runs[1] > 1:
-            h = self._convolved(h.reshape(runs)).reshape(x.shape)
+        if self.taps > 1:
+            h = self._convolved(h.reshape(runs), lead).reshape(x.shape)
         wide = dense("mlp_in", self.expansion * width, h)
         if self.is_gated:
             wide *= nn.swish(dense("mlp_gate", self.expansion * width, h))
@@ -81,12 +87,13 @@ class Block(nn.Module):
         return attention(own.values, own, own.angles)
 
     @nn.nowrap
-    def _convolved(self, x: jax.Array) -> jax.Array:
+    def _convolved(self, x: jax.Array, lead: jax.Array | None) -> jax.Array:
         before, length = self.taps - 1 if self.is_causal else self.taps // 2, x.shape[1]
         # As a vector, it isn't rotated by SOAP, since its channels have nothing in common.
         taps = self.param("taps", nn.initializers.normal(0.3), (self.taps * x.shape[-1],))
         taps = jnp.asarray(taps, x.dtype).reshape(self.taps, -1).at[before].add(1)
-        padded = jnp.pad(x, ((0, 0), (before, self.taps - 1 - before), (0, 0)))
+        edges = (before if lead is None else 0, self.taps - 1 - before)
+        padded = jnp.pad(x if lead is None else jnp.hstack([lead, x]), ((0, 0), edges, (0, 0)))
         first, *rest = (tap * padded[:, i : i + length] for i, tap in enumerate(taps))
         return sum(rest, first)
 

@@ -38,8 +38,8 @@ _OF_NETWORK = {
     "model.depth": Key(12, "The number of layers in the transformer.", at_least=0),
     "model.context_depth": Key(
         0,
-        "With blocks, so many of those layers read the text before a block. 0 is half of them, or "
-        "all but one for blocks of one token.",
+        "With blocks, so many of those layers read the text before a block. 0 is a third of them, "
+        "or all but one for blocks of one token.",
         at_least=0,
     ),
     "model.head_width": Key(
@@ -117,7 +117,7 @@ class TextTask(Task, Sampling):
         self._has_blocks = self._block < self._length
         if model.context_depth > (model.depth if self._has_blocks else 0):
             raise UserError("model.context_depth needs a model.block_length, and as many layers.")
-        usual = max(model.depth - 1, 0) if self._block == 1 else model.depth // 2
+        usual = max(model.depth - 1, 0) if self._block == 1 else (model.depth + 1) // 3
         settings = modules.settings(model, _OF_NETWORK) | {"choices": source.levels}
         settings["context_depth"] = model.context_depth or usual
         self._network = modules.network(model, "transformer", TextTransformer, **settings)
@@ -127,8 +127,12 @@ class TextTask(Task, Sampling):
 
     def fitted_keys(self, train: Split) -> dict[str, Any]:
         total = self.config.model.ngrams
-        if self._is_sized or not total:
-            return {} if total else {"model.ngram_sizes": ()}
+        if self._is_sized:
+            return {}
+        if self.config.model.ngram_sizes:
+            log.warning("model.ngram_sizes isn't used, since it doesn't add up to model.ngrams.")
+        if not total:
+            return {"model.ngram_sizes": ()}
         tokens = _spread_over(train, min(_COUNTED_FOR_A_SIZE * total, _MOST_COUNTED))
         return {"model.ngram_sizes": ngrams.best_sizes(tokens, self._mask_id, total)}
 
