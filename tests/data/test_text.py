@@ -105,6 +105,7 @@ def test_each_way_of_saving_gives_the_clean_files_data(how, clean, tmp_path, cap
         ({"a.json": '[{"text": "a"}]'}, {}, "Line 1 of .* must be one record"),
         ({"a.jsonl": '{"text": ["a"]}'}, {}, "has a list as its text"),
         ({"a.jsonl": '{"q": "a", "a": "b"}'}, {}, "has q, a, and no text. .*data.text_column"),
+        ({"training.txt": "An essay.", "b.txt": "Another."}, {}, "9 bytes are in a train split"),
         ({"a.parquet": "PAR1"}, {}, "as Parquet"),
         ({"a.txt": "x"}, {"data.text_column": "text"}, "no file is JSON lines or Parquet"),
         ({"a.txt": "x" * 99}, {"data.validation_size": 5}, "over half of the text"),

@@ -10,7 +10,7 @@ import numpy as np
 LENGTH = 64  # A passage has so many bytes.
 STRIDE = 16  # Of the text that is looked for, a passage begins at every so many bytes.
 _BYTES_AT_ONCE = 2**15  # Their hashes stay in the processor's cache.
-_ODD = np.uint64([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0xD6E8FEB86659FD93])
+_ODD = (0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0xD6E8FEB86659FD93)
 _LEAST_FILTER_BITS, _MOST_FILTER_BITS = 16, 27
 
 

@@ -97,7 +97,9 @@ class TextTransformer(nn.Module):
         shared = {"qk_norm": True, "taps": self.taps, "expansion": self.expansion, "is_gated": True}
         for i in numbers:
             attends = bool(self.attention_every) and (numbers[-1] - i) % self.attention_every == 0
-            options = shared | reach | {"attends": attends and reach.get("span") != 1}
+            options: dict[str, Any] = (
+                shared | reach | {"attends": attends and reach.get("span") != 1}
+            )
             layer = kind(self.head_width, 0, self.dropout, name=f"block_{i}", **options)
             others = context if attends else None
             x = layer(Tokens(x, angles=angles), None, others, keys_for(keys, i), lead)

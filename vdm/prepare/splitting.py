@@ -91,13 +91,15 @@ def split_named(mark: str, example: str) -> str:
     return SPLIT_WORDS[mark.lower()]
 
 
-def meanings(counts: Mapping[str | None, int], has_eval_path: bool) -> dict[str | None, str | None]:
+def meanings(
+    counts: Mapping[str | None, int], has_eval_path: bool, unit: str = "images"
+) -> dict[str | None, str | None]:
     """Returns where the examples of each mark go: a split, `hash`, or None for left out."""
     marked = {mark for mark in counts if mark}
     unmarked, rest = counts.get(None, 0), "train" if has_eval_path else "hash"
     if "train" in marked and unmarked > counts["train"] / 4:
         raise UserError(
-            f"{counts['train']:,} images are in a train split, and {unmarked:,} in no split. Move "
+            f"{counts['train']:,} {unit} are in a train split, and {unmarked:,} in no split. Move "
             "those into one; or, if train is a label, set --config.data.use_splits=False."
         )
     if "train" not in marked and not unmarked:  # A lone test.npz is such a case.

@@ -22,7 +22,7 @@ Document = Iterable[str]  # It comes in pieces, since one may be larger than the
 _CHARACTERS_AT_ONCE, _ROWS_AT_ONCE = 2**20, 256
 _COMPRESSED = re.compile(r"\.(gz|bz2|zst|lz4)$")
 _JSON_LINES, _USUAL_COLUMNS = (".jsonl", ".ndjson", ".json"), ("text", "content", "body")
-_TEXT_TYPES = re.compile(r"text/|message/|.*(json|xml|javascript|tex|x-c?sh|troff.*|sql)$")
+_TEXT_TYPES = re.compile(r"text/|message/|.*(json|xml|yaml|php|javascript|tex|x-c?sh|troff.*|sql)$")
 _NOT_TEXT = "If it is no text, leave it out with a pattern, such as data.path='FOLDER/**/*.txt'."
 
 

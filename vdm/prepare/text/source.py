@@ -126,10 +126,10 @@ class TextFiles(text.Corpus):
         reader = Reader(self._encoding, data.text_column)
         files = reader.files(paths["data.path"], "data.path")
         files = [(file, mark if data.use_splits else None) for file, mark in files]
-        marks = collections.Counter(mark for _, mark in files)
-        if "train" in marks:  # A README beside the splits is nothing to refuse.
-            marks[None] = min(marks[None], marks["train"] // 4)
-        goes_to = splitting.meanings(marks, bool(data.eval_path))
+        sizes = collections.Counter[str | None]()
+        for file, mark in files:
+            sizes[mark] += file.path.stat().st_size if file.path.exists() else 0
+        goes_to = splitting.meanings(sizes, bool(data.eval_path), "bytes")
         assigned = [(file, goes_to.get(mark)) for file, mark in files]
         if data.eval_path:
             held = reader.files(paths["data.eval_path"], "data.eval_path")
@@ -174,7 +174,7 @@ class TextFiles(text.Corpus):
         columns = text.chunks(stored, split, self._data.chunk_length)
         starts, records = columns["tokens"].slots, stored.array(f"{split}.documents.npy")
         if split == "train":
-            slots = np.resize(np.arange(len(records), dtype=np.int32), len(starts))
+            slots: np.ndarray = np.resize(np.arange(len(records), dtype=np.int32), len(starts))
         else:
             slots = stored.array(f"{split}.ends.npy").searchsorted(starts)
 

@@ -1,6 +1,6 @@
 """From prompts to the tokens that a sampler fills in."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -12,7 +12,7 @@ GAP = "…"
 
 
 def to_fill(
-    prompts: Sequence[str], vocabulary: Vocabulary, sample: ConfigDict, length: int, hop: int
+    prompts: Iterable[str], vocabulary: Vocabulary, sample: ConfigDict, length: int, hop: int
 ) -> np.ndarray:
     """Returns a row for each prompt, padded so that windows of that length and hop cover it."""
     rows = [_row(prompt, vocabulary, sample, length) for prompt in prompts]

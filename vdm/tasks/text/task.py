@@ -258,7 +258,8 @@ class TextTask(Task, Sampling):
     ) -> jax.Array:
         """Draws the masked tokens block by block. A chunk's worth of them takes `steps`."""
         levels, steps = _levels(variables.stats), min(steps, self._length)
-        posterior, after = (jax.vmap(f, (None, 0, 0)) for f in (ngrams.posterior, ngrams.after))
+        posterior = jax.vmap(ngrams.posterior, (None, 0, 0))
+        after = jax.vmap(ngrams.after, (None, 0, 0))
 
         def fill_block(number: jax.Array, known: Any) -> tuple[jax.Array, ngrams.State]:
             (chunk, state), start = known, number * self._block
