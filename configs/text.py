@@ -11,21 +11,20 @@ def get_config() -> ConfigDict:
     config.data.test_share = 0.05
     config.data.validation_share = 0.05
     config.model.head_width = 32
-    config.model.attention_every = 0
     config.model.taps = 5
     config.model.expansion = 1
     config.model.count_weights = False
-    config.training.budget = "30m"
+    config.training.budget = "10m"
     config.training.choose = (
-        *("model.width", "model.depth", "model.ngrams", "model.dropout"),
+        *("model.width", "model.depth", "model.attention_every", "model.ngrams", "model.dropout"),
         *("optimizer.learning_rate", "training.batch_size_train", "training.num_steps_lr_warmup"),
         *("training.steps_per_logging", "training.steps_per_eval", "training.steps_per_save"),
         "training.steps_per_sample",
     )
     config.training.result = "best"
     config.training.batch_size_eval = 16
-    config.training.num_steps_eval = 16
-    config.training.eval_repeats = 4
+    config.training.num_steps_eval = 8
+    config.training.eval_repeats = 3
     config.training.cpu_devices = 4
     config.optimizer.name = "soap"
     config.optimizer.args.b1 = 0.9

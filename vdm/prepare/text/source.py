@@ -194,9 +194,10 @@ class TextFiles(text.Corpus):
         for split, facts in splits.items():
             if cut := facts["left_out"]:
                 tell = log.info if facts["read"] else log.warning
+                others = "training" if split == "test" else "training or the test split"
                 tell(
                     f"The {split} split leaves out {cut:,} of its {cut + facts['read']:,} bytes, "
-                    f"in passages that training{' or test' * (split != 'test')} has too."
+                    f"in passages that {others} has too."
                 )
         if any(facts["changed"] for facts in splits.values()):
             log.warning(

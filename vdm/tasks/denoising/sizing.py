@@ -6,6 +6,7 @@ from typing import Any
 
 from vdm.data.dataset import size_for
 from vdm.data.source import Columns, Source
+from vdm.tasks.common import scaling
 from vdm.tasks.task import require_pictures
 
 _AUTOENCODER, _ITS_FACTOR, _SMALLEST_ENCODED = "hf://stabilityai/sd-vae-ft-mse", 8, 128
@@ -75,9 +76,9 @@ def _for_model(
         tokens = (side / patch_size(width)) ** 2
         return 3 * tokens * max(depth(width), 1) * width * (24 * width + 4 * tokens)
 
-    fitting = min(_WIDTHS, key=lambda width: abs(math.log(cost(width) / (22 * flops**0.5))))
+    fitting = scaling.nearest_width(_WIDTHS, 22 * flops**0.5, cost)
     width = settled.get("model.width") or fitting
-    batch_size = 2 ** round(math.log2(max(16 * (flops / 1e13) ** 0.28, 8)))
+    batch_size = max(16 * (flops / 1e13) ** 0.28, 8)
     epochs = flops / cost(width) / examples
     return {
         "model.autoencoder": autoencoder,
@@ -86,6 +87,5 @@ def _for_model(
         "model.patch_size": patch_size(width),
         "model.augmentation": 0.12 if epochs > _EPOCHS_AUGMENTED else 0.0,
         "model.dropout": 0.1 if epochs > _EPOCHS_WITH_DROPOUT else 0.0,
-        "training.batch_size_train": devices * math.ceil(batch_size / devices),
-        "optimizer.learning_rate": float(f"{3e-3 * (64 / width) ** 0.75:.2g}"),
+        **scaling.batch_and_rate(batch_size, devices, 3e-3, width / 64),
     }

@@ -6,6 +6,7 @@ from typing import Any
 
 from vdm.data import windows
 from vdm.data.source import Columns, Source
+from vdm.tasks.common import scaling
 
 _WIDTHS = (16, 24, 32, 40, 48, 64, 80, 96, 128, 192, 256, 384, 512, 768, 1024)
 # These sizes were measured at so many FLOPs, and all others are scaled from them.
@@ -32,17 +33,16 @@ def choices(
     A pixel's cost and the number of pixels each grow as the root of the budget.
     """
     scale, area = flops / _FLOPS, math.prod(source.image_shape[:-1])
-    fitting = min(_WIDTHS, key=lambda width: abs(math.log(width / (_WIDTH * scale**0.18))))
+    fitting = scaling.nearest_width(_WIDTHS, _WIDTH * scale**0.18)
     width = settled.get("model.sm_n_embd", fitting)
     depth = settled.get("model.sm_n_layer", max(2 * round(_DEPTH * scale**0.14 / 2), 2))
-    batch_size = max(2 ** round(math.log2(_BATCH_PIXELS * scale**0.25 / area)), 2)
+    batch_size = _BATCH_PIXELS * scale**0.25 / area
     pixels = windows.pixels_in(splits["train"]["images"]) if splits else math.inf
     epochs = flops / (30 * max(depth, 1) * width**2) / pixels
     found = {
         "model.sm_n_embd": width,
         "model.sm_n_layer": depth,
         "model.sm_pdrop": 0.1 if epochs > _EPOCHS_WITH_DROPOUT else 0.0,
-        "training.batch_size_train": devices * math.ceil(batch_size / devices),
-        "optimizer.learning_rate": float(f"{_RATE * (_WIDTH / width) ** 0.75:.2g}"),
+        **scaling.batch_and_rate(batch_size, devices, _RATE, width / _WIDTH),
     }
     return {name: value for name, value in found.items() if name not in settled}
