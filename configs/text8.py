@@ -1,4 +1,4 @@
-"""text8 with MD4's sizes and optimiser (Shi et al. 2024): days on several accelerators."""
+"""text8 with the sizes and optimiser of MD4's released config (Shi et al. 2024)."""
 
 from ml_collections import ConfigDict
 
@@ -20,7 +20,7 @@ def get_config() -> ConfigDict:
     config.training.num_steps_eval = 0
     config.training.precision = "bfloat16"
     config.training.steps_per_eval = 10_000
-    config.optimizer.learning_rate = 3e-4
+    config.optimizer.learning_rate = 5e-4
     config.optimizer.lr_schedule = "cosine"
     config.optimizer.args.b2 = 0.999
     config.optimizer.args.weight_decay = 0.03
