@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 import vdm
@@ -19,6 +20,13 @@ def test_the_loss_nears_the_entropy_of_independent_levels(tmp_path):
     np.testing.assert_allclose(
         np.bincount(drawn.ravel(), minlength=16) / drawn.size, truth, atol=0.025
     )
+
+
+def test_a_report_sets_the_bound_beside_a_vdms(main, tmp_path):
+    configs = {"masked": masked() | {"data": toy()["data"]}, "vdm": toy()}
+    bounds = [train(config, tmp_path / name)["eval_bpd"] for name, config in configs.items()]
+    table = pd.read_csv(main("--mode=report", f"--workdir={tmp_path}").result["csv"])
+    assert table.sort_values("task")["eval_bpd"].tolist() == pytest.approx(bounds)
 
 
 @pytest.fixture(scope="module")

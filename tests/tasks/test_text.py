@@ -194,6 +194,27 @@ def test_evaluation_needs_the_models_own_tokeniser(trained, main, tmp_path):
     assert result["eval_bits_per_byte"] == pytest.approx(trained["eval_bits_per_byte"])
 
 
+def test_fine_tuning_counts_the_new_text_and_leaves_out_what_the_weights_saw(trained, tmp_path):
+    run = Path(trained["workdir"])
+    path = text.folder(tmp_path / "text", {"train.txt": "zebra " * 99})
+    keys = {"training.init_from": str(run), "data.tokenizer": str(run.with_name("moved.json"))}
+    keys |= {"model.ngrams": 32, "data.eval_path": str(run.with_name("text"))}
+    result = train(text.config(path, keys), tmp_path / "run")
+    assert result["excluded"] > 4 * result["examples"] > 0
+    (sample,) = vdm.load(tmp_path / "run").sample(1, length=60)
+    assert "zebra" in sample and "cat" not in sample
+
+    # This one has the same shapes, but x and y have changed places.
+    content = run.with_name("moved.json").read_text()
+    swapped = content.replace('"x":', "\0").replace('"y":', '"x":').replace("\0", '"y":')
+    (tmp_path / "other.json").write_text(swapped)
+    with pytest.raises(vdm.UserError, match="isn't the one that these weights"):
+        train(
+            text.config(path, keys | {"data.tokenizer": str(tmp_path / "other.json")}),
+            tmp_path / "b",
+        )
+
+
 def test_a_model_that_has_learnt_its_text_by_heart_has_its_samples_called_copies(tmp_path):
     path = text.folder(tmp_path / "text", ["abcdefghijklmnopqrstuvwxyz" * 50_000])
     keys = {"model.ngrams": 64, "statistics.count": 2, "sample.length": 100, "model.depth": 0}

@@ -76,6 +76,7 @@ class Comparison:
 
     @property
     def others(self) -> list[str]:
+        """Each has a column, in which a row's own loss stands too if it is that figure."""
         return sorted({name for row in self.rows for name in row.others})
 
     @property
@@ -100,7 +101,7 @@ class Comparison:
         def of(row: SettingRow) -> list[Any]:
             values = [_as_number(row.setting[key]) for key in self.keys]
             figures = [row.metric, *row.loss, *(getattr(row, name) for name in _FACTS)]
-            figures += [x for name in self.others for x in _three(row.others.get(name))]
+            figures += [x for name in self.others for x in _three(row.metrics.get(name))]
             figures += [row.arm and row.arm.name, bool(row.best_in)] if self.has_arms else []
             for found in map(row.differences.get, self.compared):
                 figures += [found.value, *found.ends] if found else [None] * 3
