@@ -23,6 +23,7 @@ from tests.support import (
     regression,
     shapes,
     start,
+    text,
     toy,
     train,
     wait_for,
@@ -514,3 +515,15 @@ def test_two_hosts_prepare_and_encode_once_and_train_as_from_a_disk(world, emula
     (local, _), _, _ = run("local")
     for finished in (first, again):
         assert_same_bits(finished.result["workdir"], local.result["workdir"])
+
+
+def test_text_has_the_chunks_that_a_local_cache_has(world, tmp_path):
+    documents = text.documents(60)
+    path = text.folder(tmp_path / "text", documents)
+    keys = {"data.tokenizer": text.byte_pairs(tmp_path / "tokenizer.json", documents)}
+    ours, theirs = (
+        vdm.Experiment(text.config(path, keys | {"data.cache_dir": str(cache)})).dataset.splits
+        for cache in (world.cache, tmp_path / "cache")
+    )
+    assert ours["train"].is_in_bucket("tokens")
+    np.testing.assert_equal(*({name: x[:] for name, x in own.items()} for own in (ours, theirs)))
