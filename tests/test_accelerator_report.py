@@ -73,7 +73,7 @@ def test_a_timing_pauses_the_others_and_the_deadline_ends_them(with_stand_ins, t
     assert "secret-host" not in file.read_text() and str(tmp_path) not in file.read_text()
 
     rows, speed = tables.tables([file]).splitlines(), "100.0 ms, 25% MFU, 2 micro-batches"
-    assert rows[2].endswith("| float32 | 1 of 10 | `masked`, `forecast` | 6 | 1e-05 | 5e-01 |")
+    assert rows[2].endswith("| float32 | 1 of 10 | `masked`, `forecast` | 7 | 1e-05 | 5e-01 |")
     assert (
         rows[-1] == f"| NVIDIA H100 | full | `cifar10` | {speed} | left out | {speed} | left out |"
     )

@@ -51,8 +51,8 @@ def test_every_source_declares_its_keys():
         ("digits", "crop", (8,), "files, arrays, tfds:NAME"),
         ("files", "url", "http://127.0.0.1/a", "cifar10, .*"),
         ("arrays", "caption", "a tile", "files, shapes, tfds:NAME"),
-        ("tfds:mnist", "eval_path", "test", "files, arrays, shapes"),
-        ("mine.py:Tiles", "test_share", 0.5, "files, arrays, series, shapes, tfds:NAME"),
+        ("tfds:mnist", "eval_path", "test", "files, arrays, shapes, text"),
+        ("mine.py:Tiles", "test_share", 0.5, "files, arrays, series, shapes, text, tfds:NAME"),
     ],
 )
 def test_another_sources_key_is_refused(dataset, key, value, readers):

@@ -11,7 +11,7 @@ from tests.support.arrays import Loaded, measured, saved
 from tests.support.data import Loaded as Pictures
 from tests.support.data import tile, write_folder
 
-OWN_DATA = ("files", "arrays", "shapes", "series")
+OWN_DATA = ("files", "arrays", "shapes", "series", "text")
 ADAPTERS = ("emoji_style", "style_large")  # They train on one picture.
 
 

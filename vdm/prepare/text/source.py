@@ -128,7 +128,8 @@ class TextFiles(text.Corpus):
         files = [(file, mark if data.use_splits else None) for file, mark in files]
         sizes = collections.Counter[str | None]()
         for file, mark in files:
-            sizes[mark] += file.path.stat().st_size if file.path.exists() else 0
+            # An empty file or a broken link counts too, so that reading it says what it is.
+            sizes[mark] += (file.path.exists() and file.path.stat().st_size) or 1
         goes_to = splitting.meanings(sizes, bool(data.eval_path), "bytes")
         assigned = [(file, goes_to.get(mark)) for file, mark in files]
         if data.eval_path:
