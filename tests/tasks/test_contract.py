@@ -210,7 +210,7 @@ def test_a_sharded_state_takes_the_steps_of_a_replicated_one(hosts, calm, tmp_pa
         return losses, np.concatenate(arrays)
 
     ours, theirs = (losses_and_gradient(x["workdir"]) for x in (result, whole))
-    assert len(ours[0]) >= 4 and ours[0] == pytest.approx(theirs[0], rel=1e-5)
+    assert len(ours[0]) == 4 and ours[0] == pytest.approx(theirs[0], rel=1e-5)
     assert np.linalg.norm(ours[1] - theirs[1]) < 1e-5 * np.linalg.norm(theirs[1])
     assert list(Path(result["workdir"]).glob("checkpoints/3/shards/3-*"))
 
