@@ -244,7 +244,7 @@ class Model:
 
     @property
     def schedule(self) -> Schedule:
-        return self._gaussian("A schedule").schedule(self._variables.params)
+        return self._gaussian("A schedule").schedule(adapters.base_of(self._variables))
 
     def gamma(self, t: Any) -> Any:
         """Returns γ = log(σ²/α²) at times in [0, 1], as a JAX array if they are one."""
@@ -392,9 +392,8 @@ class Model:
     @property
     def _drawing(self) -> "Model":
         """The model that samples: this one, with its first stage or with the config's adapters."""
-        if "sample.adapter" in self._schema and self.config.sample.adapter:
-            return self._adapted
-        return self._two_stages if isinstance(self._task, Staged) else self
+        model = self._adapted if self.config.sample.adapter else self
+        return model._two_stages if isinstance(self._task, Staged) else model
 
     @functools.cached_property
     def _adapted(self) -> "Model":

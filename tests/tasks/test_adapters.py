@@ -11,7 +11,7 @@ from safetensors import safe_open
 
 import vdm
 from tests.support import as_flags, images, saved, train
-from vdm.tasks.common import adapters
+from vdm.tasks.common import styledrop
 
 BASE = {"model.conditions": ("class",), "model.classes": 3, "training.num_steps_train": 100}
 CONFIGS = {
@@ -228,19 +228,18 @@ def test_each_attention_of_our_networks_has_a_branch_that_starts_as_nothing(netw
 
 
 def test_adapters_mix_by_weight_with_styledrops_two_scales():
-    sample = ConfigDict({"adapter_weights": (1, 3), "guidance": 6, "style_guidance": 3})
+    sample = ConfigDict({"guidance": 6, "style_guidance": 3})
     attention = {name: {"kernel": np.ones((1, 1))} for name in ("q", "k", "v", "out")}
     loaded = [{name: np.full((1, 1, 1, 1), x) for name in ("down", "up")} for x in (10.0, 20.0)]
     with_text, without = 4.0, 1.0
 
-    def predict(variables, is_guided):
-        if branch := variables.params["own"].get("adapter_branch"):
+    def predict(params, is_guided):
+        if branch := params["own"].get("adapter_branch"):
             return branch["up"].item()
         return without + 6 * (with_text - without) if is_guided else with_text
 
-    variables = vdm.Variables({"own": attention}, {adapters.LOADED: loaded})
     each = [a + 2 * (a - with_text) + 5 * (with_text - without) for a in (10, 20)]
-    found = adapters.styled(sample, variables, predict)
+    found = styledrop.guided(sample, {"own": attention}, loaded, (0.25, 0.75), predict)
     assert found == pytest.approx(np.average(each, weights=(1, 3)))
 
 

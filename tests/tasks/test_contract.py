@@ -61,9 +61,9 @@ def masked(folder):
     return images.masked(KEYS | keys | {"model.autoencoder": str(folder / "tokeniser")})
 
 
-def adapter(folder):
+def adapter(rank, folder):
     train(images.denoising(), folder / "base")
-    keys = {"model.adapter_rank": 2, "training.init_from": str(folder / "base")}
+    keys = {rank: 2, "training.init_from": str(folder / "base")}
     return images.denoising(KEYS | keys)
 
 
@@ -86,7 +86,8 @@ CONFIGS = {
     "blocks": functools.partial(of_text, 4),
     "forecast": forecast,
     "masked": masked,
-    "adapter": adapter,
+    "adapter": functools.partial(adapter, "model.adapter_rank"),
+    "lora": functools.partial(adapter, "model.lora_rank"),
     "mean_flow": lambda _: images.denoising(KEYS | {"task": "mean_flow", "model.schedule": "flow"}),
     "pairs": lambda folder: arrays.paired(folder, KEYS | {"data.flip": True}),
     "volumes": volumes,
@@ -223,6 +224,24 @@ def test_an_export_has_the_runs_figure(calm, main, tmp_path):
     )
     names = theirs.keys() & LOSSES
     assert names and all(ours[name] == theirs[name] for name in names)
+
+
+def test_a_lora_trains_on_the_run_and_its_export_is_a_plain_model(calm, main, tmp_path):
+    if any("_rank" in flag for flag in calm[0]):
+        pytest.skip("It has an adapter already.")
+    keys = {"model.lora_rank": 2, "training.num_steps_train": 20, "optimizer.name": "adam"}
+    keys |= {"optimizer.args": "{}", "optimizer.learning_rate": 0.01}
+    flags = (f"--checkpoint={calm[1]}", "--trust_code", f"--workdir={tmp_path}/runs")
+    run = main(*flags, *(f"--config.{key}={x}" for key, x in keys.items())).result["workdir"]
+    main("--mode=export", f"--checkpoint={run}", f"--output={tmp_path}/export", "--trust_code")
+    flags = ("--mode=eval", "--trust_code", "--config.statistics.count=0", f"--output={tmp_path}")
+    base, adapted, merged = (
+        main(*flags, f"--checkpoint={x}").result for x in (calm[1], run, tmp_path / "export")
+    )
+    names = base.keys() & LOSSES
+    assert names and all(merged[x] == pytest.approx(adapted[x], rel=1e-5) for x in names)
+    assert all(adapted[name] != base[name] for name in names)
+    assert not vdm.load(tmp_path / "export", trust_code=True).config.model.lora_rank
 
 
 def test_a_sweep_trains_its_trials_and_a_report_has_them(calm, main, tmp_path):

@@ -1,4 +1,4 @@
-"""`--mode=export`: a checkpoint's weights as safetensors, with its config or for diffusers."""
+"""`--mode=export`: a checkpoint's weights as safetensors, for vdm or diffusers, or its sampler."""
 
 from typing import Any
 
@@ -10,15 +10,18 @@ from vdm.data import held_out
 from vdm.errors import UserError, redacted
 from vdm.io import storage
 from vdm.model import Model
+from vdm.plan.configs import read_config
 from vdm.pretrained import diffusers_export
-from vdm.runs import adapter_files, exports
+from vdm.runs import adapter_files, exports, record
+from vdm.runs.models import Checkpoint
 from vdm.runtime import hosts
-from vdm.tasks.common import adapters
+from vdm.tasks.common import adapters, lora
 from vdm.tasks.denoising.task import DenoisingTask
 from vdm.tasks.shapes.flow import FIRST_STAGE
+from vdm.tools import portable
 
 # Each format writes one of these last.
-_OF_A_WHOLE_ONE = (exports.WEIGHTS, "model_index.json")
+_OF_A_WHOLE_ONE = (exports.WEIGHTS, "model_index.json", diffusers_export.LORA, portable.FILE)
 # A reader would take these for parts of the export, whichever format it has.
 _MISLEADING = (*exports.FILES, adapter_files.FILE, FIRST_STAGE, "unet")
 
@@ -28,17 +31,23 @@ def run(command: Command) -> dict[str, Any]:
     config, folder = command.config, command.results_dir()
     if command.output:
         hosts.from_process_0(lambda: _require_room(folder, None))
-    model = Model(config, command.checkpoint, command.trust_code, command.workdir)
+    checkpoint, kind = command.checkpoint, config.export.format
+    if kind != "diffusers" and adapters.is_lora(checkpoint.config):
+        config = read_config(adapter_files.without_lora(config.to_dict()), trust_code=True)
+        checkpoint = adapter_files.merged(checkpoint)
+    model = Model(config, checkpoint, command.trust_code, command.workdir)
     try:
         first = model._first_stage
     except UserError as error:
         raise UserError(
             f"An export needs its first stage, or it couldn't sample. {error}"
         ) from error
-    pipeline = _for_diffusers(model) if config.export.format == "diffusers" else {}
+    for_others = {"diffusers": _for_diffusers, "stablehlo": portable.files}
+    made = for_others[kind](model) if kind in for_others else {}
+    unmerged = command.checkpoint
 
     def write() -> str:
-        contents, target = pipeline or _for_vdm(model, first), folder
+        contents, target = made or _for_vdm(model, first, unmerged), folder
         if command.output:
             _require_room(target, contents)
         else:
@@ -73,14 +82,14 @@ def _obstacle(folder: storage.AnyPath, contents: dict[str, bytes] | None) -> str
     return ""
 
 
-def _for_vdm(model: Model, first_stage: Model | None) -> dict[str, bytes]:
+def _for_vdm(model: Model, first_stage: Model | None, unmerged: Checkpoint) -> dict[str, bytes]:
     contents: dict[str, bytes] = {}
     parts: dict[str, str] = {}
     if first_stage:
         its_files, parts[FIRST_STAGE] = _contents(first_stage, {})
         contents |= {f"{FIRST_STAGE}/{name}": data for name, data in its_files.items()}
-    if adapters.is_in(model._checkpoint.config):
-        contents[adapter_files.FILE] = adapter_files.content(model._checkpoint)
+    if adapters.is_in(unmerged.config):
+        contents[adapter_files.FILE] = adapter_files.content(unmerged)
     return contents | _contents(model, parts)[0]
 
 
@@ -100,11 +109,20 @@ def _for_diffusers(model: Model) -> dict[str, bytes]:
         "second_time",
         "linear_start",
         "augmentation",
+        "adapter_rank",
     ):
         require(keys[name] == task.keys[f"model.{name}"].default, f"model.{name}={keys[name]}")
-    params = traverse_util.flatten_dict(jax.device_get(model._variables.params["network"]))
+    variables, config = jax.device_get(model._variables), redacted(model.config.to_dict())
+    params = traverse_util.flatten_dict(adapters.base_of(variables)["network"])
+    if keys.lora_rank:
+        factors = lora.factors_of(variables.params[adapters.OWN]["network"])
+        run = model._checkpoint.run_dir and record.read(model._checkpoint.run_dir)
+        base = (run and run.started_from) or ""
+        return diffusers_export.lora_files(
+            config, task.model.module(), params, factors, model.step, base
+        )
     return diffusers_export.files(
-        redacted(model.config.to_dict()),
+        config,
         task.model.module(),
         task.model.schedule,
         params,
@@ -116,5 +134,5 @@ def _for_diffusers(model: Model) -> dict[str, bytes]:
 
 def _contents(model: Model, parts: dict[str, str]) -> tuple[dict[str, bytes], str]:
     source, config = model._checkpoint, model.config.to_dict()
-    record = source.read_record()
-    return exports.contents(model._variables, model.step, config, source, record, parts)
+    trained_on = source.read_record()
+    return exports.contents(model._variables, model.step, config, source, trained_on, parts)

@@ -16,6 +16,16 @@ _SAMPLER = {
     "sample.seed": Setting(
         0, "Seeds sampling. Sample i depends only on the seed and i.", at_least=0, at_most=INT32_MAX
     ),
+    "sample.adapter": Setting((), "The adapters to sample with, as files or runs.", items=str),
+    "sample.adapter_weights": Setting(
+        (), "Each adapter's share of the mixture. By default the shares are equal.", above=0
+    ),
+    "sample.style_guidance": Setting(
+        1.0,
+        "The adapters' strength. It multiplies a LoRA's change of the weights, or the change that "
+        "StyleDrop's adapter makes in a prediction.",
+        at_least=0,
+    ),
 }
 
 _METRIC = {

@@ -44,7 +44,9 @@ EVAL_KEYS = {
 
 EXPORT_KEYS = {
     "export.format": Setting(
-        "vdm", "What `--mode=export` [writes](reuse.md#exports).", choices=("vdm", "diffusers")
+        "vdm",
+        "What `--mode=export` [writes](reuse.md#exports).",
+        choices=("vdm", "diffusers", "stablehlo"),
     ),
 }
 

@@ -38,6 +38,15 @@ _KEYS: dict[str, Key] = {
         "[`posthoc_WIDTH` and `posthoc`](stability.md#choosing-an-ema-afterwards).",
     ),
     **DATA_KEYS,
+    "model.lora_rank": Key(
+        0, "Above 0, only [a LoRA](reuse.md#lora) of this rank trains.", at_least=0
+    ),
+    "model.lora_layers": Key(
+        (),
+        "Patterns of the weights that a LoRA adapts, as in `training.freeze`. Empty is every "
+        "matrix and kernel.",
+        items=str,
+    ),
     "training.seed": Key(
         1, "Seeds the weights, the data order and the noise.", at_least=0, at_most=INT32_MAX
     ),
@@ -77,6 +86,7 @@ _KEYS: dict[str, Key] = {
         "The weights that `training.init_from` loads, named as in `weights`. `auto` is the EMA, or "
         "an export's own.",
     ),
+    "training.init_adapter": Key("", "The saved adapter that training continues.", is_path=True),
     "training.freeze": Key(
         (), "Patterns of parameters that don't train, such as `gamma/*,*/down.*`.", items=str
     ),

@@ -175,7 +175,7 @@ class Layout:
         if dtype.kind in "iu" and is_rounded:
             limits = np.iinfo(dtype)
             most = self.levels - 1 if self.levels else limits.max
-            examples = np.rint(examples).clip(limits.min, most).astype(dtype)
+            examples = examples.round().clip(float(limits.min), float(most)).astype(dtype)
         else:
             examples = examples.astype(dtype if dtype.kind == "f" else np.float32)
         return self.in_user_order(examples)
@@ -210,7 +210,7 @@ class Layout:
         return bytes(imagecodecs.png_encode(np.ascontiguousarray(values, np.uint16)))
 
 
-def channels_last(values: np.ndarray, channel_axis: str, leading_axes: int) -> np.ndarray:
+def channels_last(values: Any, channel_axis: str, leading_axes: int) -> Any:
     if channel_axis == "none":
         return values[..., None]
     return np.moveaxis(values, leading_axes, -1) if channel_axis == "first" else values

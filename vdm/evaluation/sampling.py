@@ -51,9 +51,7 @@ class Sampler:
 
         def sample(shared: tuple[Variables, jax.Array], own: tuple[jax.Array, Batch]) -> Any:
             (variables, seed), (numbers, asked) = shared, own
-            key = stream_key(seed, RandomStream.SAMPLING)
-            keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
-            return draw(variables, keys, steps, **asked)
+            return draw(variables, sample_keys(seed, numbers), steps, **asked)
 
         self._sample = devices.Parallel(sample, config.training.deterministic)
         self._training = config.training
@@ -141,6 +139,11 @@ class SharedSampler:
     def like(self, count: int, examples: Split) -> Sampler:
         """Sample i has the conditions of example i, modulo their number."""
         return self.of(count, request_like(sampling(self._task), examples))
+
+
+def sample_keys(seed: Any, numbers: jax.Array) -> jax.Array:
+    key = stream_key(seed, RandomStream.SAMPLING)
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
 
 
 def joined(batches: Iterable[Any]) -> Any:

@@ -22,12 +22,12 @@ from vdm.runs.checkpoints import arrays_of
 from vdm.runs.identity import Identity
 from vdm.runs.models import MODEL_KEYS, Checkpoint
 from vdm.runs.weights import IN_PLACE, Load
-from vdm.tasks.common import adapters
+from vdm.tasks.common import adapters, lora, styledrop
 
 # Keys of `model` that leave what the base's weights mean as it is.
 _FREE = (
-    *("adapter_rank", "adapter_shared"),
-    *("dropout", "condition_drop", "label_smoothing", "objective"),
+    *(name.removeprefix("model.") for name in adapters.SHAPE_KEYS),
+    *("dropout", "sm_pdrop", "condition_drop", "label_smoothing", "objective"),
     *("objective_args", "error", "error_args", "huber_delta", "cache_latents", "autoencoder"),
     *("text_encoder", "image_encoder"),  # These are known by their output.
 )
@@ -38,7 +38,8 @@ def inherited(values: Values, base: Checkpoint, explicit: Collection[str]) -> di
 
     It keeps the shape of the base's pictures, and leaves out what was meant for the base's data.
     """
-    if base.config is None or adapters.is_in(base.config) or not values.get("model.adapter_rank"):
+    is_adapter = any(map(values.get, adapters.RANKS))
+    if base.config is None or adapters.is_in(base.config) or not is_adapter:
         return {}
     changes = {
         "data.validation_size": 0,
@@ -83,23 +84,34 @@ def on_base(
     log.info(f"Only an adapter trains, on {source.location}")
     if not config.training.init_adapter:
         return (base,), held_out.EMPTY
-    saved, record = _saved(config, base)
+    saved, record = _saved(setup, base)
     return (base, saved), record
 
 
 def require_no_second_adapter(config: ConfigDict, continued: Checkpoint) -> None:
     stored = (continued.config or {}).get("training", {}).get("init_adapter", "")
-    if config.training.get("init_adapter", stored) != stored:
+    if config.training.init_adapter != stored:
         raise UserError("That run has an adapter. With training.init_adapter, name its base.")
 
 
-def _saved(config: ConfigDict, base: Load) -> tuple[Load, np.ndarray]:
-    name, under = config.training.init_adapter, unflatten_dict(base.stored())["frozen"]
+def _saved(setup: Setup, base: Load) -> tuple[Load, np.ndarray]:
+    name, model = setup.config.training.init_adapter, setup.config.model
+    under = unflatten_dict(base.stored())["frozen"]
     saved, record = adapter_files.read(name, under[adapters.BASE], "training.init_adapter")
-    if (rank := saved["down"].shape[-1]) != config.model.adapter_rank:
-        raise UserError(f"{name} has rank {rank}. Set model.adapter_rank to that.")
-    if (is_shared := adapters.is_shared(saved)) != config.model.adapter_shared:
+    if lora.is_one(saved):
+        key, (pair, *_) = "lora_rank", lora.factors_of(saved).values()
+    else:
+        key, pair = "adapter_rank", saved
+    if (rank := pair["down"].shape[-1]) != model.get(key):
+        raise UserError(f"{name} has rank {rank}. Set model.{key} to that.")
+    if (is_shared := styledrop.is_shared(saved)) != model.get("adapter_shared", False):
         raise UserError(f"To train {name} on, set model.adapter_shared={is_shared}.")
+    own = setup.trainer.train_step.variable_shapes.params[adapters.OWN]
+    if model.lora_rank and (odd := lora.factors_of(saved).keys() ^ lora.factors_of(own)):
+        raise UserError(
+            f"To train {name} on, set model.lora_layers as it had them. They differ in "
+            f"{'/'.join(min(odd))}."
+        )
     arrays = arrays_of({"step": 0, "params": {adapters.OWN: saved}})
     source = Checkpoint(name, name, name, lambda: arrays)
     load = Load(source, "raw", {("params",): ("params",)})

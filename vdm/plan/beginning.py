@@ -16,7 +16,7 @@ from vdm.io.storage import AnyPath
 from vdm.plan import adapting, finding, frozen_models
 from vdm.plan.finding import BRANCH, FINE_TUNE, Destination, StartingPoint
 from vdm.plan.setup import Setup
-from vdm.runs import ancestry
+from vdm.runs import adapter_files, ancestry
 from vdm.runs.checkpoints import require_not_past
 from vdm.runs.identity import Identity
 from vdm.runs.locating import find_checkpoint
@@ -68,6 +68,7 @@ def _from_weights(
             found, loads=loads, trained_on=held_out.merged(record, own_record)
         )
     if start.how == FINE_TUNE:
+        source = adapter_files.merged(source)
         source.changes(dataclasses.replace(identity, data_fingerprint=None), MODEL_KEYS)
         steps = config.training.num_steps_train
         if steps == COMMON_KEYS["training.num_steps_train"].default:

@@ -104,7 +104,7 @@ def steps_in_time(budget: Budget, seconds_per_step: float) -> int:
 
 def for_steps(request: Request, steps: int, names: Collection[str]) -> dict[str, int]:
     """Returns those of the keys that follow from the number of steps."""
-    if steps < 1:
+    if steps < 1 and STEPS in names:
         raise UserError("training.budget doesn't pay for one step. Raise it, or shrink the model.")
     steps = min(steps, INT32_MAX)
     shares = _INTERVALS | getattr(getattr(request.task, "sizing", None), "INTERVALS", {})

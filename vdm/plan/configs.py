@@ -18,6 +18,7 @@ from vdm.errors import UserError
 from vdm.io.logs import log
 from vdm.legacy.configs import as_originally
 from vdm.tasks import TASK_NAMES, find_task, keys_of, size_keys
+from vdm.tasks.common import adapters
 from vdm.tasks.task import Task
 from vdm.training.optimizer import find_optimizer
 
@@ -333,8 +334,8 @@ def _beside_checkpoint(
             return False
         if name.startswith("model."):
             # A recipe may put a new adapter on a base.
-            is_adapters = name in ("model.adapter_rank", "model.adapter_shared")
-            return not (training and is_adapters and not stored["model.adapter_rank"])
+            is_base = not any(stored.get(rank) for rank in adapters.RANKS)
+            return not (training and is_base and name in adapters.SHAPE_KEYS)
         if training or not name.startswith("data."):
             return schema[name].changes_weights and not training
         if names_other("data.dataset"):

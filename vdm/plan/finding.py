@@ -231,7 +231,7 @@ class StartingPoint:
         )
 
     def origin(self) -> Origin:
-        saved = Path(self.config.training.get("init_adapter", ""))
+        saved = Path(self.config.training.init_adapter)
         adapter = f"+{storage.digest(saved)}" if saved.is_file() else ""
         if self._is_recipe:  # As with a frozen model, only --fresh looks anew.
             return Origin(self.how, self.name, self.name + adapter)

@@ -19,7 +19,7 @@ from vdm.io.logs import log
 from vdm.io.storage import AnyPath
 from vdm.plan import finding
 from vdm.plan.configs import require_trust
-from vdm.runs import checkpoints, record
+from vdm.runs import adapter_files, checkpoints, record
 from vdm.runs.locating import find_checkpoint, find_on_process_0
 from vdm.runs.models import Checkpoint
 from vdm.runtime import hosts
@@ -158,7 +158,7 @@ def _architecture(config: ConfigDict, part: str, workdir: AnyPath | None) -> str
 def _find(config: ConfigDict, part: str, workdir: AnyPath | None) -> Checkpoint | None:
     if not is_recipe(name := config.model[part]):
         try:
-            return find_checkpoint(name)
+            return adapter_files.merged(find_checkpoint(name))
         except UserError as error:
             raise UserError(f"model.{part} names no recipe and no checkpoint. {error}") from error
     return finding.run_of_recipe(name, config, workdir)

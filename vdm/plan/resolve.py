@@ -103,7 +103,7 @@ def _of_first_weights(request: configs.Request, destination: Destination) -> dic
         return {}
     ours, model = request.values, (source.config or {}).get("model", {})
     found = legacy.inherited(ours, source.config)
-    reads_text = "text" in model.get("conditions", ()) or ours.get("model.adapter_rank")
+    reads_text = "text" in model.get("conditions", ()) or any(map(ours.get, adapters.RANKS))
     if reads_text and ours.get("model.text_length") == 0 and model.get("text_length"):
         found["model.text_length"] = model["text_length"]
     return found

@@ -14,7 +14,9 @@ from vdm.errors import UserError
 from vdm.nets.ddpm_unet import DdpmUNet
 from vdm.nets.resnet import Norm
 from vdm.pretrained.diffusers import RECORD, Params
+from vdm.pretrained.hub import SCHEME
 
+LORA = "pytorch_lora_weights.safetensors"
 _PREDICTIONS = {"eps": "epsilon", "x": "sample", "v": "v_prediction"}
 _RENAMED = (
     (r"^conditioning\.time_", "time_embedding.linear_"),
@@ -52,6 +54,58 @@ data, and of any model that this one was fine-tuned from, may bind it too.
 `unet/{record}` has hashes and small grey sketches of the training pictures, by which
 vdm keeps them out of evaluation. The pipeline works without it.
 """
+_LORA_CARD = """\
+---
+library_name: diffusers
+tags: [lora]
+---
+
+# A LoRA for an unconditional diffusion model
+
+These factors of rank {rank} were trained with vdm, for {step:,} steps. They fit only the U-Net that
+they were trained on, which `vdm_config.json` describes. Loading them needs the package `peft`.
+
+```python
+from diffusers import DDPMPipeline, UNet2DModel
+from diffusers.loaders import PeftAdapterMixin
+
+
+class UNet(UNet2DModel, PeftAdapterMixin):
+    pass
+
+
+base = {base!r}
+pipeline = DDPMPipeline.from_pretrained(base)
+pipeline.unet.__class__ = UNet
+pipeline.unet.load_lora_adapter("path/to/this/folder", weight_name="{file}", prefix=None)
+picture = pipeline().images[0]
+```
+
+The licences of the base and of the data may bind them too.
+"""
+
+
+def lora_files(
+    config: Mapping[str, Any], network: DdpmUNet, base: Params, factors: Any, step: int, name: str
+) -> dict[str, bytes]:
+    """Returns the files of a LoRA in PEFT's layout, with its factors last. `name` is the base's.
+
+    A convolution becomes one with the same window and `rank` outputs, and then one of 1×1.
+    """
+    downs = {p: x["down"].reshape(*base[p].shape[:-1], -1) for p, x in factors.items()}
+    ups = {p: x["up"][(None,) * (base[p].ndim - 2)] for p, x in factors.items()}
+    weights = {
+        key.replace(".weight", f".lora_{letter}.weight"): x
+        for letter, params in (("A", downs), ("B", ups))
+        for key, x in _converted(params, len(network.multipliers)).items()
+    }
+    name = name.removeprefix(SCHEME) if name.startswith(SCHEME) else "path/to/the/base"
+    card = _LORA_CARD.format(rank=config["model"]["lora_rank"], step=step, base=name, file=LORA)
+    return {
+        "README.md": card.encode(),
+        "vdm_config.json": json.dumps(config, indent=2).encode(),
+        LORA: safetensors.numpy.save(weights, {"format": "pt"}),
+    }
 
 
 def files(

@@ -1,12 +1,16 @@
 """An adapter alone, in a safetensors file that names its base. See docs/formats.md."""
 
+import dataclasses
+import functools
 import json
+from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
-from flax.traverse_util import unflatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict
 
 from vdm.data import held_out
@@ -14,10 +18,11 @@ from vdm.errors import MachineError, UserError
 from vdm.io import storage
 from vdm.io.storage import AnyPath
 from vdm.runs import exports, record
+from vdm.runs.checkpoints import Arrays, arrays_of
 from vdm.runs.locating import find_checkpoint
 from vdm.runs.models import Checkpoint
 from vdm.runtime import hosts
-from vdm.tasks.common import adapters
+from vdm.tasks.common import adapters, lora
 from vdm.tasks.task import Tree, Variables, digest
 
 FORMAT_VERSION = 3
@@ -61,7 +66,7 @@ def read(name: str, base: Tree, key: str) -> tuple[Tree, np.ndarray | None]:
             f"{facts['base']}. Use it with that checkpoint, and its EMA unless "
             "training.init_weights named others."
         )
-    return tensors, exports.unpacked(facts)
+    return unflatten_dict(tensors, sep="/"), exports.unpacked(facts)
 
 
 def for_sampling(config: ConfigDict, variables: Variables) -> Tree:
@@ -73,14 +78,47 @@ def for_sampling(config: ConfigDict, variables: Variables) -> Tree:
     return {adapters.LOADED: [loaded[name] for name in names]}
 
 
-def _of_checkpoint(checkpoint: Checkpoint) -> tuple[Tree, dict[str, Any]]:
-    arrays, step = checkpoint.model(checkpoint.only_weights or "raw")
-    own = (("params", adapters.OWN), ("frozen", adapters.BASE))
-    tensors, base = (
-        unflatten_dict({p[2:]: x for p, x in arrays.items() if p[:2] == part}) for part in own
+def merged(checkpoint: Checkpoint) -> Checkpoint:
+    """Returns a LoRA's checkpoint as that of a plain model, and any other as it is."""
+    if not adapters.is_lora(checkpoint.config):
+        return checkpoint
+
+    @functools.cache
+    def read() -> Arrays:
+        variables, step = _variables(checkpoint)
+        params = lora.merged(variables.frozen.pop(adapters.BASE), [variables.params[adapters.OWN]])
+        arrays = arrays_of(jax.device_get(variables.replace(params=params)))
+        averages = {("emas", "ema", *p[1:]): x for p, x in arrays.items() if p[0] == "params"}
+        return {("step",): step, **arrays, **averages}
+
+    config, trained = (
+        x and without_lora(x) for x in (checkpoint.config, checkpoint.trained_config)
     )
-    if not tensors:
+    return dataclasses.replace(checkpoint, read=read, config=config, trained_config=trained)
+
+
+def without_lora(config: Mapping[str, Any]) -> dict[str, Any]:
+    model = {**config["model"], "lora_rank": 0, "lora_layers": ()}
+    return {**config, "model": model, "training": {**config["training"], "init_adapter": ""}}
+
+
+def _variables(checkpoint: Checkpoint) -> tuple[Variables, int]:
+    """An adapter's averages are copies of its raw weights."""
+    arrays, step = checkpoint.model(checkpoint.only_weights or "raw")
+    return Variables(**{"params": {}} | unflatten_dict(arrays)), step
+
+
+def _of_checkpoint(checkpoint: Checkpoint) -> tuple[Tree, dict[str, Any]]:
+    if not adapters.is_in(checkpoint.config):
+        beside = storage.as_path(checkpoint.location) / FILE  # An export has merged its LoRA.
+        if checkpoint.only_weights and beside.is_file():
+            return _of_file(beside)
         raise UserError(f"{checkpoint.location} has no adapter.")
+    variables, step = _variables(checkpoint)
+    tensors, base = (
+        flatten_dict(variables.params[adapters.OWN], sep="/"),
+        adapters.base_of(variables),
+    )
     run = checkpoint.run_dir and record.read(checkpoint.run_dir)
     named = {name: np.array(x, order="C") for name, x in tensors.items()}
     trained_on = checkpoint.read_record()

@@ -14,6 +14,7 @@ from vdm.data.text import Corpus
 from vdm.errors import UserError
 from vdm.runtime import memory
 from vdm.tasks import protocols
+from vdm.tasks.common import adapters
 from vdm.tasks.task import Loss, SampleRequest, Task, Variables
 
 # Each of our tasks by its name, with the place of its class.
@@ -79,10 +80,6 @@ def ready(task: Task) -> Task:
                 f"data.{name} is for a new run of --config=arrays or pairs on measurements."
             )
     plugins.hold_methods(task, {n: x for n, x in _CONTRACTS.items() if hasattr(type(task), n)})
-    if "model.adapter_rank" not in task.keys:
-        return task
-    from vdm.tasks.common import adapters  # A run imports only what it uses.
-
     return adapters.wrap(task)
 
 

@@ -17,7 +17,7 @@ from vdm.diffusion import masking, noise
 from vdm.errors import UserError
 from vdm.nets import codebook
 from vdm.nets.transformers import TokenUViT
-from vdm.tasks.common import adapters, conditions, modules, sampler, unmasking
+from vdm.tasks.common import conditions, modules, sampler, styledrop, unmasking
 from vdm.tasks.common.autoencoders import FrozenAutoencoder, require_multiple
 from vdm.tasks.task import (
     Average,
@@ -58,7 +58,7 @@ KEYS = {
         True, "The data is tokenised only once, unless it is augmented or streamed."
     ),
     **{name: key for name, key in conditions.KEYS.items() if name != "sample.guidance_interval"},
-    **adapters.KEYS,
+    **styledrop.KEYS,
     **unmasking.keys("confidence"),
     "sample.image": Setting(
         "", "The pictures that inpainting fills in. `--input` sets it.", is_path=True

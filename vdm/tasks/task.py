@@ -2,8 +2,9 @@
 
 import abc
 import dataclasses
+import fnmatch
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -220,6 +221,22 @@ def with_values(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
         group, key = name.split(".")
         entries[group][key] = value
     return type(config)(entries)
+
+
+def matching(
+    paths: Iterable[tuple[Any, ...]], patterns: Iterable[str], key: str, what: str = "parameter"
+) -> list[tuple[Any, ...]]:
+    """Returns the paths that any shell pattern matches, or whose group it does."""
+    by_name, found = {"/".join(map(str, path)): path for path in paths}, set()
+    for pattern in patterns:
+        names = fnmatch.filter(by_name, pattern) + fnmatch.filter(by_name, pattern + "/*")
+        if not names:
+            raise UserError(
+                f"{key} has {pattern!r}, which matches no {what}. Their names are like "
+                f"{max(by_name, default='')}, and --dry_run lists them."
+            )
+        found |= set(names)
+    return [by_name[name] for name in sorted(found)]
 
 
 def digest(tree: Tree) -> str:

@@ -6,7 +6,6 @@ two into what one device runs, which loop.py gives to pmap.
 
 import collections
 import dataclasses
-import fnmatch
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -28,7 +27,7 @@ from vdm.optim.clipping import Clipper, global_norm
 from vdm.runs.checkpoints import Arrays, arrays_of, filled
 from vdm.runtime import blockwise, devices
 from vdm.runtime.sharding import Sharding
-from vdm.tasks.task import Average, Batch, Context, Label, Task, Tree, Variables, averages
+from vdm.tasks.task import Average, Batch, Context, Label, Task, Tree, Variables, averages, matching
 from vdm.training.optimizer import Optimizer, build_optimizer, where_trained
 from vdm.training.stability import Fault, Guard, Health, LossScale
 
@@ -139,23 +138,14 @@ class TrainStep:
     def labels(self) -> Tree:
         """The task's label for each parameter, with those that `freeze` matches untrained."""
         params = self.variable_shapes.params
-        names = ["/".join(map(str, path)) for path in traverse_util.flatten_dict(params)]
-        held = set()
-        for pattern in self.freeze:
-            found = fnmatch.filter(names, pattern) + fnmatch.filter(names, pattern + "/*")
-            if not found:
-                raise UserError(
-                    f"training.freeze has {pattern!r}, which matches no parameter. Their names are "
-                    f"like {names[-1]}, and --dry_run lists them."
-                )
-            held |= set(found)
-        if held and len(held) == len(names):
+        paths = traverse_util.flatten_dict(params)
+        held = set(matching(paths, self.freeze, "training.freeze"))
+        if held and len(held) == len(paths):
             raise UserError("training.freeze matches every parameter, which leaves none to train.")
 
         def label(path: tuple[Any, ...], _: Any) -> Label:
-            path = tuple(map(str, path))
-            own = self.task.label(path)
-            return dataclasses.replace(own, trained=False) if "/".join(path) in held else own
+            own = self.task.label(tuple(map(str, path)))
+            return dataclasses.replace(own, trained=False) if path in held else own
 
         return traverse_util.path_aware_map(label, params)
 

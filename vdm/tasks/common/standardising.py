@@ -1,6 +1,7 @@
 """Brings each channel of measurements to mean 0 and deviation 1, and back.
 
-That happens on the host in float64, since a small change in a large value is lost in float32.
+That happens on the host in float64, since a small change in a large value is lost in float32. Only
+a portable sampler does it in JAX.
 
 A `Transformer` also lets a channel keep its bounds, its point masses and its heavy tail. A channel
 with a point mass, such as rain's zeros, or with a heavy tail is modelled as a latent Gaussian value
@@ -124,17 +125,22 @@ class Transformer(Standardiser):
 
     def backward(self, stats: Tree, x: np.ndarray) -> np.ndarray:
         values = self._mapped(stats, super().backward(stats, x), is_inverse=True)
+        xp = values.__array_namespace__()
         for low, high, value in self._whole(stats, "snaps").transpose(1, 2, 0):
-            values = np.where((low < values) & (values < high), value, values)
+            values = xp.where((low < values) & (values < high), value, values)
         return values
 
     def _mapped(self, stats: Tree, values: np.ndarray, is_inverse: bool = False) -> np.ndarray:
-        result = np.array(values, float)
-        for channel, knots in enumerate(self._whole(stats, "knots")):
+        xp = values.__array_namespace__()
+        channels = list(xp.moveaxis(xp.asarray(values, float), -1, 0))
+        for number, knots in enumerate(self._whole(stats, "knots")):
             if knots.any():
-                given, wanted = knots[::-1] if is_inverse else knots
-                result[..., channel] = np.interp(result[..., channel], given, wanted)
-        return result
+                (given, wanted), x = knots[::-1] if is_inverse else knots, channels[number]
+                # The first knot is far away, so float32 can't measure from it.
+                slope = (wanted[1] - wanted[0]) / (given[1] - given[0])
+                tail = slope * xp.minimum(x - given[1], 0)
+                channels[number] = xp.interp(x, given[1:], wanted[1:]) + tail
+        return xp.stack(channels, axis=-1)
 
     def _whole(self, stats: Tree, name: str) -> np.ndarray:
         return np.asarray(stats[f"{self.field}_{name}"], float).sum(axis=0)

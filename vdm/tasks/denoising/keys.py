@@ -11,7 +11,7 @@ from vdm.data.layout import Layout
 from vdm.data.source import Source
 from vdm.diffusion.predictions import PREDICTIONS
 from vdm.errors import UserError
-from vdm.tasks.common import adapters, conditions, modules, sampler, weighting
+from vdm.tasks.common import conditions, modules, sampler, styledrop, weighting
 from vdm.tasks.task import require_pictures
 
 _MOST_PLACES_ATTENDING, _MOST_PLACES_WIDE = 128, 256
@@ -135,7 +135,7 @@ KEYS = {
         True, "The data is encoded only once, unless it is augmented or streamed."
     ),
     **conditions.KEYS,
-    **adapters.KEYS,
+    **styledrop.KEYS,
     **sampler.keys("ddpm"),
     "sample.linear_guidance": Setting(
         1.0, "Autoguidance away from the linear start has this scale. 1 is off.", at_least=0

@@ -30,7 +30,7 @@ from vdm.tasks.task import Batch, SampleRequest, Tree, Variables
 _PRIOR, _SAMPLER = range(2)
 _MOST_VALUES_MASKED = 2**22
 _FOR_OUR_SAMPLERS = (
-    *("sampler", "guidance", "threshold", "strength", "mask", "keep_steps", "adapter"),
+    *("sampler", "guidance", "threshold", "strength", "mask", "keep_steps"),
     "linear_guidance",
 )
 
@@ -199,12 +199,17 @@ class DenoisingSampler:
         model = (self._sampler.run, self._denoiser_from(x, variables, asked, grid), schedule)
         return samplers.invert(*model, times, x, keys) / schedule(times[0]).sigma
 
+    def noise_shape(self, input_shape: tuple[int, ...] | None) -> tuple[int, ...]:
+        shape, on_grid = self._model.space.shape(self._layout.shape), self._model.grid
+        if on_grid and input_shape:
+            return (*on_grid.target_size(input_shape[:-1]), shape[-1])
+        return shape
+
     def _shape_and_grid(
         self, variables: Variables, asked: Batch, count: int
     ) -> tuple[tuple[int, ...], Grid | None]:
-        shape, on_grid = self._model.space.shape(self._layout.shape), self._model.grid
-        if on_grid and "inputs" in asked:
-            shape = (*on_grid.target_size(asked["inputs"].shape[1:-1]), shape[-1])
+        shape = self.noise_shape(asked["inputs"].shape[1:] if "inputs" in asked else None)
+        on_grid = self._model.grid
         if on_grid is None:
             return shape, None
         return shape, on_grid(variables.stats, (count, *shape), asked.get("inputs"), asked)

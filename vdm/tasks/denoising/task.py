@@ -260,6 +260,10 @@ class DenoisingTask(conditions.ConditionalTask):
         given = self._sampling.sample_request(stats, inputs, examples)
         return given | self.conditions.sample_request(stats, examples, inputs)
 
+    def noise_shape(self, asked: Mapping[str, Any]) -> tuple[int, ...]:
+        """Returns the shape that one sample starts from, given that sample's fields."""
+        return self._sampling.noise_shape(asked["inputs"].shape if "inputs" in asked else None)
+
     def standardised(self, stats: Tree, asked: Columns) -> Columns:
         space = self.model.space
         parts: dict[str, Any] = {"image": space, "given": space, "inputs": self.model.grid}
@@ -272,7 +276,8 @@ class DenoisingTask(conditions.ConditionalTask):
         samples = self.model.space.in_units(stats, samples)
         if self.config.data.get("degrade") != "mask":
             return samples
-        return np.where(np.isnan(asked["inputs"]), samples, asked["inputs"]).astype(samples.dtype)
+        xp = samples.__array_namespace__()
+        return xp.where(xp.isnan(asked["inputs"]), samples, asked["inputs"]).astype(samples.dtype)
 
     def to_user(self, samples: Any) -> Any:
         layout = self.source.layout
