@@ -177,16 +177,24 @@ def test_a_tokenisers_tokens_stand_for_the_same_text_and_bytes(clean, tmp_path):
         assert split[:]["bytes"].sum() == len("".join(documents).encode())
 
 
-def test_a_tokeniser_that_loses_text_gives_no_bound(tmp_path, caplog):
+def test_a_tokeniser_that_loses_text_is_refused(tmp_path):
     tokenizer = Tokenizer.from_file(text.byte_pairs(tmp_path / "tokenizer.json", DOCUMENTS))
     tokenizer.normalizer = normalizers.Lowercase()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     config = text.config(
         text.folder(tmp_path / "text", DOCUMENTS), {"data.tokenizer": str(tmp_path)}
     )
-    experiment = vdm.Experiment(config)
-    assert experiment.dataset and not experiment.task.source.describe("test")["is_bound"]
-    assert "bits per byte are no bound" in caplog.text
+    with pytest.raises(vdm.UserError, match="bits per byte would be no bound"):
+        _ = vdm.Experiment(config).dataset
+
+
+def test_a_short_copy_of_a_training_document_is_left_out(tmp_path):
+    short = [f"Line number {i}." for i in range(400)]
+    files = {"train.jsonl": short[:300], "test.jsonl": short[250:350], "valid.jsonl": short[290:]}
+    files = {n: "\n".join(json.dumps({"text": x}) for x in own[::-1]) for n, own in files.items()}
+    splits = dataset(text.folder(tmp_path / "text", files), {"data.chunk_length": 64}).splits
+    assert documents_in(splits["test"]) == short[300:350][::-1]
+    assert documents_in(splits["validation"]) == short[350:][::-1]
 
 
 def test_text8_has_the_papers_splits_and_keeps_its_test_split_whole(tmp_path, caplog):

@@ -92,10 +92,16 @@ def test_the_samplers_frequencies_are_the_enumerated_distribution(tiny):
     cells = np.where(expected < 5, expected.argmax(), np.arange(len(EVERY)))  # χ² needs a few.
     pooled = [np.bincount(cells, x)[np.unique(cells)] for x in (counts, expected)]
     assert len(pooled[0]) > 20 and stats.chisquare(*pooled).pvalue > 0.001
-    assert task.describe_samples(LENGTH)["is_models_distribution"]
-    assert task.describe_samples(1)["is_models_distribution"] == (
-        task.config.model.block_length == 1
-    )
+
+    def is_exact(steps, *tokens):
+        request = vdm.SampleRequest({"tokens": np.array([tokens])})
+        return task.describe_samples(steps, request)["is_models_distribution"]
+
+    block = task.config.model.block_length or LENGTH
+    assert is_exact(LENGTH, *[MASK] * LENGTH) and is_exact(LENGTH, 0, MASK, MASK, -1)
+    assert is_exact(1, *[MASK] * LENGTH) == (block == 1)
+    assert is_exact(LENGTH, 0, MASK, MASK, 0) == (block == LENGTH)
+    assert not is_exact(LENGTH, *[MASK] * 2 * LENGTH)
 
 
 def markov_corpus(folder):
@@ -132,7 +138,7 @@ def test_a_markov_chain_scores_near_its_entropy_and_never_under(block, counted, 
     assert 0 < error < 0.02 or block == 1
     assert truth - 3 * error < bits < truth + slack + 3 * error
     assert result["eval_perplexity"] == pytest.approx(2**bits, rel=1e-3)
-    assert result["bytes_left_out"] == 0 and result["is_bound"]
+    assert result["bytes_left_out"] == 0
 
 
 @pytest.fixture(scope="module")

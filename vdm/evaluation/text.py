@@ -42,10 +42,11 @@ class TextFigures:
         if not (found.train_flops and config.statistics.count and isinstance(task, Sampling)):
             return
         examples, steps = self._setup.examples, sample_steps(config, task)
-        texts = joined(self._sampler(examples)(variables, config.sample.seed)).tolist()
+        sampler = self._sampler(examples)
+        texts = joined(sampler(variables, config.sample.seed)).tolist()
         held_out = examples.column("tokens")[:_HELD_OUT_CHUNKS]
         found.subject["samples"] = {"count": len(texts), "steps": steps}
-        found.subject["samples"] |= task.describe_samples(steps)
+        found.subject["samples"] |= task.describe_samples(steps, sampler.request)
         found.add(self._figures(texts))
         found.add(self._figures(list(map(self._corpus.vocabulary.decode, held_out))), "baseline")
         if len(hashes := np.concatenate([passages.of([text.encode()]) for text in texts])):

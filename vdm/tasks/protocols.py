@@ -60,7 +60,7 @@ class Sampling:
 
     # The methods from here on run on the host.
 
-    def describe_samples(self, steps: int) -> Mapping[str, Any]:
+    def describe_samples(self, steps: int, request: SampleRequest) -> Mapping[str, Any]:
         """Returns what a reader needs to know of how they are drawn, beside the seed and steps."""
         return {}
 

@@ -91,8 +91,7 @@ class TextFiles(text.Corpus):
         return counts | {"ignored": self._summary["ignored"]}
 
     def describe(self, split: str) -> dict[str, Any]:
-        facts = self._summary["splits"][split]
-        return {"bytes_left_out": facts["left_out"], "is_bound": not facts["changed"]}
+        return {"bytes_left_out": self._summary["splits"][split]["left_out"]}
 
     def training_text(self) -> Iterator[bytes]:
         facts = self._summary["splits"]["train"]
@@ -200,12 +199,6 @@ class TextFiles(text.Corpus):
                     f"The {split} split leaves out {cut:,} of its {cut + facts['read']:,} bytes, "
                     f"in passages that {others} has too."
                 )
-        if any(facts["changed"] for facts in splits.values()):
-            log.warning(
-                "data.tokenizer doesn't give the text back as it was, as when it drops capitals. "
-                "What it loses costs no bits, so bits per byte are no bound, and the result's "
-                "is_bound is false."
-            )
         if ignored := self._summary["ignored"]:
             warn_of(f"Not used, {len(ignored):,} in all:", list(ignored.items()))
 

@@ -14,7 +14,7 @@ from vdm.io.logs import Progress, log
 from vdm.prepare.splitting import SPLITS
 from vdm.prepare.text.documents import Document
 
-_BYTES_AT_ONCE = 2**20
+_BYTES_AT_ONCE, _NO_SPLIT = 2**20, -1
 _LARGEST_DOCUMENT = 4  # One that is held out whole is at most so many times the share.
 
 
@@ -70,6 +70,22 @@ class Spans:
 
     def size(self, split: str) -> int:
         return int(np.diff(self.edges)[self.of(split)].sum())
+
+    def bytes_of_text(self, split: str) -> int:
+        """Each span's size counts an end, unless it stops within its document."""
+        inner = [edge for edge, offset in self.offsets.items() if offset]
+        return self.size(split) - int(np.sum(~np.isin(self.edges[self.of(split) + 1], inner)))
+
+    def drop_copies(self) -> None:
+        """Takes out each held-out document that training has too, however short it is.
+
+        Validation also loses those of the test split. The parts of a cut document share its hash,
+        and so are left to the search for passages.
+        """
+        is_whole = ~np.isin(self.edges[:-1], list(self.offsets))
+        for split, others in (("test", ["train"]), ("validation", ["train", "test"])):
+            own, known = self.of(split), np.concatenate([self.hashes[self.of(x)] for x in others])
+            self.splits[own[is_whole[own] & np.isin(self.hashes[own], known)]] = _NO_SPLIT
 
     def hold_out(self, split: str, wanted: int, share: float) -> None:
         """Moves about `wanted` bytes out of the training split, as whole documents if it can.

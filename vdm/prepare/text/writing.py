@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,25 +12,28 @@ import numpy as np
 from vdm.data import passages
 from vdm.data.stored import Draft, Summary
 from vdm.data.text import END, ROW, Vocabulary
+from vdm.errors import UserError
 from vdm.io.logs import progress
 from vdm.prepare.splitting import SPLITS
 from vdm.prepare.text.splits import Spans, break_in
 
-_BYTES_TOKENISED_TOGETHER = 2**13
+_BYTES_TOKENISED_TOGETHER, _SHOWN = 2**13, 40
 # Every checkpoint has the training record. The least hashes are those that another split holds out.
 _MOST_RECORDED = 2**16
 
 
 def write(spans: Spans, vocabulary: Vocabulary, draft: Draft, keeps_test_whole: bool) -> Summary:
     dtype, facts = np.min_scalar_type(vocabulary.size - 1), {}
+    wholes = {split: spans.bytes_of_text(split) for split in SPLITS if len(spans.of(split))}
+    if not keeps_test_whole:
+        spans.drop_copies()
     is_found = _shared_passages(spans, keeps_test_whole)
-    for split in (split for split in SPLITS if len(spans.of(split))):
+    for split, whole in wholes.items():
         numbers, text, has_end = spans.of(split), spans.text(split), list[np.ndarray]()
         if split in is_found:
             text = _kept(text, is_found[split], has_end)
         with progress(f"Writing the {split} split", spans.size(split), "bytes") as bar:
             facts[split] = _write_split(split, text, vocabulary, dtype, draft, bar.advance)
-        whole = spans.size(split) - len(numbers) + _ends_added(spans, numbers)
         facts[split] |= {"documents": len(numbers), "left_out": whole - facts[split]["read"]}
         if split == "train":
             numbers = numbers[np.argsort(spans.hashes[numbers], kind="stable")[:_MOST_RECORDED]]
@@ -41,12 +45,6 @@ def write(spans: Spans, vocabulary: Vocabulary, draft: Draft, keeps_test_whole: 
             for piece in spans.text("train"):
                 add(np.frombuffer(piece, np.uint8))
     return {"splits": facts, "dtype": dtype.name, "has_tokenizer": bool(vocabulary.file)}
-
-
-def _ends_added(spans: Spans, numbers: np.ndarray) -> int:
-    """Counts the spans that stop within their document, whose size therefore holds no end."""
-    inner = [edge for edge, offset in spans.offsets.items() if offset]
-    return int(np.isin(spans.edges[numbers + 1], inner).sum())
 
 
 def _shared_passages(spans: Spans, keeps_test_whole: bool) -> dict[str, np.ndarray]:
@@ -74,7 +72,7 @@ def _write_split(
     draft: Draft,
     advance: Callable[[int], None],
 ) -> dict[str, Any]:
-    content, ends, count, read, changed = hashlib.sha256(), [np.zeros(0, int)], 0, 0, 0
+    content, ends, count, read = hashlib.sha256(), [np.zeros(0, int)], 0, 0
     with contextlib.ExitStack() as stack:
         add_tokens = stack.enter_context(_rows(draft, f"{split}.tokens", dtype))
         if vocabulary.file:
@@ -82,16 +80,15 @@ def _write_split(
         for piece in _joined(text):
             tokens = np.frombuffer(piece, np.uint8)
             if vocabulary.file:
-                tokens, sizes, lost = _tokenised(piece, vocabulary)
+                tokens, sizes = _tokenised(piece, vocabulary)
                 add_sizes(sizes)
-                changed += lost
             content.update(add_tokens(tokens))
             if split != "train":
                 ends.append(count + np.flatnonzero(tokens == vocabulary.size - 1))
             count, read = count + len(tokens), read + len(piece) - piece.count(END)
             advance(len(piece))
     np.save(draft.folder / f"{split}.ends.npy", np.concatenate(ends))
-    return {"tokens": count, "read": read, "changed": changed, "fingerprint": content.hexdigest()}
+    return {"tokens": count, "read": read, "fingerprint": content.hexdigest()}
 
 
 def _joined(text: Iterable[bytes]) -> Iterator[bytes]:
@@ -121,15 +118,15 @@ def _rows(draft: Draft, name: str, dtype: np.dtype) -> Iterator[Callable[[np.nda
         add(np.zeros(-count % ROW))
 
 
-def _tokenised(text: bytes, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray, int]:
-    """Returns the tokens, each one's bytes, and how many parts don't decode to what they were."""
+def _tokenised(text: bytes, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the tokens, and each one's bytes."""
     documents = [list(_parts(document)) for document in text.split(END)]
     texts = [part.decode() for parts in documents for part in parts]
     encodings = vocabulary.tokenizer.encode_batch(texts, add_special_tokens=False)
     ids = [encoding.ids for encoding in encodings]
     back = vocabulary.tokenizer.decode_batch(ids, skip_special_tokens=False)
-    # Many tokenisers put a space before a text, or take one away.
-    changed = sum(x.lstrip(" ") != y.lstrip(" ") for x, y in zip(texts, back, strict=True))
+    for given, got in zip(texts, back, strict=True):
+        _require_unchanged(given.lstrip(" "), got.lstrip(" "))  # Many add a space, or take one.
 
     tokens, sizes, each = list[int](), [np.zeros(0, int)], zip(ids, encodings, strict=True)
     for number, parts in enumerate(documents):
@@ -142,7 +139,17 @@ def _tokenised(text: bytes, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndar
             stops[-1:] = len(part)
             tokens += own
             sizes.append(np.diff(stops, prepend=0))
-    return np.array(tokens), np.concatenate(sizes), changed
+    return np.array(tokens), np.concatenate(sizes)
+
+
+def _require_unchanged(given: str, got: str) -> None:
+    if given != got:
+        start = max(len(os.path.commonprefix([given, got])) - _SHOWN // 2, 0)
+        raise UserError(
+            f"data.tokenizer turns {given[start:][:_SHOWN]!r} into {got[start:][:_SHOWN]!r}. What "
+            "it loses would cost no bits, and bits per byte would be no bound. Use bytes, or a "
+            "byte-level tokeniser such as GPT-2's."
+        )
 
 
 def _parts(document: bytes) -> Iterator[bytes]:

@@ -278,12 +278,17 @@ class TextTask(Task, Sampling):
         state = [jnp.tile(x, (len(chunk), 1)) for x in ngrams.start(levels)]
         return jax.lax.fori_loop(0, self._length // self._block, fill_block, (chunk, state))[0]
 
-    def describe_samples(self, steps: int) -> dict[str, Any]:
-        sample = self.config.sample
+    def describe_samples(self, steps: int, request: SampleRequest) -> dict[str, Any]:
+        sample, tokens = self.config.sample, request.fields["tokens"]
+        is_masked = tokens == self._mask_id
+        follows_a_gap = np.maximum.accumulate(is_masked, axis=1) & ~is_masked & (tokens >= 0)
+        sees_all = tokens.shape[1] == self._length and not (
+            self._has_blocks and follows_a_gap.any()
+        )
         one_by_one = -(-steps * self._block // self._length) >= self._block
         is_plain = sample.temperature == 1 and (sample.order == "random" or self._block == 1)
         named = {"order": sample.order, "temperature": sample.temperature}
-        return named | {"is_models_distribution": one_by_one and is_plain}
+        return named | {"is_models_distribution": one_by_one and is_plain and sees_all}
 
     def in_units(self, stats: Tree, samples: Any, asked: Columns) -> np.ndarray:
         return np.array(list(map(_vocabulary(stats).decode, samples)), TEXT)

@@ -48,7 +48,7 @@ def write(model: Model, folder: AnyPath, is_own: bool, is_count_given: bool) -> 
     request = task.sample_brief(model._variables, None)
     count = _count(config.sample, request, is_count_given)
     drawn = {"seed": config.sample.seed, "steps": sample_steps(config, model._task)}
-    drawn |= task.describe_samples(drawn["steps"])
+    drawn |= task.describe_samples(drawn["steps"], request)
     contents = [settings.get(f"the content of {key}") for key in _PICTURES]
     _require_same_on_all_hosts(model, [*contents, *request.notes.get("prompt", ())])
     sampler = model._sampler_for(count, None, request, "sample_with_steps")
