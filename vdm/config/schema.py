@@ -23,7 +23,8 @@ _KEYS: dict[str, Key] = {
     "task": Key(
         "variational",
         "What is learned: `variational`, `denoising`, `mean_flow`, `forecast`, `autoencoder`, "
-        "`structure`, `sparse_flow`, `voxel_autoencoder`, `masked`, `text`, or your own.",
+        "`structure`, `sparse_flow`, `voxel_autoencoder`, `masked`, `text`, `distil`, "
+        "`distil_variational`, or your own.",
         is_part=True,
     ),
     "ckpt_restore_dir": Key(

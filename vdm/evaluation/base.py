@@ -64,6 +64,15 @@ class SampleEvaluator(Protocol):
 
 
 @runtime_checkable
+class Student(Protocol):
+    """A task that holds the model which it imitates."""
+
+    def teacher_with(self, sample: Mapping[str, Any]) -> Task: ...
+
+    def teachers_variables(self, variables: Variables) -> Variables: ...
+
+
+@runtime_checkable
 class Forecaster(Protocol):
     """A task that draws the future of a table's windows."""
 

@@ -17,7 +17,7 @@ from vdm.data.dataset import Dataset, Split
 from vdm.data.text import Corpus
 from vdm.errors import UserError
 from vdm.evaluation import estimate
-from vdm.evaluation.base import Evaluation, Forecaster, SampleEvaluator, Setup
+from vdm.evaluation.base import Evaluation, Forecaster, SampleEvaluator, Setup, Student
 from vdm.evaluation.cache import EvaluationCache
 from vdm.evaluation.sampling import SharedSampler, Snapshots, sample_steps
 from vdm.io import images, storage
@@ -59,7 +59,7 @@ def sample_evaluators(config: ConfigDict, task: Task) -> list[type[SampleEvaluat
             from vdm.evaluation.forecast_scores import ForecastScores
 
             found.append(ForecastScores)
-        elif source.input_layout or not source.layout.is_picture:
+        elif source.input_layout or not source.layout.is_picture or isinstance(task, Student):
             from vdm.evaluation.statistics import Statistics
 
             found.append(Statistics)
@@ -84,8 +84,13 @@ class Evaluator:
         sampler = SharedSampler(config, task, shapes)
         setup = Setup(config, task, shapes, dataset, split, examples, sampler)
         self.loss = LossEvaluator(setup, draws)
-        self._others = [evaluator(setup) for evaluator in sample_evaluators(config, task)]
+        kinds = sample_evaluators(config, task)
+        self._others: list[Any] = [evaluator(setup) for evaluator in kinds]
         self._settings = _settings(setup, self._others, self.loss.examples)
+        if isinstance(task, Student):
+            from vdm.evaluation.teacher import TeacherFigures
+
+            self._others.append(TeacherFigures(setup, kinds))
 
     def compile_ahead(self) -> None:
         self.loss.scorer.compile_ahead()

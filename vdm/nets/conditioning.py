@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from vdm.nets.attention import Tokens
-from vdm.nets.layers import dense, time_embedding
+from vdm.nets.layers import ZEROS, dense, time_embedding
 
 # Any of `labels` [n], `text` [n, places, width] with `text_mask` [n, places], `reference`
-# [n, places, width], `second_time` [n], `augmentation` [n, 9], and `grid`, with further channels
-# for every place of z.
+# [n, places, width], `second_time` [n], a student's `jump` [n], `augmentation` [n, 9], and `grid`,
+# with further channels for every place of z.
 Condition = Mapping[str, jax.Array]
+_JUMP_SCALE = 10
 
 
 def with_grid(z: jax.Array, condition: Condition) -> jax.Array:
@@ -45,6 +46,10 @@ class Conditioning(nn.Module):
             gap = time_embedding(time - condition["second_time"], self.time_features)
             gap = dense("gap_1", self.width, gap.astype(self.dtype))
             vector += dense("gap_2", self.width, nn.swish(gap))
+        if "jump" in condition:  # It adds nothing at first, so a student begins as its teacher.
+            jump = time_embedding(_JUMP_SCALE * condition["jump"], self.time_features)
+            jump = dense("jump_1", self.width, jump.astype(self.dtype))
+            vector += dense("jump_2", self.width, nn.swish(jump), ZEROS)
         if "augmentation" in condition:
             vector += dense(
                 "augmentation", self.width, condition["augmentation"].astype(self.dtype)

@@ -1,4 +1,4 @@
-"""What an adapter takes from its base: some keys, and all of its weights."""
+"""What an adapter takes from its base: some keys, and like a student all of its weights."""
 
 import json
 from collections.abc import Collection
@@ -31,6 +31,12 @@ _FREE = (
     *("objective_args", "error", "error_args", "huber_delta", "cache_latents", "autoencoder"),
     *("text_encoder", "image_encoder"),  # These are known by their output.
 )
+_OF_A_STUDENT = ("task", "teacher", "teacher_sample")
+_OTHER_MODEL = {
+    adapters.BASE: "An adapter needs its base's model, but {}. Give the base as --checkpoint, "
+    "without a --config, and its keys are used.",
+    "teacher": "A student has its teacher's model, but {}. Leave that key out.",
+}
 
 
 def inherited(values: Values, base: Checkpoint, explicit: Collection[str]) -> dict[str, Any]:
@@ -63,13 +69,7 @@ def on_base(
     setup: Setup, source: Checkpoint, weights: str, identity: Identity
 ) -> tuple[tuple[Load, ...], np.ndarray]:
     """Returns the loads of the base and of any saved adapter, and that adapter's record."""
-    config = setup.config
-    for change in identity.differences(source.config or {}, source.code, identity.data_fingerprint):
-        if change.key.startswith(MODEL_KEYS) and change.key.removeprefix("model.") not in _FREE:
-            raise UserError(
-                f"An adapter needs its base's model, but {change}. Give the base as --checkpoint, "
-                "without a --config, and its keys are used."
-            )
+    config, base = setup.config, as_frozen(source, weights, identity, adapters.BASE)
     if (shape := _shape_keys(source)) and shape != _of_source(setup.task.source):
         flags = " ".join(f"--config.{key}={value}" for key, value in shape.items())
         raise UserError(f"The base was trained on pictures of another shape. Set {flags}.")
@@ -79,13 +79,21 @@ def on_base(
     if adapters.is_in(source.config):
         log.info(f"The adapter of {source.location} trains on")
         base = Load(source, weights)
-    else:
-        base = Load(source, weights, {**IN_PLACE, ("params",): ("frozen", adapters.BASE)})
     log.info(f"Only an adapter trains, on {source.location}")
     if not config.training.init_adapter:
         return (base,), held_out.EMPTY
     saved, record = _saved(setup, base)
     return (base, saved), record
+
+
+def as_frozen(source: Checkpoint, weights: str, identity: Identity, role: str) -> Load:
+    """Returns the load of a whole model, whose parameters become `frozen[role]`."""
+    for change in identity.differences(source.config or {}, source.code, identity.data_fingerprint):
+        name = change.key.removeprefix("model.")
+        is_free = name in _FREE or (role == "teacher" and name in _OF_A_STUDENT)
+        if change.key.startswith(MODEL_KEYS) and not is_free:
+            raise UserError(_OTHER_MODEL[role].format(change))
+    return Load(source, weights, {**IN_PLACE, ("params",): ("frozen", role)})
 
 
 def require_no_second_adapter(config: ConfigDict, continued: Checkpoint) -> None:

@@ -14,7 +14,7 @@ from vdm.evaluation.evaluator import choose_split
 from vdm.io.logs import log
 from vdm.io.storage import AnyPath
 from vdm.plan import adapting, finding, frozen_models
-from vdm.plan.finding import BRANCH, FINE_TUNE, Destination, StartingPoint
+from vdm.plan.finding import BRANCH, DISTIL, FINE_TUNE, Destination, StartingPoint
 from vdm.plan.setup import Setup
 from vdm.runs import adapter_files, ancestry
 from vdm.runs.checkpoints import require_not_past
@@ -24,6 +24,7 @@ from vdm.runs.models import MODEL_KEYS, Checkpoint
 from vdm.runs.plan import Beginning
 from vdm.runs.record import Record
 from vdm.runs.weights import Load, Path, within
+from vdm.tasks import STUDENTS
 from vdm.tasks.common import adapters
 
 _SET_THE_STEPS = "Set training.num_steps_train for fewer."
@@ -67,6 +68,9 @@ def _from_weights(
         return dataclasses.replace(
             found, loads=loads, trained_on=held_out.merged(record, own_record)
         )
+    if start.how == DISTIL:
+        taught = adapting.as_frozen(adapter_files.merged(source), weights, identity, "teacher")
+        return dataclasses.replace(found, loads=(taught,))
     if start.how == FINE_TUNE:
         source = adapter_files.merged(source)
         source.changes(dataclasses.replace(identity, data_fingerprint=None), MODEL_KEYS)
@@ -95,7 +99,8 @@ def _extending(setup: Setup, run: Record, step: int) -> Beginning:
 def _continuing(setup: Setup, found: Beginning, source: Checkpoint, is_strict: bool) -> Beginning:
     config, training = setup.config, setup.config.training
     stored: Mapping[str, Any] = source.config or {}
-    for part in setup.task.frozen_parts:
+    teachers = ("teacher",) if config.task in STUDENTS.values() else ()
+    for part in (*setup.task.frozen_parts, *teachers):
         if (before := stored.get("model", {}).get(part)) and before != config.model[part]:
             raise UserError(
                 f"{source.location} holds a copy of {before}, so model.{part} can't change. To "

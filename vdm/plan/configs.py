@@ -17,7 +17,7 @@ from vdm.config.schema import COMMON_KEYS
 from vdm.errors import UserError
 from vdm.io.logs import log
 from vdm.legacy.configs import as_originally
-from vdm.tasks import TASK_NAMES, find_task, keys_of, size_keys
+from vdm.tasks import STUDENTS, TASK_NAMES, find_task, keys_of, size_keys
 from vdm.tasks.common import adapters
 from vdm.tasks.task import Task
 from vdm.training.optimizer import find_optimizer
@@ -113,6 +113,9 @@ def read_config(
     for group in ("sweep", "eval"):  # Their grids may name the user's code.
         require_trust(group, given.to_dict().get(group), trust_given)
     require_trust("eval", stored.get("eval"), trust_code)
+    is_whole = not _is_partial(config)
+    if task is None and not stored and (stored := _of_teacher(given, overrides, is_whole)):
+        is_whole = False
     if task is None:
         name = overrides.get("task") or given.get("task") or stored.get("task")
         name = keys.checked("task", COMMON_KEYS["task"], name or COMMON_KEYS["task"].default)
@@ -124,7 +127,7 @@ def read_config(
             _drop_other_tasks_keys(given, find_task(given.task), task)
     resolved = _layered(
         *(keys_of(task), given, overrides, stored),
-        is_whole=not _is_partial(config),
+        is_whole=is_whole,
         for_training=for_training,
         trust_given=trust_given,
         trust_stored=trust_code,
@@ -133,6 +136,29 @@ def read_config(
     if not plugins.is_user_code(resolved.optimizer.name):
         find_optimizer(resolved)
     return resolved
+
+
+def _of_teacher(given: ConfigDict, overrides: Overrides, is_whole: bool) -> dict[str, Any]:
+    """Returns what a new student inherits, and takes out of `given` what would hide that."""
+    if (task := overrides.get("task") or given.get("task")) not in STUDENTS.values():
+        return {}
+    schema = keys_of(find_task(task))
+    own = flatten(given.to_dict(), schema, skip_unknown=True)
+    teacher = overrides.get("model.teacher") or own.get("model.teacher")
+    if not teacher or (is_whole and "steps" in own.get("model.teacher_sample", {})):
+        return {}  # The latter is a student's own config, which needs its teacher's no more.
+    from vdm.plan import distilling  # It is slow to import.
+
+    unset = {n for n, x in own.items() if is_whole and _is_default(x, schema[n])}
+    inherited = distilling.teachers_config(teacher, own.keys() - unset | overrides.keys())
+    with given.unlocked():
+        for name in unset | ({"task"} & own.keys()):
+            del given[name]
+    return inherited
+
+
+def _is_default(value: Any, key: Key) -> bool:
+    return value in (key.default, {name: x.default for name, x in key.members.items()})
 
 
 def _drop_other_tasks_keys(given: ConfigDict, own: type[Task], task: type[Task]) -> None:

@@ -26,10 +26,12 @@ from vdm.runs.models import Checkpoint
 from vdm.runs.plan import Choice
 from vdm.runs.record import Record
 from vdm.runtime import hosts
+from vdm.tasks import STUDENTS
 from vdm.tasks.common import adapters
 
 # The ways to name a starting point.
 BRANCH, RESTORE, FINE_TUNE = "--checkpoint", "ckpt_restore_dir", "training.init_from"
+DISTIL = "model.teacher"
 _STEPS = "training.num_steps_train"
 _OVERWRITTEN = ("config.json", "metrics.jsonl", "checkpoints", "frozen")
 _MOST_DIFFERENCES_SHOWN = 6
@@ -256,6 +258,8 @@ def starting_point(
         return StartingPoint(RESTORE, config.ckpt_restore_dir, config, workdir)
     if config.training.init_from:
         return StartingPoint(FINE_TUNE, config.training.init_from, config, workdir)
+    if config.task in STUDENTS.values():
+        return StartingPoint(DISTIL, config.model.teacher, config, workdir)
     return None
 
 

@@ -29,7 +29,10 @@ TASK_NAMES = {
     "masked": "vdm.tasks.masked:MaskedTask",
     "text": "vdm.tasks.text.task:TextTask",
     "forecast": "vdm.tasks.forecast:ForecastTask",
+    "distil": "vdm.tasks.distil:DenoisingStudent",
+    "distil_variational": "vdm.tasks.distil:VariationalStudent",
 }
+STUDENTS = {"denoising": "distil", "variational": "distil_variational"}  # by the teacher's task
 _CONTRACTS = {
     **dict.fromkeys(("init", "prepare"), returning(Variables, "a vdm.Variables")),
     **dict.fromkeys(("loss", "evaluated_loss"), returning(Loss, "a vdm.Loss")),

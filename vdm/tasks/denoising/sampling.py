@@ -242,11 +242,11 @@ class DenoisingSampler:
         self, z: jax.Array, variables: Variables, asked: Batch, grid: Grid | None
     ) -> Denoiser:
         def denoise(z: jax.Array, t: jax.Array, **extra: jax.Array) -> Prediction:
-            return self._denoiser(variables, asked, len(z), grid, **extra)(z, t)
+            return self.denoiser(variables, asked, len(z), grid, **extra)(z, t)
 
         return self._task.sampling_denoiser(denoise, z)
 
-    def _denoiser(
+    def denoiser(
         self, variables: Variables, asked: Batch, count: int, grid: Grid | None, /, **extra: Any
     ) -> Denoiser:
         """Returns the denoiser with the config's guidance and threshold."""
