@@ -18,7 +18,7 @@ from vdm.cli import flags
 from vdm.errors import UserError
 from vdm.plan.configs import read_config
 from vdm.runtime import accelerators
-from vdm.tasks import TASK_NAMES
+from vdm.tasks import STUDENTS, TASK_NAMES
 
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(ROOT / "scripts")
@@ -26,6 +26,8 @@ with pytest.MonkeyPatch.context() as patch:
     from accelerator_report import measurements, privacy, processes, report, tables
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the stand-ins read /proc")
+
+WITHOUT_TEACHER = [name for name in TASK_NAMES if name not in STUDENTS.values()]
 
 
 def by_name(file):
@@ -104,7 +106,7 @@ def test_an_errors_text_keeps_its_sense_and_names_nobody(monkeypatch):
 
 def test_every_task_is_checked_and_every_key_exists():
     tasks = {name: config_of(recipe, {}).task for name, (recipe, *_) in measurements.TASKS.items()}
-    assert tasks == {name: name for name in TASK_NAMES}
+    assert tasks == {name: name for name in WITHOUT_TEACHER}
 
     for one in (*measurements.in_order("gpu"), *measurements.in_order("cpu")):
         if one.precision == "bfloat16" and one.deterministic:
@@ -144,7 +146,7 @@ def test_a_whole_report_on_the_cpu_has_every_figure(tmp_path):
     found = by_name(file)
     assert len(found) == 34 and {one["status"] for one in found.values()} == {"ok"}
     assert 0 < found["check/masked/float32"]["gradient"]["gradient_error"] < 1e-4
-    for task in TASK_NAMES:
+    for task in WITHOUT_TEACHER:
         assert found[f"check/{task}/bfloat16"]["gradient"]["gradient_error"] > 1e-4
     timed = found["time/cifar10/float32"]
     assert timed["step"]["examples_per_second"] * timed["step"]["seconds"] == pytest.approx(8)

@@ -306,6 +306,26 @@ def test_diffusers_loads_an_export_and_draws_the_same_picture(source, torch, mai
     np.testing.assert_allclose(drawn, 255 * theirs, atol=1)
 
 
+def test_diffusers_loads_a_lora_as_its_card_says(torch, main, tmp_path):
+    """The pictures are one colour, so that two steps move the noise far."""
+    Image.new("RGB", (32, 32), "red").save(tmp_path / "red.png")
+    keys = {"data.dataset": "files", "data.path": tmp_path / "red.png", "sample.count": 0}
+    keys |= {"training.num_steps_train": 2, "training.num_steps_lr_warmup": 0}
+    keys |= {"training.batch_size_train": 1, "training.batch_size_eval": 1}
+    flags = ("--config=lora", f"--checkpoint=hf://{DDPM}", f"--workdir={tmp_path}/runs")
+    run = main(*flags, *(f"--config.{key}={x}" for key, x in keys.items())).result["workdir"]
+    flags = (f"--checkpoint={run}", "--config.export.format=diffusers", f"--output={tmp_path}/out")
+    assert main("--mode=export", *flags).result
+    card = re.search(r"```python\n(.*)picture =", (tmp_path / "out/README.md").read_text(), re.S)[1]
+    exec(card.replace("path/to/this/folder", str(tmp_path / "out")), names := {"__name__": "card"})
+
+    z, times = RANDOM.standard_normal((2, 32, 32, 3), np.float32), np.float32([21, 701]) / 1000
+    theirs = last(names["pipeline"].unet(planes(torch, z), torch.tensor([20, 700])).sample)
+    ours, base = (jax.jit(vdm.load(x).denoiser())(z, times).eps for x in (run, f"hf://{DDPM}"))
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+    assert np.abs(ours - base).max() > 0.01
+
+
 def test_dinov2s_positions_are_resized_as_in_its_own_code(torch):
     from vdm.pretrained.dinov2 import _bicubic
 

@@ -31,7 +31,7 @@ def test_samples_have_the_law_of_gaussian_data(size, tmp_path):
         assert neighbours == pytest.approx([CORRELATION] * len(size), rel=0.1)
 
 
-def test_draws_have_the_posterior_of_a_linear_gaussian_pair(tmp_path):
+def test_a_model_and_its_student_draw_from_the_posterior_of_a_linear_gaussian_pair(tmp_path):
     """Each input is its target's means over four steps, with noise."""
     targets, measure = standard(4256, (32,), 1)[..., 0], np.kron(np.eye(8), np.full(4, 0.25))
     inputs = targets @ measure.T + np.random.default_rng(1).normal(0, 0.5, (len(targets), 8))
@@ -40,14 +40,18 @@ def test_draws_have_the_posterior_of_a_linear_gaussian_pair(tmp_path):
         "input_path": saved(tmp_path / "y.npy", inputs[256:]),
     }
     result = trained("pairs", tmp_path, **paths, spatial_dims=1)
-    draws = sample(result["workdir"], 64 * 256, inputs=inputs[:256]).reshape(64, 256, 32)
-    draws, truth, prior = (draws - 280) / 3, targets[:256], covariance(32)
+    teacher = f"--config.model.teacher={result['workdir']}"
+    student = long_command("--config=distil", teacher, f"--workdir={tmp_path}/runs").result
+    truth, prior = targets[:256], covariance(32)
     gain = np.linalg.solve(measure @ prior @ measure.T + 0.25 * np.eye(8), measure @ prior)
-    ours, best = (np.mean((x - truth) ** 2) for x in (draws.mean(axis=0), inputs[:256] @ gain))
-    low, high = np.quantile(draws, [0.05, 0.95], axis=0, method="weibull")
-    covered = np.mean((low < truth) & (truth < high))
-    print(f"squared error {ours:.4f} against {best:.4f}, coverage {covered:.3f}")
-    assert ours < 1.1 * best and 0.85 < covered < 0.95 and 0.85 < result["eval_coverage_90"] < 0.95
+    for run in (result, student):
+        draws = sample(run["workdir"], 64 * 256, inputs=inputs[:256]).reshape(64, 256, 32)
+        draws = (draws - 280) / 3
+        ours, best = (np.mean((x - truth) ** 2) for x in (draws.mean(axis=0), inputs[:256] @ gain))
+        low, high = np.quantile(draws, [0.05, 0.95], axis=0, method="weibull")
+        covered = np.mean((low < truth) & (truth < high))
+        print(f"squared error {ours:.4f} against {best:.4f}, coverage {covered:.3f}")
+        assert ours < 1.1 * best and 0.85 < covered < 0.95 and 0.85 < run["eval_coverage_90"] < 0.95
 
 
 def test_downscaled_rain_is_dry_as_often_as_the_truth_and_stays_off_the_land(tmp_path):

@@ -51,6 +51,23 @@ def test_the_digits_that_are_asked_for_are_drawn(recipe, least, tmp_path):
     assert np.mean(classifier.predict(samples) == labels) >= least
 
 
+@pytest.mark.parametrize(
+    "flags", [(), ("--config.model.schedule=linear", "--config.model.prediction=eps")]
+)
+def test_a_student_obeys_its_labels_in_two_calls(flags, tmp_path):
+    teacher = long_command("--config=digits_class", *flags, f"--workdir={tmp_path}").result
+    named = f"--config.model.teacher={teacher['workdir']}"
+    student = long_command("--config=distil", named, f"--workdir={tmp_path}").result
+    real = load_digits()
+    classifier = LogisticRegression(max_iter=5000).fit(real.data, real.target)
+    labels = np.arange(500) % 10
+    samples = sample(student["workdir"], 500, label=labels).reshape(500, 64)
+    assert np.mean(classifier.predict(samples) == labels) >= 0.95
+    assert student["train_flops"] <= teacher["train_flops"] / 4 and student["network_calls"] == 2
+    hurried = student["baseline_equal_teacher_spectrum_distance"]
+    assert student["eval_spectrum_distance"] < hurried / 2
+
+
 def test_bfloat16_trains_to_the_bound_of_float32(tmp_path):
     """In bfloat16 a CPU takes the accelerators' own form of the norms."""
     flags = ("--config=digits_unet", "--config.sample.count=0", f"--workdir={tmp_path}")

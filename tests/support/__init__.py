@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 PARTS = Path(__file__).with_name("parts.py")
 # The others read their examples' shape from the data.
 RECIPES_OF_KNOWN_SHAPE = sorted(
-    {x.stem for x in ROOT.glob("configs/*.py")} - {"arrays", "pairs", "forecast"}
+    {x.stem for x in ROOT.glob("configs/*.py")} - {"arrays", "pairs", "forecast", "distil", "lora"}
 )
 
 _TOY_DATA = {

@@ -23,6 +23,8 @@ EXPORTABLE = {
     "model.schedule": "discrete_cosine",
     "model.prediction": "v",
 }
+# A student's own config, which reads no teacher until it trains.
+STUDENT = {"task": "distil", "model.teacher": "unread", "model.teacher_sample.steps": 4}
 _SHARED = {
     "data.dataset": f"{HERE}:Shades",
     "training.num_steps_train": 3,

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 import vdm
 from tests.support import (
@@ -30,7 +31,7 @@ from tests.support import (
 )
 from tests.test_hosts import run_both
 from vdm.runs.checkpoints import saved_steps
-from vdm.tasks import TASK_NAMES
+from vdm.tasks import STUDENTS, TASK_NAMES
 from vdm.tasks.protocols import Encoding, Gaussian, Reporting, Sampling, Staged, WithDensity
 from vdm.tasks.task import averages, batch_spec
 
@@ -67,6 +68,14 @@ def adapter(rank, folder):
     return images.denoising(KEYS | keys)
 
 
+def student(teacher, folder):
+    config = teacher(folder)
+    keys = {name: x for name, x in flatten_dict(config, sep=".").items() if ".py:" in str(x)}
+    keys |= {"task": STUDENTS[config.get("task", "variational")], "statistics.count": 0}
+    keys |= {"model.teacher": train(config, folder / "teacher")["workdir"]}
+    return unflatten_dict(KEYS | keys | {"training.num_steps_lr_warmup": 0}, sep=".")
+
+
 def volumes(folder):
     path = arrays.saved(folder / "volumes.npy", arrays.measured(40, (3, 4, 5)))
     return arrays.config(path, KEYS | {"data.degrade": "mask"})
@@ -89,6 +98,8 @@ CONFIGS = {
     "adapter": functools.partial(adapter, "model.adapter_rank"),
     "lora": functools.partial(adapter, "model.lora_rank"),
     "mean_flow": lambda _: images.denoising(KEYS | {"task": "mean_flow", "model.schedule": "flow"}),
+    "distil": functools.partial(student, latent_and_conditional),
+    "distil_variational": functools.partial(student, lambda _: toy(KEYS)),
     "pairs": lambda folder: arrays.paired(folder, KEYS | {"data.flip": True}),
     "volumes": volumes,
     "codebook": lambda _: images.autoencoder(KEYS | {"model.codebook_size": 8}),
@@ -109,6 +120,8 @@ OFFERS = {
     "variational": {Sampling, Reporting, Gaussian, WithDensity},
     "denoising": {Sampling, Encoding, Reporting, Gaussian, WithDensity},
     "mean_flow": {Sampling, Encoding, Reporting, Gaussian, WithDensity},
+    "distil": {Sampling, Encoding, Reporting, Gaussian, WithDensity},
+    "distil_variational": {Sampling, Reporting, Gaussian, WithDensity},
     "autoencoder": {Sampling},
     "structure": {Sampling, Encoding, Reporting},
     "sparse_flow": {Sampling, Encoding, Reporting, Staged},
@@ -123,6 +136,8 @@ OFFERS = {
 def test_a_task_offers_its_protocols_and_gives_a_loss_for_each_example(name, tmp_path):
     """Nothing is compiled here. The runs below show what the numbers are."""
     plain = {"denoising": lambda _: images.denoising(), "masked": lambda _: images.masked()}
+    plain["distil"] = lambda _: images.denoising(images.STUDENT)
+    plain["distil_variational"] = lambda _: toy(images.STUDENT | {"task": "distil_variational"})
     task = vdm.Experiment((CONFIGS | plain)[name](tmp_path)).task
     assert {kind for kind in PROTOCOLS if isinstance(task, kind)} == OFFERS[name]
 
@@ -227,10 +242,9 @@ def test_an_export_has_the_runs_figure(calm, main, tmp_path):
 
 
 def test_a_lora_trains_on_the_run_and_its_export_is_a_plain_model(calm, main, tmp_path):
-    if any("_rank" in flag for flag in calm[0]):
-        pytest.skip("It has an adapter already.")
-    keys = {"model.lora_rank": 2, "training.num_steps_train": 20, "optimizer.name": "adam"}
-    keys |= {"optimizer.args": "{}", "optimizer.learning_rate": 0.01}
+    if any(word in flag for flag in calm[0] for word in ("_rank=2", "task=distil")):
+        pytest.skip("It is built on another model already.")
+    keys = {"model.lora_rank": 2, "training.num_steps_train": 20}
     flags = (f"--checkpoint={calm[1]}", "--trust_code", f"--workdir={tmp_path}/runs")
     run = main(*flags, *(f"--config.{key}={x}" for key, x in keys.items())).result["workdir"]
     main("--mode=export", f"--checkpoint={run}", f"--output={tmp_path}/export", "--trust_code")

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -144,7 +143,8 @@ def _tokenised(text: bytes, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndar
 
 def _require_unchanged(given: str, got: str) -> None:
     if given != got:
-        start = max(len(os.path.commonprefix([given, got])) - _SHOWN // 2, 0)
+        same = sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, given, got)))
+        start = max(same - _SHOWN // 2, 0)
         raise UserError(
             f"data.tokenizer turns {given[start:][:_SHOWN]!r} into {got[start:][:_SHOWN]!r}. What "
             "it loses would cost no bits, and bits per byte would be no bound. Use bytes, or a "
