@@ -7,7 +7,8 @@ from ml_collections import ConfigDict
 
 
 def get_config() -> ConfigDict:
-    config = ConfigDict({"model": {}, "training": {}, "optimizer": {}, "sample": {}})
+    config = ConfigDict({"data": {}, "model": {}, "training": {}, "optimizer": {}})
+    config.data.validation_share = 0.1
     config.model.lora_rank = 8
     config.training.budget = "15m"
     config.training.choose = ("training.num_steps_lr_warmup", "training.steps_per_logging")

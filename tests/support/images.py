@@ -24,7 +24,11 @@ EXPORTABLE = {
     "model.prediction": "v",
 }
 # A student's own config, which reads no teacher until it trains.
-STUDENT = {"task": "distil", "model.teacher": "unread", "model.teacher_sample.steps": 4}
+STUDENT = {
+    "task": "distil",
+    "model.teacher": "unread",
+}
+STUDENT["model.teacher_sample"] = {"steps": 4, "sampler": "ddim", "grid": "uniform"}
 _SHARED = {
     "data.dataset": f"{HERE}:Shades",
     "training.num_steps_train": 3,

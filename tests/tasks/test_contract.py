@@ -241,9 +241,10 @@ def test_an_export_has_the_runs_figure(calm, main, tmp_path):
     assert names and all(ours[name] == theirs[name] for name in names)
 
 
+@pytest.mark.slow
 def test_a_lora_trains_on_the_run_and_its_export_is_a_plain_model(calm, main, tmp_path):
-    if any(word in flag for flag in calm[0] for word in ("_rank=2", "task=distil")):
-        pytest.skip("It is built on another model already.")
+    if any(word in flag for flag in calm[0] for word in ("_rank=2", "task=distil", "=adaptive")):
+        pytest.skip("It is built on another model already, or is the toy, which has no matrix.")
     keys = {"model.lora_rank": 2, "training.num_steps_train": 20}
     flags = (f"--checkpoint={calm[1]}", "--trust_code", f"--workdir={tmp_path}/runs")
     run = main(*flags, *(f"--config.{key}={x}" for key, x in keys.items())).result["workdir"]

@@ -8,7 +8,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import vdm
-from tests.support import as_flags, images, saved, train
+from tests.support import as_flags, images, saved, toy, train
 from vdm.tasks.common import lora
 
 BASE = {"model.conditions": ("class",), "model.classes": 3, "model.prediction": "x"}
@@ -83,6 +83,23 @@ def test_loras_train_alone_mix_in_the_weights_and_are_merged_by_an_export(base, 
     tuned = {"training.init_from": red["workdir"], "training.num_steps_train": 0}
     whole = train(images.denoising(BASE | tuned), tmp_path / "whole")["workdir"]
     np.testing.assert_allclose(load(whole).sample(4, label=0), samples, atol=1)
+
+
+def test_a_variational_model_keeps_its_schedule_and_its_bound_falls(main, tmp_path):
+    keys = {"model.network": "unet", "model.sm_n_layer": 0, "model.sm_n_embd": 8}
+    keys |= {"model.gamma_type": "learnable_pinned", "training.num_steps_train": 10}
+    base = train(toy(keys), tmp_path / "base")
+    keys |= {"model.lora_rank": 2, "training.init_from": base["workdir"]}
+    run = train(toy(keys | {"training.num_steps_train": 100}), tmp_path / "lora")
+    assert run["eval_bpd"] < base["eval_bpd"] - 0.1
+    flags = (f"--checkpoint={run['workdir']}", "--trust_code", f"--output={tmp_path}/merged")
+    before, adapted, merged = map(
+        load, (base["workdir"], run["workdir"], main("--mode=export", *flags).result["output"])
+    )
+    np.testing.assert_array_equal(adapted.gamma([0.2, 0.7]), before.gamma([0.2, 0.7]))
+    pictures = merged.sample(2, steps=2)
+    bits = (model.bits_per_dim(pictures, draws=4) for model in (adapted, merged))
+    np.testing.assert_allclose(*bits, rtol=1e-4)
 
 
 def test_patterns_choose_the_kernels_and_new_factors_change_nothing():

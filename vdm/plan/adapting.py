@@ -31,6 +31,7 @@ _FREE = (
     *("objective_args", "error", "error_args", "huber_delta", "cache_latents", "autoencoder"),
     *("text_encoder", "image_encoder"),  # These are known by their output.
 )
+_NO_PICTURES = ("arrays", "series", "shapes", "text", "text8")
 _OF_A_STUDENT = ("task", "teacher", "teacher_sample")
 _OTHER_MODEL = {
     adapters.BASE: "An adapter needs its base's model, but {}. Give the base as --checkpoint, "
@@ -49,12 +50,13 @@ def inherited(values: Values, base: Checkpoint, explicit: Collection[str]) -> di
         return {}
     changes = {
         "data.validation_size": 0,
-        "data.validation_share": 0.0,
         "data.eval_path": "",
         "training.eval_shuffled": False,
         "training.freeze": (),
         "training.init_weights": "auto",
     }
+    if not values["model.lora_rank"]:  # A style comes from a picture or a few.
+        changes["data.validation_share"] = 0.0
     if values["data.dataset"] == "files":
         changes |= {"data.test_share": 0.0, **_shape_keys(base)}
     stored = keys.flatten(base.config, COMMON_KEYS, skip_unknown=True)
@@ -127,11 +129,11 @@ def _saved(setup: Setup, base: Load) -> tuple[Load, np.ndarray]:
 
 
 def _shape_keys(base: Checkpoint) -> dict[str, int]:
-    """Is empty if that would run the user's code, and for arrays, whose shape no key sets."""
+    """Is empty if that would run the user's code, and for other data than pictures."""
     dataset = base.config["data"]["dataset"] if base.config else ""
-    if base.config is None or dataset == "arrays" or plugins.is_user_code(dataset):
+    if base.config is None or dataset in _NO_PICTURES or plugins.is_user_code(dataset):
         return {}
-    stored = keys.flatten({"data": base.config["data"]}, COMMON_KEYS)
+    stored = keys.flatten({"data": base.config["data"]}, COMMON_KEYS, skip_unknown=True)
     return _of_source(build_source(keys.frozen(COMMON_KEYS, stored).data))
 
 

@@ -145,14 +145,17 @@ def _of_teacher(given: ConfigDict, overrides: Overrides, is_whole: bool) -> dict
     schema = keys_of(find_task(task))
     own = flatten(given.to_dict(), schema, skip_unknown=True)
     teacher = overrides.get("model.teacher") or own.get("model.teacher")
-    if not teacher or "steps" in own.get("model.teacher_sample", {}):
+    sample = own.get("model.teacher_sample", {})
+    if not teacher or sample.keys() >= {"steps", "sampler", "grid"}:
         return {}  # The latter is a student's own config, which needs its teacher's no more.
     from vdm.plan import distilling  # It is slow to import.
 
     unset = {n for n, x in own.items() if is_whole and _is_default(x, schema[n])}
     inherited = distilling.teachers_config(teacher, own.keys() - unset | overrides.keys())
+    inherited["model"]["teacher_sample"] |= sample
+    unset |= own.keys() & {"task", "model.teacher_sample"}
     with given.unlocked():
-        for group, _, leaf in (name.rpartition(".") for name in unset | {"task"} & own.keys()):
+        for group, _, leaf in (name.rpartition(".") for name in unset):
             del (given[group] if group else given)[leaf]
     return inherited
 

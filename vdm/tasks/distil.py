@@ -266,7 +266,7 @@ class VariationalStudent(Student, VariationalTask):  # type: ignore[misc]
 
 
 def _check(config: ConfigDict, own: Mapping[str, Key]) -> None:
-    schema, teachers = COMMON_KEYS | own, config.model.teacher_sample.to_dict()
+    schema, teachers = {**COMMON_KEYS, **own}, config.model.teacher_sample.to_dict()
     if not config.model.teacher:
         raise UserError("Name the model to distil, as in --config.model.teacher=RUN.")
     if adapters.is_in(config.to_dict()) or config.training.init_from:
