@@ -118,6 +118,8 @@ def test_the_sampler_gives_the_models_samples(case, is_fresh, main, tmp_path, re
     figure = run.get("eval_loss") or run["eval_bpd"]
     assert f"{figure:.4g}" in (folder / "README.md").read_text()
     sampler = jax.export.deserialize(bytearray((folder / "sampler.bin").read_bytes()))
+    many = np.arange(37) % 5  # A CPU takes them in two pieces.
+    assert_same([sampler.call(*(x[many] for x in (noise, *conditions.values())))], wanted[many])
     assert {"cpu", "cuda", "tpu"} <= {*sampler.platforms}
     assert not re.search("f64|custom_call @(?!shape_assertion)", sampler.mlir_module())
     assert "already holds an export" in exported(main, run["workdir"], folder).stderr

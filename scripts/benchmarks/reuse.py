@@ -4,7 +4,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from _commands import result_of
+from _commands import config_flags, result_of
 
 import vdm
 from benchmarks.timing import median_seconds
@@ -13,11 +13,11 @@ _COUNT, _TURNS = 256, 3
 
 
 def measure(scratch: Path) -> dict[str, float]:
-    """Untrained weights of digits_class take as long as trained ones."""
-    zeros = ("training.num_steps_train", "sample.count", "statistics.count")
-    untrained = (f"--workdir={scratch}", *(f"--config.{key}=0" for key in zeros))
-    run = result_of("--config=digits_class", *untrained)["workdir"]
-    distilled = result_of("--config=distil", f"--config.model.teacher={run}", *untrained)["workdir"]
+    """The models take a few steps, since a compiler treats weights that are all zero apart."""
+    keys = {"training.num_steps_train": 5, "sample.count": 0, "statistics.count": 0}
+    brief = (f"--workdir={scratch}", *config_flags(keys))
+    run = result_of("--config=digits_class", *brief)["workdir"]
+    distilled = result_of("--config=distil", f"--config.model.teacher={run}", *brief)["workdir"]
     flags = ("--mode=export", f"--checkpoint={run}", "--config.export.format=stablehlo")
     file = Path(result_of(*flags)["output"], "sampler.bin")
 

@@ -19,6 +19,7 @@ from vdm.tasks.task import SampleRequest, Variables
 
 FILE = "sampler.bin"
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+_PIECE = 32
 _MOST_BYTES = 2**31 - 2**24  # A flatbuffer holds 2 GiB, and the program needs some of that.
 # What a caller gives after the noise, in this order.
 _ARGUMENTS = {
@@ -30,7 +31,7 @@ _ARGUMENTS = {
 _CARD = """\
 # A sampler in StableHLO
 
-This model was trained with vdm on {data}. `{file}` has its `{weights}` weights at step
+vdm has exported this model of {data}. `{file}` has its `{weights}` weights at step
 {step:,}, and draws samples in {steps} steps{sampler}. It runs on a CPU, a GPU or a TPU, at any
 batch size, and needs only `pip install "jax>={version}" flatbuffers`.
 
@@ -79,12 +80,13 @@ def _sampler(model: Model) -> tuple[Callable[..., jax.Array], dict[str, jax.Shap
         """The tasks count examples with `len`, which a symbolic batch doesn't have."""
         return task.sample(variables, key[None], steps, **{n: x[None] for n, x in asked.items()})[0]
 
-    def with_kernels_of(backend: str) -> Callable[..., Any]:
-        def sample_all(*arguments: Any) -> Any:
-            with kernels.traced_for(backend):
-                return jax.vmap(sample_one, (None, 0, 0))(*arguments)
+    def on_a_cpu(*arguments: Any) -> jax.Array:
+        with kernels.traced_for("cpu"):
+            return _in_pieces(jax.vmap(sample_one, (None, 0, 0)), *arguments)
 
-        return sample_all
+    def elsewhere(*arguments: Any) -> jax.Array:
+        with kernels.traced_for("plain"):
+            return jax.vmap(sample_one, (None, 0, 0))(*arguments)
 
     def sample(noise: jax.Array, *conditions: Any) -> jax.Array:
         own, numbers = dict(zip(given, conditions, strict=True)), jnp.arange(noise.shape[0])
@@ -96,8 +98,8 @@ def _sampler(model: Model) -> tuple[Callable[..., jax.Array], dict[str, jax.Shap
             jax.tree.map(jnp.asarray, model._variables),
             sample_keys(model.config.sample.seed, numbers),
             asked | task.standardised(stats, own),
-            cpu=with_kernels_of("cpu"),
-            default=with_kernels_of("plain"),
+            cpu=on_a_cpu,
+            default=elsewhere,
         )
         with warnings.catch_warnings():  # The card gives the type that 64 bits have become.
             warnings.filterwarnings("ignore", "Explicitly requested dtype")
@@ -109,6 +111,22 @@ def _sampler(model: Model) -> tuple[Callable[..., jax.Array], dict[str, jax.Shap
         if own:
             one[name] = jax.eval_shape(lambda x, own=own: own.in_user_order(x[None])[0], one[name])
     return sample, one
+
+
+def _in_pieces(function: Callable[..., jax.Array], shared: Any, *each: Any) -> jax.Array:
+    """A few samples at a time stay in the processor's cache. The last piece may overlap."""
+    count = each[0].shape[0]
+    size = jax.core.min_dim(count, _PIECE)
+
+    def piece(start: Any) -> jax.Array:
+        own = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), each)
+        return function(shared, *own)
+
+    def add(i: jax.Array, whole: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_slice_in_dim(whole, piece(i * _PIECE), i * _PIECE, 0)
+
+    like, pieces = jax.eval_shape(piece, 0), (count + _PIECE - 1) // _PIECE
+    return jax.lax.fori_loop(0, pieces, add, jnp.zeros((count, *like.shape[1:]), like.dtype))
 
 
 def _fields(model: Model) -> tuple[dict[str, jax.ShapeDtypeStruct], Mapping[str, np.ndarray]]:
