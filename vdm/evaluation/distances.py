@@ -59,7 +59,8 @@ class Distances:
         self._distances = FeatureDistances(config, setup.dataset, setup.task.source.levels, count)
         self._sampler = setup.sampler.like(count, self._distances.examples)
         self._seed = config.sample.seed
-        how = {key: config.sample[key] for key in ("sampler", "guidance") if key in config.sample}
+        keys = () if hasattr(setup.task, "generate") else ("sampler", "guidance")
+        how = {key: config.sample[key] for key in keys if key in config.sample}
         self._subject = how | {"sample_steps": sample_steps(config, setup.task)}
 
     def add_to(self, found: Evaluation, variables: Variables) -> None:
