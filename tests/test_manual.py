@@ -66,6 +66,7 @@ def test_a_pages_commands_parse_and_resolve(page, monkeypatch):
     recipe, earlier = "digits", {}
     for command in commands(page):
         options, overrides = flags.parse([word.replace("$i", "0") for word in command])
+        overrides.pop("model.teacher", None)  # Its config would be read.
         if options.config or not options.checkpoint:
             recipe = "digits" if options.config in (None, "mine.py") else options.config
             earlier = overrides

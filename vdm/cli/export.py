@@ -31,7 +31,8 @@ def run(command: Command) -> dict[str, Any]:
     config, folder = command.config, command.results_dir()
     if command.output:
         hosts.from_process_0(lambda: _require_room(folder, None))
-    checkpoint, kind = command.checkpoint, config.export.format
+    checkpoint = unmerged = command.checkpoint
+    kind = config.export.format
     if kind != "diffusers" and adapters.is_lora(checkpoint.config):
         config = read_config(adapter_files.without_lora(config.to_dict()), trust_code=True)
         checkpoint = adapter_files.merged(checkpoint)
@@ -44,7 +45,6 @@ def run(command: Command) -> dict[str, Any]:
         ) from error
     for_others = {"diffusers": _for_diffusers, "stablehlo": portable.files}
     made = for_others[kind](model) if kind in for_others else {}
-    unmerged = command.checkpoint
 
     def write() -> str:
         contents, target = made or _for_vdm(model, first, unmerged), folder

@@ -31,7 +31,8 @@ def teachers_config(name: str, given: Set[str]) -> dict[str, Any]:
     try:
         found = adapter_files.merged(find(name))
     except UserError as error:
-        raise UserError(f"model.teacher names no checkpoint. {error}") from error
+        advice = "A student that has begun resumes without it, through --checkpoint=STUDENT."
+        raise UserError(f"model.teacher names no checkpoint. {error} {advice}") from error
     if found.config is None:
         raise UserError(f"model.teacher is {name}, which holds no config. Export it with its own.")
     if (task := found.config["task"]) not in STUDENTS or adapters.is_in(found.config):

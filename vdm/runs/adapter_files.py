@@ -13,6 +13,7 @@ import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict
 
+from vdm.config.schema import COMMON_KEYS
 from vdm.data import held_out
 from vdm.errors import MachineError, UserError
 from vdm.io import storage
@@ -27,6 +28,10 @@ from vdm.tasks.task import Tree, Variables, digest
 
 FORMAT_VERSION = 3
 FILE = "adapter.safetensors"
+_OF_A_LORA = (
+    *("model.lora_rank", "model.lora_layers"),
+    *("training.init_adapter", "optimizer.learning_rate"),
+)
 
 
 def content(checkpoint: Checkpoint) -> bytes:
@@ -98,8 +103,11 @@ def merged(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def without_lora(config: Mapping[str, Any]) -> dict[str, Any]:
-    model = {**config["model"], "lora_rank": 0, "lora_layers": ()}
-    return {**config, "model": model, "training": {**config["training"], "init_adapter": ""}}
+    """The factors' learning rate goes too, since it would ruin the whole weights."""
+    plain = dict(config)
+    for group, name in (key.split(".") for key in _OF_A_LORA):
+        plain[group] = {**plain[group], name: COMMON_KEYS[f"{group}.{name}"].default}
+    return plain
 
 
 def _variables(checkpoint: Checkpoint) -> tuple[Variables, int]:

@@ -50,7 +50,7 @@ TEACHERS_OWN = (
     *("linear_guidance", "threshold", "threshold_percentile", "threshold_limit"),
 )
 # The teacher's step shrinks over the run. A long one teaches fast, and a short one errs less.
-_FIRST_STEP, _LAST_STEP = 0.25, 0.05
+_FIRST_STEP, _LAST_STEP = 0.1, 0.015
 _LEAST_SHARE, _SMOOTHING = 0.01, 1e-5
 _MOST_GAIN = 10  # from an error of ε̂ to one of x̂
 _EPS, _TARGET, _CONDITION, _DROPOUT = range(10, 14)  # The uses of an example's key.
@@ -121,7 +121,7 @@ def _against(each: jax.Array, examples: jax.Array) -> jax.Array:
     return each.reshape(-1, *[1] * (examples.ndim - 1))
 
 
-class Lesson(NamedTuple):
+class Models(NamedTuple):
     """A batch's clean examples, and both models with its conditions."""
 
     x: jax.Array
@@ -154,10 +154,11 @@ class Student(Task):
         return Variables(frozen.pop(TEACHER), frozen, variables.stats)
 
     @abc.abstractmethod
-    def lesson(self, variables: Variables, batch: Batch, context: Context) -> Lesson: ...
+    def models_for(self, variables: Variables, batch: Batch, context: Context) -> Models: ...
 
     def init(self, key: jax.Array) -> Variables:
-        own, teacher = super().init(key), jax.eval_shape(self.teacher.init, key).params  # type: ignore[safe-super]
+        own = self.teachers_kind.init(self, key)
+        teacher = jax.eval_shape(self.teacher.init, key).params
         return own.replace(frozen={**own.frozen, TEACHER: jax.tree.map(jnp.zeros_like, teacher)})
 
     def prepare(self, variables: Variables, train: Any) -> Variables:
@@ -166,7 +167,7 @@ class Student(Task):
 
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
         """It is the root of each example's mean square, so that no hard jump drowns the others."""
-        x, is_known, teacher, student = self.lesson(variables, batch, context)
+        x, is_known, teacher, student = self.models_for(variables, batch, context)
         done = jnp.minimum(context.step / max(self.config.training.num_steps_train, 1), 1)
         step = _FIRST_STEP * (_LAST_STEP / _FIRST_STEP) ** done
         squares = jnp.where(is_known, student.error(teacher, x, context, step), 0) ** 2
@@ -199,7 +200,7 @@ class DenoisingStudent(Student, DenoisingTask):  # type: ignore[misc]
             )
         return own
 
-    def lesson(self, variables: Variables, batch: Batch, context: Context) -> Lesson:
+    def models_for(self, variables: Variables, batch: Batch, context: Context) -> Models:
         # The teacher samples without augmentation, and so the student learns without it.
         x, predict, is_known = self.inputs(variables, batch, context.replace(training=False))
         if context.training:
@@ -210,7 +211,7 @@ class DenoisingStudent(Student, DenoisingTask):  # type: ignore[misc]
                 training=context.replace(keys=noise.fold_in(context.keys, _DROPOUT)),
             )
         own = (self.teachers_variables(variables), predict.condition, len(x), predict.grid)
-        return Lesson(x, is_known, self.teacher._sampling.denoiser(*own), self._flow_map(predict))
+        return Models(x, is_known, self.teacher._sampling.denoiser(*own), self._flow_map(predict))
 
     def generate(self, predict: Any, z: jax.Array, times: jax.Array, keys: jax.Array) -> jax.Array:
         return self._flow_map(predict).sample(z, len(times) - 1)
@@ -237,10 +238,10 @@ class VariationalStudent(Student, VariationalTask):  # type: ignore[misc]
     def label(self, path: tuple[str, ...]) -> Label:
         return dataclasses.replace(super().label(path), trained=path[0] != "gamma")
 
-    def lesson(self, variables: Variables, batch: Batch, context: Context) -> Lesson:
+    def models_for(self, variables: Variables, batch: Batch, context: Context) -> Models:
         x = self._levels.values(batch["images"])
         teacher = self.teacher.denoiser(self.teachers_variables(variables), {})
-        return Lesson(x, jnp.ones(x.shape, bool), teacher, self._flow_map(variables, context))
+        return Models(x, jnp.ones(x.shape, bool), teacher, self._flow_map(variables, context))
 
     def sample(self, variables: Variables, keys: jax.Array, steps: int, **asked: Any) -> jax.Array:
         if "image" in asked:
