@@ -158,6 +158,7 @@ def test_a_pages_commands_run(page, main, tmp_path, monkeypatch):
     for script in re.findall(r"^python (examples/styled_emoji.py)", PAGES[page].read_text(), re.M):
         emoji = shared("data/openmoji-captions")
         subprocess.run([sys.executable, script, emoji, "styled-emoji"], check=True)
-    for command in [[]] * (page in NEED_A_RUN) + commands(page):
+    first = ["--config=mine.py"] if page == "reuse" else []  # It is fine-tuned as that.
+    for command in [first] * (page in NEED_A_RUN) + commands(page):
         if not any(word in "".join(command) for word in NEEDS_A_SERVICE):
             assert main(*small(command)).result, command

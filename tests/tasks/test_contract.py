@@ -233,7 +233,8 @@ def test_a_sharded_state_takes_the_steps_of_a_replicated_one(hosts, calm, tmp_pa
 
 def test_an_export_has_the_runs_figure(calm, main, tmp_path):
     main("--mode=export", f"--checkpoint={calm[1]}", f"--output={tmp_path}/export", "--trust_code")
-    flags = ("--mode=eval", *calm[0], "--config.statistics.count=0", f"--output={tmp_path}")
+    own = (flag for flag in calm[0] if "lora_rank" not in flag)  # An export has merged that.
+    flags = ("--mode=eval", *own, "--config.statistics.count=0", f"--output={tmp_path}")
     ours, theirs = (
         main(*flags, f"--checkpoint={x}").result for x in (tmp_path / "export", calm[1])
     )

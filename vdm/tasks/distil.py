@@ -49,8 +49,9 @@ TEACHERS_OWN = (
     *("sampler", "sampler_args", "grid", "grid_args", "guidance", "guidance_interval"),
     *("linear_guidance", "threshold", "threshold_percentile", "threshold_limit"),
 )
-# The teacher's step shrinks over the run. A long one teaches fast, and a short one errs less.
-_FIRST_STEP, _LAST_STEP = 0.1, 0.015
+# The teacher's step shrinks over the run, but no faster than over this many training steps. A long
+# one teaches fast, and a short one errs less.
+_FIRST_STEP, _LAST_STEP, _LEAST_RUN = 0.1, 0.015, 200
 _LEAST_SHARE, _SMOOTHING = 0.01, 1e-5
 _MOST_GAIN = 10  # from an error of ε̂ to one of x̂
 _EPS, _TARGET, _CONDITION, _DROPOUT = range(10, 14)  # The uses of an example's key.
@@ -168,7 +169,7 @@ class Student(Task):
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
         """It is the root of each example's mean square, so that no hard jump drowns the others."""
         x, is_known, teacher, student = self.models_for(variables, batch, context)
-        done = jnp.minimum(context.step / max(self.config.training.num_steps_train, 1), 1)
+        done = jnp.minimum(context.step / max(self.config.training.num_steps_train, _LEAST_RUN), 1)
         step = _FIRST_STEP * (_LAST_STEP / _FIRST_STEP) ** done
         squares = jnp.where(is_known, student.error(teacher, x, context, step), 0) ** 2
         mean, weight = (y.reshape(len(x), -1).mean(axis=1) for y in (squares, is_known))
