@@ -188,7 +188,7 @@ def _planned(setup: Setup, destination: Destination, checkpoint: Checkpoint | No
     """Freezes the plan of these values."""
     request, config = setup.builder.request, setup.whole_config
     start = finding.starting_point(config, checkpoint, destination.beside)
-    origin = hosts.from_process_0(lambda: list(start.origin()) if start else None)
+    origin: Any = hosts.from_process_0(lambda: list(start.origin()) if start else None)
     # The first use of `setup.identity` downloads and reads the data.
     identity = dataclasses.replace(setup.identity, origin=Origin(*origin) if origin else None)
 
