@@ -12,6 +12,7 @@ def get_config() -> ConfigDict:
     config.model.lora_rank = 8
     config.training.budget = "15m"
     config.training.choose = ("training.num_steps_lr_warmup", "training.steps_per_logging")
+    config.training.result = "best"
     config.training.batch_size_train = 8
     config.training.batch_size_eval = 16
     config.training.num_steps_eval = 8

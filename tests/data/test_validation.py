@@ -19,7 +19,7 @@ ADAPTERS = ("emoji_style", "style_large")  # They train on one picture.
 def test_every_recipe_for_ones_own_data_has_validation_data_and_keeps_its_best_step(recipe):
     config = vdm.load_config(recipe)
     is_cut = config.data.validation_share or "data.validation_size" in config.training.choose
-    if config.data.dataset in OWN_DATA and recipe not in ADAPTERS:
+    if recipe == "lora" or (config.data.dataset in OWN_DATA and recipe not in ADAPTERS):
         assert is_cut and config.training.result == "best"
     else:
         assert not config.data.validation_share

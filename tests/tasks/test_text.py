@@ -159,7 +159,8 @@ def test_a_run_shows_its_samples_as_text_and_gives_their_figures(trained, main, 
     assert shown.count("] <b>") == 4 and " cat" in shown
     events = EventAccumulator(str(run)).Reload()
     assert b"    [3] <b>" in events.Tensors("samples")[0].tensor_proto.string_val[0]
-    assert trained["samples"]["is_models_distribution"] and trained["eval_copied_share"] == 0
+    assert not trained["samples"]["is_models_distribution"]  # They are longer than a chunk.
+    assert trained["eval_copied_share"] == 0
     assert 2 < trained["baseline_sample_entropy"] < trained["eval_sample_entropy"] < 6
     assert trained["eval_bits_per_token"] > 2 * trained["eval_bits_per_byte"]
 
