@@ -49,7 +49,7 @@ CAPPED = {
 NEED_A_RUN = ("evaluation", "compression", "resuming", "reuse", "results", "judging", "reports")
 # Other tests run these, with stand-ins for the services, or with files that fit them.
 ELSEWHERE = ("ablations", "hosts", "launchers", "from-google-research")
-NEEDS_A_SERVICE = ("tfds:", "wandb.project", "statistics.judge")
+NEEDS_A_SERVICE = ("tfds:", "wandb.project", "statistics.judge", "gs://", "http")
 
 
 def commands(page):
