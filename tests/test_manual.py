@@ -120,8 +120,6 @@ def small(command):
 
     words = [re.sub(r"(?:runs/(\w+)/)?\bRUN\b", newest, x).replace("@5000", "@2") for x in command]
     options, overrides = flags.parse(words)
-    if "model.teacher" in overrides:  # The newest run may be one with an example's code.
-        words.append("--trust_code")
     keys = {name: CAPPED[name] for name in overrides.keys() & CAPPED}
     real = {"openmoji-captions": "openmoji-captions", "meshes": "kenney-shapes"}
     if (path := overrides.get("data.path")) in real:
