@@ -72,7 +72,7 @@ class FlowMap:
         self, teacher: Denoiser, x: jax.Array, context: Context, step: jax.Array
     ) -> jax.Array:
         """Returns how far each value of the student's x̂ is from its target."""
-        # An eighth of the jumps begin at the top, and a third end at the data, as sampling's do.
+        # About 8% of the jumps begin at the top, and a third end at the data, as sampling's do.
         start = 1.1 * jax.nn.sigmoid(0.3 + 1.4 * ndtri(context.uniforms.clip(1e-6)))
         start = start.clip(_LEAST_SHARE, 1)
         uniforms = jax.vmap(jax.random.uniform)(noise.fold_in(context.keys, _TARGET))
@@ -231,7 +231,7 @@ class DenoisingStudent(Student, DenoisingTask):  # type: ignore[misc]
 
 
 class VariationalStudent(Student, VariationalTask):  # type: ignore[misc]
-    """The jump is added to the network's `conditioning`, and the schedule stays the teacher's."""
+    """Minus the jump is the network's `conditioning`, and the schedule stays the teacher's."""
 
     keys = VariationalTask.keys | KEYS
     teachers_kind = VariationalTask
