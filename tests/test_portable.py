@@ -122,6 +122,9 @@ def test_the_sampler_gives_the_models_samples(case, is_fresh, main, tmp_path, re
     assert_same([sampler.call(*(x[many] for x in (noise, *conditions.values())))], wanted[many])
     assert {"cpu", "cuda", "tpu"} <= {*sampler.platforms}
     assert not re.search("f64|custom_call @(?!shape_assertion)", sampler.mlir_module())
+    if case is not variational:  # It has no img2img.
+        unasked = exported(main, run["workdir"], tmp_path / "edit", "--config.sample.strength=0.5")
+        assert unasked.code == 2 and re.search("strength|img2img", unasked.stderr)
     assert "already holds an export" in exported(main, run["workdir"], folder).stderr
 
 

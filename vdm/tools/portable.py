@@ -133,13 +133,14 @@ def _fields(model: Model) -> tuple[dict[str, jax.ShapeDtypeStruct], Mapping[str,
     """Returns the fields that a caller gives for one sample, and those that the config fixes."""
     task: Any = model._task
     source, spec, request = task.source, task.example_spec(), SampleRequest()
-    has_example = model.config.sample.get("image")
+    sample = model.config.sample
+    has_example, edits = sample.get("image"), sample.get("mask") or sample.get("strength", 1) < 1
     if source.layout.domain and source.input_layout and not has_example:
         raise UserError(
             "This model knows the grid that it was trained on, so its sampler is for one part of "
             "that. Name an input of that size and place in sample.image."
         )
-    if has_example or source.layout.domain:
+    if has_example or edits or source.layout.domain:  # The task refuses an edit of no picture.
         request = task.sample_brief(model._variables, None)
     given = {
         name: jax.ShapeDtypeStruct(spec[name].shape, np.int32 if name == "labels" else np.float32)
